@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH_INDEX ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(PYTHON) scripts/install.py $(VENV) --torch-index "$(TORCH_INDEX)"
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard devices/cpu/native/*)
+# mypy and import-linter cannot follow an editable install, so they get the package as a folder of links.
+LINKS := build/links
+FOLDERS := cli configs core devices engine inputs models runners
+
+.PHONY: install demo test test-full test-neon lint format docs clean
+
+install:
+	@$(INSTALL)
+	@touch $(VENV)/.installed
+	@$(BIN)/vlm devices
+	@echo; echo "Activate it with: source $(BIN)/activate"
+
+$(VENV)/.installed: $(BUILD_INPUTS)
+	@$(MAKE) --no-print-directory install
+
+$(VENV)/.developing: $(BUILD_INPUTS)
+	@$(INSTALL) --dev
+	@touch $(VENV)/.installed $@
+
+demo: $(VENV)/.installed
+	$(BIN)/vlm generate "Describe this photo in one sentence." --image inputs/photos/cat.jpg --detail low
+
+test: lint
+	$(BIN)/pytest
+
+test-full: $(VENV)/.developing
+	$(BIN)/pytest -m full
+
+test-neon: $(VENV)/.developing
+	$(BIN)/pytest -m neon
+
+lint: $(VENV)/.developing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@rm -rf $(LINKS) && mkdir -p $(LINKS)/vlm
+	@for path in api/*.py $(FOLDERS); do ln -s ../../../$$path $(LINKS)/vlm/; done
+	MYPYPATH=$(LINKS) $(BIN)/mypy -p vlm
+	$(BIN)/mypy scripts/install.py
+	PYTHONPATH=$(LINKS) $(BIN)/lint-imports --no-cache
+
+format: $(VENV)/.developing
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+docs: $(VENV)/.installed
+	$(BIN)/python scripts/flag_reference.py > docs/flags.md
+
+clean:
+	rm -rf build dist *.egg-info devices/cpu/*.so $(VENV)

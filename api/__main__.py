@@ -1,0 +1,3 @@
+from vlm.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Flags in, text out. A command imports what it needs when it runs, so that --help stays quick."""

@@ -1,0 +1,165 @@
+"""Reads one question from the command line and stdin, and prints its answer."""
+
+import logging
+import select
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from vlm.cli.console import write, write_json
+from vlm.configs.loader import load_settings
+from vlm.configs.settings import Settings
+from vlm.core.errors import InputError, VlmError
+from vlm.core.events import Prefilled, Token
+from vlm.core.outputs import RequestOutput, record, result_row
+from vlm.core.requests import ChatPrompt, Image, Message, Prompt, RawPrompt, Request
+from vlm.core.sampling import SamplingParams, resolve_sampling
+from vlm.core.text import count, decode_text
+from vlm.devices.spec import parse_device
+from vlm.inputs.decode import decode_image
+from vlm.inputs.messages import check_image_count, read_detail
+from vlm.inputs.sources import open_image
+from vlm.runners.client import EngineClient, open_client
+from vlm.runners.generate.drive import stream
+from vlm.runners.generate.progress import EncodingProgress
+
+logger = logging.getLogger(__name__)
+
+_ROW_ID = "1"
+_STDIN_PATIENCE = 2.0
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str | None
+    images: list[str]
+    detail: str
+    system: str | None
+    raw: bool
+
+
+class _TextWriter:
+    """Drops leading whitespace, and ends in exactly one newline."""
+
+    def __init__(self) -> None:
+        self._started, self._newlines = False, ""
+
+    def write(self, text: str) -> None:
+        text = self._newlines + text if self._started else text.lstrip()
+        body = text.rstrip("\n")
+        self._started, self._newlines = self._started or bool(body), text[len(body) :]
+        if body:
+            write(body)
+
+    def close(self, even_if_empty: bool = True) -> None:
+        if self._started or even_if_empty:
+            write("\n")
+
+
+def answer(question: Question, params: SamplingParams, engine: dict[str, Any], as_json: bool) -> None:
+    settings = load_settings(engine)
+    parse_device(settings.devices)
+    try:
+        # Whatever can be refused without torch is, and whatever can be refused without the weights comes next.
+        resolve_sampling(params, settings.sampling, {})
+        request = Request(_ROW_ID, _read_prompt(question, settings), params)
+        client = open_client(settings)
+        client.check(request)
+    except InputError as error:
+        if as_json:
+            write_json(result_row(RequestOutput(_ROW_ID, error=error)))
+        raise
+    client.start()
+    try:
+        result = _run(
+            client, request, as_json, hint="" if question.detail == "low" else "(--detail low is much faster)"
+        )
+    except Exception:  # not an interrupt, which must not wait for the step to end
+        client.close()
+        raise
+    client.close()
+    if result.error:
+        raise result.error
+
+
+def _read_prompt(question: Question, settings: Settings) -> Prompt:
+    check_image_count(len(question.images), settings)
+    stdin_uses = question.images.count("-") + (question.text == "-")
+    if stdin_uses > 1:
+        raise InputError("stdin can be read only once, and '-' is given more than once.")
+    images = tuple(_read_image(source, question.detail, settings) for source in question.images)
+    text = question.text
+    if text == "-" or (text is None and not stdin_uses and sys.stdin and not sys.stdin.isatty()):
+        text = _read_stdin()
+        text = (text if question.raw else text.rstrip("\n")) if text.strip() else None
+    if text is None and (question.raw or not images):
+        raise InputError('There is no prompt. Try: vlm generate "What is this?" --image photo.jpg')
+    if question.raw:
+        return RawPrompt(text or "", images)
+    if text is not None and not text.strip() and not images:
+        raise InputError("The prompt is empty.")
+    user = Message("user", (*images, settings.prompt if text is None else text))
+    return ChatPrompt((user,) if question.system is None else (Message("system", (question.system,)), user))
+
+
+def _read_image(source: str, detail: str, settings: Settings) -> Image:
+    if source == "-" and (not sys.stdin or sys.stdin.isatty()):
+        raise InputError("--image - reads stdin, and nothing is piped in.")
+    image = open_image(sys.stdin.buffer if source == "-" else source, settings, read_detail(detail))
+    decode_image(image, settings)
+    return image
+
+
+def _read_stdin() -> str:
+    with suppress(OSError, ValueError):
+        if not select.select([sys.stdin], [], [], _STDIN_PATIENCE)[0]:
+            logger.warning("Waiting for the prompt on stdin. To go without, add </dev/null.")
+    try:
+        return decode_text(sys.stdin.buffer.read())
+    except ValueError as error:
+        raise InputError(f"The prompt on stdin {error} For an image, use --image -.") from None
+
+
+def _run(client: EngineClient, request: Request, as_json: bool, hint: str) -> RequestOutput:
+    result, writer = RequestOutput(request.id), _TextWriter()
+    start = first_token = time.perf_counter()
+    with EncodingProgress(hint) as progress:
+        for event in stream(client, request):
+            if logger.isEnabledFor(logging.INFO):
+                progress(event)
+            if event is not None:
+                record(result, event)
+            if isinstance(event, Prefilled):
+                first_token = time.perf_counter()
+            elif isinstance(event, Token) and event.index == 0 and not as_json:
+                writer.write(event.text)
+    end = time.perf_counter()
+    if result.cancelled:
+        result.error = VlmError("The engine stopped before the answer was complete.")
+    if as_json:
+        write_json(result_row(result))
+    else:
+        writer.close(even_if_empty=not result.error)
+        for other in () if result.error else result.outputs[1:]:
+            write("\n" + other.text.lstrip().rstrip("\n") + "\n")
+    if not result.error:
+        _report(result, first_token - start, end - first_token)
+    return result
+
+
+def _report(result: RequestOutput, waited: float, decoded: float) -> None:
+    usage = result.usage
+    if cut_short := [output for output in result.outputs if output.finish_reason == "length"]:
+        tokens = count(len(cut_short[0].token_ids), "token")
+        logger.warning("The answer was cut off after %s, by --max-tokens or the end of the context.", tokens)
+    later_tokens = usage.completion_tokens - len(result.outputs)
+    logger.info(
+        "%s (%d cached), %s. First token after %.2f s%s.",
+        count(usage.prompt_tokens, "prompt token"),
+        usage.cached_tokens,
+        count(usage.completion_tokens, "new token"),
+        waited,
+        f", then {later_tokens / decoded:.1f} tokens/s" if later_tokens else "",
+    )

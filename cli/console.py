@@ -1,0 +1,69 @@
+"""stdout carries results; everything else goes to stderr."""
+
+import io
+import json
+import logging
+import os
+import sys
+import warnings
+
+import typer
+
+from vlm.core.errors import VlmError
+
+logger = logging.getLogger("vlm")
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
+        print(label + self.format(record), file=sys.stderr, flush=True)
+
+
+_HANDLER = _ToStderr()
+
+
+def set_up_output(debug: bool, quiet: bool) -> None:
+    logger.addHandler(_HANDLER)
+    logger.setLevel(logging.DEBUG if debug else logging.WARNING if quiet else logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Scripts get UTF-8 whatever the locale. A terminal gets what it can show.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+    warnings.filterwarnings("ignore", module="PIL")  # we report damaged and oversized images ourselves
+
+
+def is_debugging() -> bool:
+    return logger.level == logging.DEBUG
+
+
+def complain(message: str) -> None:
+    logger.error("%s", message)
+
+
+def write(text: str) -> None:
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails on it again at exit
+        if isinstance(error, BrokenPipeError):
+            raise typer.Exit from None  # the reader has all it wants, as `head` does
+        raise VlmError(f"Cannot write the output: {error.strerror}.") from None
+
+
+def write_json(value: object, indent: int | None = None) -> None:
+    write(json.dumps(value, ensure_ascii=False, indent=indent) + "\n")
+
+
+def write_table(headers: list[str], rows: list[list[str]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(*headers, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    # In a pipe each row is one line, for grep.
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
+    with console.capture() as captured:
+        console.print(table)
+    write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))

@@ -1,0 +1,92 @@
+"""The `vlm` command: its subcommands, and how failures and signals become exit codes."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Annotated, Any
+
+import typer
+
+import vlm
+from vlm.cli import bench, devices, generate, models
+from vlm.cli.console import complain, is_debugging, set_up_output
+from vlm.cli.options import SectionedCommand
+from vlm.configs.flags import respell
+from vlm.core.errors import VlmError, summary
+
+_HELP = ["-h", "--help"]
+_COMMANDS: dict[str, Any] = {
+    "generate": generate.generate,
+    "devices": devices.devices,
+    "models": models.models,
+    "bench": bench.bench,
+}
+
+# Plain help: Rich's takes longer to import than the rest of the command takes to run, and clips long flags.
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": _HELP, "max_content_width": 120},
+)
+for _name, _command in _COMMANDS.items():
+    app.command(_name, cls=SectionedCommand)(_command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
+) -> None:
+    """Run vision-language models on CUDA, Ascend NPU, Apple MPS or the CPU."""
+    if version:
+        print(f"vlm {vlm.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help(), file=sys.stderr)
+        raise typer.Exit(2)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command line, and returns its exit code."""
+    set_up_output(debug=False, quiet=False)
+    root: Any = typer.main.get_command(app)
+    name, *rest = arguments or [""]
+    try:
+        if name in _COMMANDS:
+            options = [option for option in root.commands[name].params if hasattr(option, "is_flag")]
+            flags = dict.fromkeys(_HELP, False) | {
+                flag: not option.is_flag for option in options for flag in option.opts
+            }
+            arguments = [name, *respell(rest, _COMMANDS[name].declarations, flags)]
+        return root.main(list(arguments), prog_name="vlm", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        complain(f"{error.format_message()} See `vlm {name + ' ' if name in _COMMANDS else ''}--help`.")
+        return error.exit_code
+    except Exception as error:
+        if is_debugging():
+            sys.excepthook(type(error), error, error.__traceback__)
+        if isinstance(error, VlmError):
+            complain(str(error))
+            return error.exit_code
+        complain(f"{type(error).__name__}: {summary(error)}. Run again with --debug for the traceback.")
+        return 1
+
+
+def main() -> None:
+    received: list[int] = []
+
+    def interrupt(number: int, _: FrameType | None) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        code = run(sys.argv[1:])
+    except KeyboardInterrupt:
+        code = 128 + signal.SIGINT
+    if received:
+        # The engine may be seconds into a step, and nothing is left to save. Output is flushed as it is written.
+        os._exit(128 + received[0])
+    sys.exit(code)

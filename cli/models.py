@@ -1,0 +1,36 @@
+"""`vlm models`"""
+
+from typing import Annotated
+
+import typer
+
+from vlm.cli.console import write, write_json, write_table
+from vlm.cli.options import command
+from vlm.configs.settings import Settings
+
+
+@command()
+def models(
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="A shipped config or a YAML file.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """List the shipped model configs, or show one in full."""
+    import yaml
+
+    from vlm.configs.loader import as_config, load_settings
+    from vlm.configs.model_config import load_config, require_config, shipped_configs
+
+    if name is not None:
+        require_config(name)
+        resolved = as_config(load_settings({"config": name}))
+        if as_json:
+            write_json(resolved, indent=2)
+        else:
+            write(yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
+        return
+    configs = {name: load_config(path, Settings.max_nesting) for name, path in shipped_configs().items()}
+    rows = [[name, config.engine["model"], config.description] for name, config in configs.items()]
+    if as_json:
+        write_json([dict(zip(("name", "model", "description"), row, strict=True)) for row in rows], indent=2)
+    else:
+        write_table(["Name", "Model", "Description"], rows)

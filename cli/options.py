@@ -1,0 +1,94 @@
+"""Adds the declared options to a Typer command, and collects what the user gave."""
+
+import inspect
+from collections.abc import Callable, Collection
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from vlm.cli.console import set_up_output
+from vlm.configs.flags import FOREIGN_FLAG
+from vlm.configs.settings import Settings
+from vlm.core.errors import SettingsError
+from vlm.core.options import Option, flag, negation, options_of
+from vlm.core.sampling import SamplingParams
+from vlm.core.text import format_size
+from vlm.core.values import SIZE
+
+Command = Callable[..., None]
+_PANELS = {Settings: "Engine", SamplingParams: "Sampling"}
+_ARGUMENTS = {Settings: "engine", SamplingParams: "sampling"}
+
+
+class SectionedCommand(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if row := parameter.get_help_record(ctx):
+                sections.setdefault(getattr(parameter, "rich_help_panel", None) or "Options", []).append(row)
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
+def default_text(declared: Option) -> str:
+    if declared.default in (None, [], {}):
+        return ""
+    if declared.is_switch:
+        return "on" if declared.default else "off"
+    return format_size(declared.default).replace(" ", "") if declared.type is SIZE else str(declared.default)
+
+
+def _parameter(name: str, kind: Any, *spellings: str, default: object = None, **details: Any) -> inspect.Parameter:
+    annotation = Annotated[kind, typer.Option(*spellings, **details)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _declared_parameter(name: str, declared: Option, panel: str) -> inspect.Parameter:
+    text = declared.help + (f" Default: {default}." if (default := default_text(declared)) else "")
+    details = {"help": text, "rich_help_panel": panel, "show_default": False}
+    if declared.is_switch:
+        return _parameter(name, bool | None, f"{flag(name)}/{flag(negation(name))}", **details)
+    # Values stay text here: the declaration parses them, as it does for every other source.
+    kind = list[str] | None if declared.type.repeatable else str | None
+    return _parameter(name, kind, flag(name), *filter(None, [declared.short]), metavar=declared.type.metavar, **details)
+
+
+def command(*declarations: type, without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """The function gets `engine` and `sampling`, dicts of the flags given. The first to declare a name keeps it."""
+
+    def decorate(function: Command) -> Command:
+        own = inspect.signature(function).parameters
+        parameters = [parameter for name, parameter in own.items() if name not in _ARGUMENTS.values()]
+        owners: dict[str, str] = {}
+        for declaration in declarations:
+            for name, declared in options_of(declaration).items():
+                if name not in owners and name not in without:
+                    owners[name] = _ARGUMENTS[declaration]
+                    parameters.append(_declared_parameter(name, declared, _PANELS[declaration]))
+        if Settings in declarations:
+            parameters.append(_parameter("foreign", list[str] | None, FOREIGN_FLAG, hidden=True))
+        parameters.append(_parameter("quiet", bool, "--quiet", "-q", default=False, help="Only warnings and errors."))
+        parameters.append(_parameter("debug", bool, "--debug", default=False, help="Show tracebacks."))
+
+        @wraps(function)
+        def run(quiet: bool, debug: bool, foreign: list[str] | None = None, **values: Any) -> None:
+            set_up_output(debug, quiet)
+            groups: dict[str, dict[str, Any]] = {_ARGUMENTS[declaration]: {} for declaration in declarations}
+            for name, owner in owners.items():
+                if (value := values.pop(name)) is not None and value != []:
+                    groups[owner][name] = value
+            for name, _, value in (item.partition("=") for item in foreign or ()):
+                if not value:
+                    raise SettingsError(f"{flag(name)} needs a value.")
+                groups["engine"][name] = value
+            function(**values, **groups)
+
+        annotations = {parameter.name: parameter.annotation for parameter in parameters}
+        vars(run).update(__signature__=inspect.Signature(parameters), declarations=declarations)
+        run.__annotations__ = annotations
+        return run
+
+    return decorate

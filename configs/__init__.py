@@ -1,0 +1,1 @@
+"""The settings, their sources, and the shipped model configs."""

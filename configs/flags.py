@@ -1,0 +1,46 @@
+"""Rewrites a command line so that each option has one spelling, which keeps `--help` short."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vlm.configs.foreign import CONVERTED, FOREIGN
+from vlm.configs.settings import Settings
+from vlm.core.errors import SettingsError, shorten, suggestion
+from vlm.core.options import flag, negation, spellings_of
+from vlm.core.values import FALSE_WORDS, TRUE_WORDS
+
+FOREIGN_FLAG = "--foreign-setting"  # carries NAME=VALUE for another engine's flag
+_SWITCH_WORDS = TRUE_WORDS | FALSE_WORDS
+_SHORT_FOREIGN = {setting.short: name for name, setting in FOREIGN.items() if setting.short}
+
+
+def respell(arguments: Sequence[str], declarations: Sequence[Any], flags: Mapping[str, bool]) -> list[str]:
+    """`flags` has the command's flags, each with whether it takes a value. Values are left as they are."""
+    spellings = {spelt: meaning for declared in declarations for spelt, meaning in spellings_of(declared).items()}
+    foreign = {*FOREIGN, *CONVERTED} if Settings in declarations else set()
+    rest, result = list(arguments), []
+    while rest and rest[0] != "--":
+        argument = rest.pop(0)
+        head, equals, attached = argument.partition("=")
+        if not head.startswith("--") and head not in _SHORT_FOREIGN:
+            result += [argument, rest.pop(0)] if flags.get(argument) and rest else [argument]
+            continue
+        spelt = _SHORT_FOREIGN.get(head) or head[2:].replace("-", "_")
+        name, negated = spellings.get(spelt, (spelt, False))
+        if name not in foreign and flag(name) not in flags:
+            known = [*(known for known in flags if known != FOREIGN_FLAG), *map(flag, (*spellings, *foreign))]
+            raise SettingsError(f"Unknown flag {shorten(head)}{suggestion(flag(spelt), known)}")
+        takes_value = not (name in FOREIGN and FOREIGN[name].is_switch) if name in foreign else flags[flag(name)]
+        can_negate = not takes_value and (name in foreign or spelt in spellings)
+        value = attached if equals else None
+        # As in xLLM, a switch may be followed by true or false.
+        if value is None and rest and (takes_value or (can_negate and rest[0].lower() in _SWITCH_WORDS)):
+            value = rest.pop(0)
+        if name in foreign:
+            result.append(f"{FOREIGN_FLAG}={name}={value if value is not None else '' if takes_value else 'true'}")
+        elif can_negate and (value is None or value.lower() in _SWITCH_WORDS):
+            turned_off = negated != (value is not None and value.lower() in FALSE_WORDS)
+            result.append(flag(negation(name) if turned_off else name))
+        else:
+            result.append(flag(name) if value is None else f"{flag(name)}={value}")
+    return result + rest

@@ -1,0 +1,98 @@
+"""Settings of xLLM, vLLM, FastChat and openedai-vision that are not simply our own under another name."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vlm.core.values import BOOLEAN, MAPPING, integer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """`neutral` values ask for nothing. Any other gets the `note`: as an error if `refused`, else as a warning."""
+
+    note: str
+    neutral: tuple[object, ...] = ()
+    refused: bool = False
+    is_switch: bool = False
+    short: str | None = None
+
+
+def _each(names: str, setting: Foreign) -> dict[str, Foreign]:
+    return dict.fromkeys(names.split(), setting)
+
+
+def _refused(what: str, *neutral: object, short: str | None = None) -> Foreign:
+    return Foreign(f"vlm does not support {what}", neutral, True, neutral == (False,), short)
+
+
+_TUNING = "it only tunes another engine"
+
+FOREIGN: dict[str, Foreign] = {
+    **_each(
+        """attn_implementation communication_backend compilation_config device_ip device_map
+        distributed_executor_backend draft_devices draft_model expert_parallel_degree instance_name
+        kv_cache_transfer_mode load_format master_node_addr max_logprobs max_memory max_seq_len_to_capture
+        max_tokens_for_graph_mode max_tokens_per_chunk_for_prefill mm_processor_cache_gb num_request_handling_threads
+        num_speculative_tokens rank_tablefile speculative_algorithm speculative_config swap_space
+        transfer_listen_port""",
+        Foreign(_TUNING),
+    ),
+    **_each(
+        """disable_custom_all_reduce disable_log_requests disable_log_stats disable_mm_preprocessor_cache
+        disable_ttft_profiling enable_forward_interruption enable_graph enable_graph_mode_decode_no_padding enable_mla
+        enable_multi_stream_parallel enable_prefill_piecewise_graph enable_prefill_sp enable_schedule_overlap
+        enable_sleep_mode is_local multimodal use_cpp_chat_template use_double_quant use_flash_attn""",
+        Foreign(_TUNING, (False,), is_switch=True),
+    ),
+    "enforce_eager": Foreign("vlm captures no graphs", (True, False), is_switch=True),
+    "enable_shm": Foreign("the engine runs in this process, so nothing is copied", (False,), is_switch=True),
+    **_each("input_shm_size output_shm_size", Foreign("the engine runs in this process")),
+    "tokenizer_mode": Foreign("transformers has one tokenizer for both the slow and the fast mode", ("auto",)),
+    "tensor_parallel_size": _refused("several devices", 1, short="-tp"),
+    "pipeline_parallel_size": _refused("several devices", 1, short="-pp"),
+    "data_parallel_size": _refused("several devices", 1, short="-dp"),
+    **_each("dp_size ep_size num_gpus", _refused("several devices", 1)),
+    "nnodes": _refused("several machines", 1),
+    "node_rank": _refused("several machines", 0),
+    "quantization": _refused("quantisation"),
+    **_each("load_in_8bit load_in_4bit", _refused("quantisation", False)),
+    "kv_cache_dtype": _refused("a quantised KV cache", "auto"),
+    "cpu_offload_gb": _refused("offloading weights", 0),
+    **_each("prompt_format format", _refused("named prompt formats; pass a chat_template")),
+    **_each("task runner convert", _refused("tasks other than generation", "generate", "auto", "none")),
+    "instance_role": _refused("splitting prefill from decode", "default"),
+    **_each("enable_disagg_pd enable_pd_ooc", _refused("splitting prefill from decode", False)),
+    "enable_lora": _refused("LoRA adapters; merge them into the model", False),
+    "skip_tokenizer_init": _refused("running without a tokenizer", False),
+    "hf_overrides": _refused("overriding config.json; edit a copy of it", "{}"),
+    "generation_config": _refused("another generation config; use a YAML config's sampling section", "auto"),
+    "max_tiles": _refused("a tile limit; set mm_processor_kwargs or detail"),
+}
+
+
+def _image_limit(value: object) -> dict[str, Any]:
+    limits = dict([value.split("=", 1)]) if isinstance(value, str) and "=" in value else MAPPING.parse(value)
+    return {"max_images_per_prompt": integer(0).parse(limits["image"])} if "image" in limits else {}
+
+
+# Ours in another unit or shape.
+CONVERTED: dict[str, Callable[[object], dict[str, Any]]] = {
+    "limit_mm_per_prompt": _image_limit,
+    "max_encoder_cache_size": lambda mib: {"encoder_cache_size": integer(0).parse(mib) * 1024**2},
+}
+
+
+def accept_foreign(name: str, value: object) -> None:
+    """Warn about a setting that changes nothing here, or raise a ValueError for one that we cannot honour."""
+    setting = FOREIGN[name]
+    if setting.is_switch:
+        value = BOOLEAN.parse(value)
+    if str(value).lower().removesuffix(".0") in {str(neutral).lower() for neutral in setting.neutral}:
+        return
+    if setting.refused:
+        raise ValueError(f"cannot be {value!r}: {setting.note}")
+    logger.warning("%s=%r has no effect: %s.", name, value, setting.note)

@@ -1,0 +1,81 @@
+"""Builds Settings from its sources. The first to speak wins: flags or keywords, the environment, YAML, defaults."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vlm.configs.model_config import (
+    FORMAT_VERSION,
+    ModelConfig,
+    find_config,
+    layered,
+    load_config,
+    overridden,
+    require_config,
+    shipped_configs,
+)
+from vlm.configs.reading import read_environment, read_keywords
+from vlm.configs.settings import DEFAULT_PROMPT, Settings
+from vlm.core.errors import SettingsError, nearest
+from vlm.core.options import options_of
+
+logger = logging.getLogger(__name__)
+
+
+def load_settings(keywords: Mapping[str, object], environment: Mapping[str, str] = os.environ) -> Settings:
+    from_environment, strangers = read_environment(environment)
+    if strangers:
+        logger.warning("Not a setting of vlm, so not used: %s.", ", ".join(strangers))
+    given = layered(from_environment, read_keywords(keywords))
+    max_nesting = given.get("max_nesting", Settings.max_nesting)
+
+    config = ModelConfig()
+    if "model" in given and (path := find_config(given["model"])):
+        config = load_config(path, max_nesting)
+        if "model" not in config.engine:
+            raise SettingsError(f"{path} names no model. Add 'model: ...', or pass it as --config beside --model.")
+        del given["model"]
+    if "config" in given:
+        config = config.under(load_config(require_config(given["config"]), max_nesting))
+
+    settings = Settings(
+        **layered(config.engine, given),
+        prompt=config.prompt or DEFAULT_PROMPT,
+        sampling=config.sampling,
+        per_device={
+            kind: overridden(section, layered(layered(config.engine, section), given))
+            for kind, section in config.per_device.items()
+        },
+    )
+    _check_model_name(settings.model)
+    return settings
+
+
+def _check_model_name(model: str) -> None:
+    """Refuse what cannot be a model without asking the Hub."""
+    path = Path(model).expanduser()
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        return
+    if os.path.exists(path):  # noqa: PTH110
+        raise SettingsError(f"The model '{model}' is a file. Give the folder that holds config.json and the weights.")
+    if model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise SettingsError(f"There is no model folder '{model}'.")
+    if "/" not in model and (match := nearest(model, shipped_configs(), cutoff=0.7)):
+        hint = f"did you mean '{match}'?" if match != model else f"to build on that config, write 'extends: {match}'."
+        raise SettingsError(f"Unknown model '{model}'; {hint}")
+
+
+def as_config(settings: Settings) -> dict[str, Any]:
+    """The YAML config that would give these settings."""
+    engine = {name: getattr(settings, name) for name in options_of(Settings) if name != "config"}
+    return {
+        "version": FORMAT_VERSION,
+        "model": engine.pop("model"),
+        "prompt": settings.prompt,
+        "processor": engine.pop("mm_processor_kwargs") or {},
+        "sampling": settings.sampling,
+        "engine": engine,
+        "per_device": settings.per_device,
+    }

@@ -1,0 +1,87 @@
+"""The engine's settings: what the user said, before the device and the model's files are known."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from vlm.core.options import option
+from vlm.core.values import BOOLEAN, MAPPING, SIZE, TEXT, choice, integer, number
+
+DEVICE_KINDS = ("cuda", "npu", "mps", "cpu")  # in the order that `auto` tries them
+DEFAULT_PROMPT = "Describe this image."
+MIB = 1024**2
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str = option(
+        TEXT,
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        "A shipped config's name, a YAML file, a folder or a Hub id.",
+        "model_path",
+        short="-m",
+    )
+    config: str | None = option(TEXT, None, "A YAML file or shipped config to apply to the model.")
+    revision: str | None = option(TEXT, None, "The Hub branch, tag or commit.")
+    trust_remote_code: bool = option(BOOLEAN, False, "Let the model's config and tokenizer run their own code.")
+    tokenizer: str | None = option(TEXT, None, "A folder or Hub id to take the tokenizer from.", "tokenizer_path")
+    chat_template: str | None = option(TEXT, None, "A Jinja chat template, or a file of one, to replace the model's.")
+    mm_processor_kwargs: dict[str, Any] | None = option(MAPPING, None, "Settings for the model's image processor.")
+
+    devices: str = option(
+        TEXT, "auto", "auto, cuda, npu, mps or cpu, with an optional index: npu:0.", "device", short="-d"
+    )
+    cpu_fallback: bool = option(
+        BOOLEAN, True, "Run on the CPU, with a warning, if that kind of accelerator is missing."
+    )
+    dtype: str = option(
+        choice("auto", "float32", "float16", "bfloat16", float="float32", half="float16"),
+        "auto",
+        "auto, float32, float16 or bfloat16. On the CPU it applies to the weights; arithmetic is float32.",
+    )
+    kernels: str = option(
+        choice("auto", "reference", "avx512", "avx2", "neon", "portable"),
+        "auto",
+        "auto, reference (plain torch), or a version of the CPU kernels: avx512, avx2, neon, portable.",
+    )
+    threads: int | None = option(integer(1, 1024), None, "CPU threads. Unset: the cores this process may use.")
+    seed: int | None = option(integer(), None, "Makes a run repeatable: it seeds the requests that have no seed.")
+
+    max_seqs_per_batch: int | None = option(
+        integer(1), None, "The most sequences in a step. Unset: 256, or 32 on the CPU and MPS.", "max_num_seqs"
+    )
+    max_tokens_per_batch: int | None = option(
+        integer(1), None, "The most tokens in a step. Unset: 8192, or 512 on the CPU and MPS.", "max_num_batched_tokens"
+    )
+    max_model_len: int | None = option(integer(2), None, "The most tokens in prompt and answer. Unset: the model's.")
+    block_size: int = option(integer(1, 4096), 16, "Tokens in a block of the KV cache.")
+    enable_prefix_cache: bool = option(
+        BOOLEAN, True, "Reuse the work on a prompt's opening, images included.", "enable_prefix_caching"
+    )
+    enable_chunked_prefill: bool = option(BOOLEAN, True, "Spread long prompts over steps, so that streams keep going.")
+    enable_encoder_cache: bool = option(BOOLEAN, True, "Reuse the vision tower's work on pixels it has seen.")
+    encoder_cache_size: int = option(SIZE, 128 * MIB, "The size of the encoder cache.")
+    max_memory_utilization: float = option(
+        number(0, 1, exclusive=True),
+        0.9,
+        "The share of memory that may be filled.",
+        "gpu_memory_utilization",
+        "mem_fraction_static",
+    )
+    max_cache_size: int | None = option(
+        SIZE, None, "The size of the KV cache. Unset or 0: it sizes itself.", "kv_cache_memory_bytes"
+    )
+
+    max_image_size: int = option(SIZE, 64 * MIB, "The largest image file.")
+    max_image_pixels: int = option(integer(1), 200_000_000, "The most pixels in an image.")
+    max_images_per_prompt: int = option(integer(0), 64, "The most images in a prompt.", "limit_image_per_prompt")
+    max_n: int = option(integer(1), 128, "The most answers a request may ask for.")
+    max_nesting: int = option(integer(1, 200), 100, "The deepest nesting in a YAML config.")
+    fetch_timeout: float = option(number(0, exclusive=True), 30.0, "Seconds in all to fetch an image URL.")
+
+    # Only a YAML config sets these.
+    prompt: str = DEFAULT_PROMPT
+    sampling: dict[str, Any] = field(default_factory=dict)
+    per_device: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def for_device(self, kind: str) -> "Settings":
+        return replace(self, **self.per_device.get(kind, {}), per_device={})

@@ -1,0 +1,1 @@
+"""The words every layer shares. Plain data, with no torch."""

@@ -1,0 +1,87 @@
+"""What an engine reports while it works on a request."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from vlm.core.errors import VlmError
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+TokenLogprobs = dict[int, Logprob]
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """The prompt is tokenised and queued."""
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    n: int
+
+
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    """The vision tower is at work on the prompt: `done` of its `total` tiles or images are ready."""
+
+    done: int
+    total: int
+
+
+@dataclass(frozen=True, slots=True)
+class Prefilled:
+    """The prompt is computed, and its first token follows."""
+
+    cached_tokens: int
+    prompt_logprobs: list[TokenLogprobs | None] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """One more token of answer `index`, with the text that became final. It may be empty."""
+
+    index: int
+    token_id: int
+    text: str
+    logprobs: TokenLogprobs | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """The last event of every request."""
+
+    error: VlmError | None = None
+    aborted: bool = False
+
+
+Event = Accepted | Encoding | Prefilled | Token | Finished
+# Called on the engine's thread, so it must be quick.
+Listener = Callable[[Event], None]
+
+
+@dataclass
+class EngineStats:
+    running: int = 0
+    waiting: int = 0
+    kv_blocks: int = 0
+    kv_blocks_used: int = 0
+    steps: int = 0
+    largest_step_sequences: int = 0
+    largest_step_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    encoded_units: int = 0
+    encoder_cache_hits: int = 0
+    encoder_cache_bytes: int = 0

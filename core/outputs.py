@@ -1,0 +1,125 @@
+"""A request's result, shaped like vLLM's and xLLM's, and built up from the engine's events."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vlm.core.errors import VlmError
+from vlm.core.events import Accepted, Event, Finished, FinishReason, Prefilled, Token, TokenLogprobs
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    cumulative_logprob: float | None = None
+    logprobs: list[TokenLogprobs] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    # xLLM's names
+    num_total_tokens = total_tokens
+    num_prompt_tokens = property(lambda self: self.prompt_tokens)
+    num_generated_tokens = property(lambda self: self.completion_tokens)
+    num_cached_tokens = property(lambda self: self.cached_tokens)
+
+
+@dataclass(frozen=True)
+class Status:
+    ok: bool
+    code: str
+    message: str
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None = None
+    prompt_token_ids: list[int] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs | None] | None = None
+    outputs: list[CompletionOutput] = field(default_factory=lambda: [CompletionOutput(0)])
+    finished: bool = False
+    num_cached_tokens: int = 0
+    error: VlmError | None = None
+
+    @property
+    def usage(self) -> Usage:
+        generated = sum(len(output.token_ids) for output in self.outputs)
+        return Usage(len(self.prompt_token_ids), generated, self.num_cached_tokens)
+
+    @property
+    def status(self) -> Status | None:
+        """`error`, as xLLM has it."""
+        return Status(False, self.error.type, str(self.error)) if self.error else None
+
+    @property
+    def cancelled(self) -> bool:
+        return any(output.finish_reason == "abort" for output in self.outputs)
+
+
+def record(result: RequestOutput, event: Event) -> None:
+    match event:
+        case Token():
+            output = result.outputs[event.index]
+            output.text += event.text
+            output.token_ids.append(event.token_id)
+            output.finish_reason, output.stop_reason = event.finish_reason, event.stop_reason
+            if event.logprobs is not None:
+                output.logprobs = output.logprobs or []
+                output.logprobs.append(event.logprobs)
+                output.cumulative_logprob = (output.cumulative_logprob or 0) + event.logprobs[event.token_id].logprob
+        case Accepted():
+            result.prompt, result.prompt_token_ids = event.prompt, event.prompt_token_ids
+            result.outputs = [CompletionOutput(index) for index in range(event.n)]
+        case Prefilled():
+            result.num_cached_tokens, result.prompt_logprobs = event.cached_tokens, event.prompt_logprobs
+        case Finished():
+            result.finished, result.error = True, event.error
+            for output in result.outputs:
+                output.finish_reason = output.finish_reason or ("abort" if event.aborted else "error")
+
+
+def result_row(result: RequestOutput) -> dict[str, Any]:
+    """The JSON row that scripts read."""
+    usage, error = result.usage, result.error
+    answers = [_answer(output) for output in result.outputs]
+    row: dict[str, Any] = {"id": result.request_id}
+    row |= {"text": None, "finish_reason": "error"} if error else answers[0]
+    row["error"] = error and {"type": error.type, "message": str(error)}
+    row["usage"] = vars(usage).copy()
+    if len(answers) > 1 and not error:
+        row["choices"] = answers
+    if result.prompt_logprobs is not None:
+        row["prompt_logprobs"] = list(map(_scored_token, result.prompt_token_ids, result.prompt_logprobs))
+    return row
+
+
+def _answer(output: CompletionOutput) -> dict[str, Any]:
+    answer: dict[str, Any] = {"text": output.text, "finish_reason": output.finish_reason}
+    if output.logprobs is not None:
+        answer["logprobs"] = list(map(_scored_token, output.token_ids, output.logprobs))
+    return answer
+
+
+def _scored_token(token_id: int, logprobs: TokenLogprobs | None) -> dict[str, Any] | None:
+    if logprobs is None:
+        return None
+    entries = {
+        candidate: {"id": candidate, "token": item.decoded_token, "logprob": item.logprob, "rank": item.rank}
+        for candidate, item in sorted(logprobs.items(), key=lambda entry: entry[1].rank)
+    }
+    return entries[token_id] | {"top": list(entries.values())}

@@ -1,0 +1,58 @@
+"""What every entry point hands to an engine."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from vlm.core.sampling import SamplingParams
+
+Detail = Literal["low", "high"]
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """An image that is not decoded yet, so that a long queue of them is small."""
+
+    content: Any  # a file's bytes, a Path, a PIL image or an array
+    name: str  # for messages only: caches go by content
+    detail: Detail | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[str | Image, ...]
+    extra: dict[str, Any] = field(default_factory=dict)  # name, tool_calls and the like, for the template
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """Messages for the model's chat template. Their text never forms a control token."""
+
+    messages: tuple[Message, ...]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template: str | None = None
+    template_variables: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return tuple(part for message in self.messages for part in message.parts if isinstance(part, Image))
+
+
+@dataclass(frozen=True)
+class RawPrompt:
+    """Text or token ids that are already formatted, with one marker for each image."""
+
+    content: str | tuple[int, ...]
+    images: tuple[Image, ...] = ()
+
+
+Prompt = ChatPrompt | RawPrompt
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: Prompt
+    params: SamplingParams = field(default_factory=SamplingParams)
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)

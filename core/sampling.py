@@ -1,0 +1,164 @@
+"""How a request chooses its tokens and when it stops."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vlm.core.errors import InputError, suggestion
+from vlm.core.options import options_of, unset_option
+from vlm.core.values import BIASES, BOOLEAN, TEXTS, TOKEN_IDS, integer, number
+
+_SHAPE_OF_DISTRIBUTION = ("temperature", "top_p", "top_k", "min_p")
+# Fields of vLLM and xLLM that we accept only at the value that asks for nothing.
+_NEUTRAL_ONLY: dict[str, object] = {
+    "beam_width": 0,
+    "echo": False,
+    "is_embeddings": False,
+    "num_return_sequences": 0,
+    "request_id": "",
+    "spaces_between_special_tokens": True,
+    "use_beam_search": False,
+}
+
+
+@dataclass(init=False, repr=False)
+class SamplingParams:
+    """Sampling and stop rules, with vLLM's names. None is unset: the YAML config, the model or a default fills it."""
+
+    max_tokens: int | None = unset_option(integer(1), 1024, "The most tokens to generate.", "max_new_tokens")
+    temperature: float | None = unset_option(
+        number(0), None, "0 is greedy. Unset: greedy, or 1 if top_p, top_k, min_p or n asks for sampling."
+    )
+    top_p: float | None = unset_option(
+        number(0, 1, exclusive=True), 1.0, "Sample from the likeliest tokens that hold this much probability."
+    )
+    top_k: int | None = unset_option(integer(-1), 0, "Sample from this many tokens; 0 or -1 means all.")
+    min_p: float | None = unset_option(number(0, 1), 0.0, "Drop tokens less likely than this share of the best.")
+    seed: int | None = unset_option(integer(), None, "Makes sampling repeatable, whatever else is running.")
+    n: int | None = unset_option(integer(1), 1, "How many answers to sample.")
+    stop: list[str] | str | None = unset_option(TEXTS, [], "Text that ends the answer. Repeatable.")
+    stop_token_ids: list[int] | None = unset_option(TOKEN_IDS, [], "Token ids that end the answer.")
+    include_stop_str_in_output: bool | None = unset_option(BOOLEAN, False, "Keep the stop text in the answer.")
+    min_tokens: int | None = unset_option(integer(0), 0, "Do not stop before this many tokens.")
+    ignore_eos: bool | None = unset_option(BOOLEAN, False, "Go on past the model's end-of-answer token.")
+    presence_penalty: float | None = unset_option(number(-2, 2), 0.0, "Penalty on tokens already in the answer.")
+    frequency_penalty: float | None = unset_option(number(-2, 2), 0.0, "Penalty for each use of a token in the answer.")
+    repetition_penalty: float | None = unset_option(
+        number(0, exclusive=True), 1.0, "Above 1, makes tokens of the prompt and the answer less likely."
+    )
+    logit_bias: dict[int, float] | None = unset_option(BIASES, {}, "Added to the logits, by token id.")
+    allowed_token_ids: list[int] | None = unset_option(TOKEN_IDS, None, "The only token ids that may be generated.")
+    bad_words: list[str] | None = unset_option(TEXTS, [], "A word whose tokens are never generated. Repeatable.")
+    logprobs: int | None = unset_option(
+        integer(-1), None, "Report the log-probability of each token and of this many best ones; -1 means all."
+    )
+    prompt_logprobs: int | None = unset_option(integer(-1), None, "The same for the prompt's tokens.")
+    skip_special_tokens: bool | None = unset_option(BOOLEAN, True, "Leave special tokens out of the text.")
+    add_special_tokens: bool | None = unset_option(
+        BOOLEAN, None, "Add the tokenizer's start token. Unset: yes for a raw prompt that lacks it."
+    )
+    detokenize: bool | None = unset_option(BOOLEAN, True, "Turn the tokens into text.")
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(_checked(values))
+
+    def __repr__(self) -> str:
+        return f"SamplingParams({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"
+
+    def given(self) -> dict[str, Any]:
+        """The fields that are set, checked again because scripts assign to them."""
+        return _checked(vars(self))
+
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
+
+
+def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
+    options = options_of(SamplingParams)
+    given = {name: value for name, value in values.items() if value is not None}
+    for name, declared in options.items():
+        for alias in set(declared.aliases) & set(given):
+            given[name] = given.pop(alias)
+    # xLLM and OpenAI spell a count of log-probabilities as a switch and a number.
+    top_logprobs = given.pop("top_logprobs", 0)
+    if given.get("logprobs") is False:
+        del given["logprobs"]
+    elif given.get("logprobs") is True:
+        given["logprobs"] = 0
+    if top_logprobs:
+        given["logprobs"] = top_logprobs
+    if given.pop("best_of", given.get("n", 1)) != given.get("n", 1):
+        raise InputError("best_of is supported only when it equals n. Ask for n answers with logprobs, and pick one.")
+    checked = {}
+    for name, value in given.items():
+        if name in _NEUTRAL_ONLY:
+            if value != _NEUTRAL_ONLY[name]:
+                raise InputError(f"{name}={value!r} is not supported. Leave it out.")
+        elif name not in options:
+            raise InputError(f"Unknown sampling field '{name}'{suggestion(name, options)}")
+        else:
+            try:
+                checked[name] = options[name].type.parse(value)
+            except ValueError as error:
+                raise InputError(f"{name} {error}.") from None
+    return checked
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """SamplingParams with every field decided."""
+
+    max_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    seed: int | None
+    n: int
+    stop: list[str]
+    stop_token_ids: list[int]
+    include_stop_str_in_output: bool
+    min_tokens: int
+    ignore_eos: bool
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: dict[int, float]
+    allowed_token_ids: list[int] | None
+    bad_words: list[str]
+    logprobs: int | None
+    prompt_logprobs: int | None
+    skip_special_tokens: bool
+    add_special_tokens: bool | None
+    detokenize: bool
+
+
+def resolve_sampling(params: SamplingParams, config: Mapping[str, Any], model: Mapping[str, Any]) -> Sampling:
+    """Fill the request's unset fields from the YAML config, then the model's files, then the defaults."""
+    given = dict(config) | params.given()
+    # The model's values belong together: its top_k of 1 must not cancel a caller's temperature.
+    if not any(name in given for name in _SHAPE_OF_DISTRIBUTION):
+        given = dict(model) | given
+    if "temperature" not in given:
+        wants_sampling = any(name in given for name in _SHAPE_OF_DISTRIBUTION) or given.get("n", 1) > 1
+        given["temperature"] = 1.0 if wants_sampling else 0.0
+    values = {name: declared.default for name, declared in options_of(SamplingParams).items()} | given
+    if "max_tokens" not in given:
+        values["max_tokens"] = max(values["max_tokens"], values["min_tokens"])
+    if values["temperature"] == 0:
+        values |= {"top_p": 1.0, "top_k": 0, "min_p": 0.0}
+    else:
+        values["temperature"] = max(values["temperature"], 0.01)  # smaller ones overflow the logits
+    if values["seed"] == -1:
+        values["seed"] = None
+    sampling = Sampling(**values)
+    if sampling.temperature == 0 and sampling.n > 1:
+        raise InputError(f"n={sampling.n} at temperature 0 would repeat one answer. Set a temperature above 0.")
+    if sampling.min_tokens > sampling.max_tokens:
+        raise InputError(f"min_tokens ({sampling.min_tokens}) is above max_tokens ({sampling.max_tokens}).")
+    if sampling.stop and not sampling.detokenize:
+        raise InputError("stop needs the text, so it cannot be used with detokenize=False.")
+    if sampling.allowed_token_ids == []:
+        raise InputError("allowed_token_ids is empty, so no token could be generated.")
+    return sampling

@@ -1,0 +1,55 @@
+"""The CPU, which is always there."""
+
+import platform
+from pathlib import Path
+
+import torch
+
+from vlm.devices.base import Device, StepLimits
+from vlm.devices.cpu.kernels import CompiledKernels
+from vlm.devices.cpu.library import Library, compiled_versions, openmp_fork
+from vlm.devices.host import Memory, host_memory, usable_cores
+from vlm.devices.kernels import Kernels
+
+
+class Cpu(Device):
+    kind = "cpu"
+    shares_host_memory = True
+    limits = StepLimits(sequences=32, tokens=512, image_tokens=64)
+
+    def __str__(self) -> str:
+        return "cpu"
+
+    @classmethod
+    def count(cls) -> int:
+        return 1
+
+    def name(self) -> str:
+        info = Path("/proc/cpuinfo")
+        lines = info.read_text().splitlines() if info.exists() else []
+        model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
+        return f"{model or platform.machine()}, {usable_cores()} cores"
+
+    def memory(self) -> Memory:
+        return host_memory()
+
+    def dtypes(self) -> tuple[str, ...]:
+        return ("float32", "float16", "bfloat16")
+
+    def kernel_names(self) -> tuple[str, ...]:
+        return (*compiled_versions(), "reference")
+
+    def kernel_note(self) -> str | None:
+        if not compiled_versions():
+            return "the CPU kernels were not built; for the fast path, install a C++ compiler and reinstall vlm"
+        if not openmp_fork():
+            return "this torch has no OpenMP runtime to share, so the CPU kernels use one thread"
+        return None
+
+    def kernels(self, name: str, dtype: str, checkpoint_dtype: str | None) -> Kernels:
+        name = self._check_kernels(name)
+        # 16-bit weights widen exactly, so float32 needs no wider copy of them.
+        weight_dtype = None if dtype in ("auto", "float32") else getattr(torch, dtype)
+        if name == "reference":
+            return Kernels(self.torch_device, torch.float32, grow_cache=True, weight_dtype=weight_dtype)
+        return CompiledKernels(Library(name), weight_dtype)

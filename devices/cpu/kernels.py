@@ -1,0 +1,128 @@
+"""The kernel seam on the compiled CPU kernels. Weights keep their 16 bits, and all arithmetic is float32."""
+
+from collections.abc import Sequence
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlm.core.plan import Span
+from vlm.devices.cpu import abi
+from vlm.devices.cpu.library import Library
+from vlm.devices.cpu.linear import ACTIVATIONS, PackedLinear
+from vlm.devices.cpu.memory import Arena, untouched_bytes
+from vlm.devices.kernels import Kernels, LayerStack
+from vlm.devices.layers import DecoderLayer, Heads, Linear, Norm
+
+
+def _layer_floats(heads: Heads, block_size: int) -> int:
+    """The size of one layer of one block."""
+    pages, padded_size = -(-block_size // abi.PAGE_TOKENS), heads.size + -heads.size % abi.PAGE_TOKENS
+    return heads.kv * pages * abi.PAGE_TOKENS * (heads.size + padded_size)
+
+
+class _Batch:
+    """An abi.Batch with the array that it points into."""
+
+    def __init__(self, library: Library, spans: Sequence[Span]) -> None:
+        columns = [
+            [0, *accumulate(map(len, spans))],
+            [span.end for span in spans],
+            [0, *accumulate(len(span.blocks) for span in spans)],
+            list(chain.from_iterable(span.blocks for span in spans)),
+        ]
+        self.tokens, self.highest_block = columns[0][-1], max(columns[-1])
+        self._numbers = torch.from_numpy(np.fromiter(chain.from_iterable(columns), np.int64))
+        first = library.address(self._numbers)
+        self.struct = abi.Batch(len(spans), *(first + 8 * start for start in (0, *accumulate(map(len, columns[:-1])))))
+
+
+class _CompiledStack:
+    def __init__(
+        self, library: Library, layers: Sequence[DecoderLayer], heads: Heads, blocks: int, block_size: int
+    ) -> None:
+        self._library, self._layers, self._blocks = library, layers, blocks
+        self._heads = abi.Heads(heads.query, heads.kv, heads.size, heads.size**-0.5)
+        table = b"".join(bytes(self._layer_struct(layer)) for layer in layers)
+        self._table = torch.frombuffer(bytearray(table), dtype=torch.uint8)
+        # A block keeps all its layers together, so the memory in use is one stretch that grows from the front.
+        floats = _layer_floats(heads, block_size)
+        self._memory = untouched_bytes(4 * floats * len(layers) * blocks)
+        self._cache = abi.Cache(library.address(self._memory), block_size, floats * len(layers), floats)
+
+    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span]) -> Tensor:
+        batch, address = _Batch(self._library, spans), self._library.address
+        hidden, cos, sin = (x.float().contiguous() for x in (hidden, cos, sin))
+        # The kernels trust their arguments, so a mistake must stop here.
+        if (
+            hidden.shape != (batch.tokens, self._layers[0].attention_norm.weight.numel())
+            or not cos.shape == sin.shape == (batch.tokens, self._heads.size)
+            or batch.highest_block >= self._blocks
+            or any(span.end > len(span.blocks) * self._cache.block_size for span in spans)
+        ):
+            raise ValueError("the step's tensors and blocks do not match its spans")
+        arguments = abi.DecoderArguments(
+            layers=address(self._table),
+            layer_count=len(self._layers),
+            hidden=address(hidden),
+            heads=self._heads,
+            activation=ACTIVATIONS["silu"],
+            cos=address(cos),
+            sin=address(sin),
+            batch=batch.struct,
+            cache=self._cache,
+        )
+        self._library.call("decoder", arguments)
+        return hidden
+
+    def _layer_struct(self, layer: DecoderLayer) -> Any:
+        fields: dict[str, Any] = {"window": layer.window or 0}
+        for name, part in vars(layer).items():
+            if isinstance(part, Norm):
+                fields[name] = abi.Norm(self._library.address(part.weight), part.eps)
+            elif isinstance(part, PackedLinear):
+                fields[name] = part.matrix
+        return abi.Layer(**fields)
+
+
+class CompiledKernels(Kernels):
+    def __init__(self, library: Library, weight_dtype: torch.dtype | None = None) -> None:
+        super().__init__(torch.device("cpu"), torch.float32, grow_cache=True, weight_dtype=weight_dtype)
+        self.name = library.version
+        self._library = library
+        self._arena = Arena()
+
+    def weight_bytes(self, stored: torch.dtype) -> int:
+        return (self._weight_dtype or stored).itemsize
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Linear:
+        placed_bias = None if bias is None else self.place(bias)
+        return PackedLinear(self._library, self._arena, self._rounded(weight), placed_bias, gated)
+
+    def vision_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        if not q.shape == k.shape == v.shape or q.dtype != torch.float32:
+            return super().vision_attention(q, k, v, scale)
+        images, tokens, head_count, size = q.shape
+        address = self._library.address
+        rows = [(x if x.stride(-1) == 1 else x.contiguous()).flatten(0, 1) for x in (q, k, v)]
+        # Each image is a sequence with one block, in a cache that lasts for this call.
+        floats = _layer_floats(Heads(head_count, head_count, size), tokens)
+        cache, out = q.new_empty(images * floats), q.new_empty(q.shape)
+        batch = _Batch(self._library, [Span(0, tokens, [image]) for image in range(images)])
+        arguments = abi.AttentionArguments(
+            *(abi.HeadRows(address(x), x.stride(0), x.stride(1)) for x in rows),
+            out=address(out),
+            heads=abi.Heads(head_count, head_count, size, scale),
+            batch=batch.struct,
+            cache=abi.Cache(address(cache), tokens, floats, 0),
+        )
+        self._library.call("attention", arguments)
+        return out
+
+    def block_bytes(self, layers: int, heads: Heads, block_size: int) -> int:
+        return 4 * layers * _layer_floats(heads, block_size)
+
+    def layer_stack(self, layers: Sequence[DecoderLayer], heads: Heads, blocks: int, block_size: int) -> LayerStack:
+        return _CompiledStack(self._library, layers, heads, blocks, block_size)

@@ -1,0 +1,49 @@
+"""Loads the compiled kernels, and lends them torch's threads."""
+
+import ctypes
+import importlib
+from functools import cache
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+
+@cache
+def _module() -> ModuleType | None:
+    try:
+        return importlib.import_module("vlm.devices.cpu._native")
+    except ImportError:
+        return None
+
+
+def compiled_versions() -> tuple[str, ...]:
+    """The versions this CPU can run, fastest first. Empty if the kernels were not built."""
+    module = _module()
+    return tuple(module.versions()) if module else ()
+
+
+@cache
+def openmp_fork() -> int:
+    """The address of GOMP_parallel in the OpenMP runtime that torch uses (GNU's, LLVM's and Intel's have it), or 0."""
+    try:
+        # A lookup through torch's own handle searches its dependencies, whatever a wheel has renamed them to.
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
+    except (AttributeError, OSError):
+        return 0
+
+
+class Library:
+    """One version of the compiled kernels."""
+
+    def __init__(self, version: str) -> None:
+        self.version = version
+
+    def address(self, tensor: Tensor) -> int:
+        """The caller keeps the tensor alive for as long as the kernels may use the address."""
+        return tensor.data_ptr()
+
+    def call(self, operation: str, arguments: ctypes.Structure) -> None:
+        module = _module()
+        assert module
+        module.call(self.version, operation, arguments, openmp_fork(), torch.get_num_threads())

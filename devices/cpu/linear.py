@@ -1,0 +1,71 @@
+"""Weight matrices packed for the compiled kernels. native/arguments.h describes the layout."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vlm.devices.cpu import abi
+from vlm.devices.cpu.library import Library
+from vlm.devices.cpu.memory import Arena
+from vlm.devices.layers import Activation
+
+_HALF = abi.PANEL_COLUMNS // 2
+_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
+ACTIVATIONS = {
+    None: abi.Activation(0, 0),
+    "silu": abi.Activation(1, 0),
+    "quick_gelu": abi.Activation(1.702, 0),
+    "gelu_tanh": abi.Activation(_GELU_SLOPE, _GELU_SLOPE * 0.044715),
+}
+
+
+def _panel_halves(rows: Tensor, gated: bool) -> tuple[Tensor, ...]:
+    """[outputs, inputs] as the low and the high half of each panel, both [panels, 16, inputs]."""
+
+    def grouped(part: Tensor, size: int) -> Tensor:
+        padding = -len(part) % size
+        return torch.unflatten(functional.pad(part, (0, 0, 0, padding)) if padding else part, 0, (-1, size))
+
+    return tuple(grouped(part, _HALF) for part in rows.chunk(2)) if gated else grouped(rows, 2 * _HALF).chunk(2, dim=1)
+
+
+class PackedLinear:
+    def __init__(self, library: Library, arena: Arena, weight: Tensor, bias: Tensor | None, gated: bool) -> None:
+        weight = weight if weight.dtype in _FORMATS else weight.float()
+        self._library = library
+        self._outputs, self._inputs = len(weight) // (2 if gated else 1), weight.shape[1]
+        halves = _panel_halves(weight, gated)
+        panels = arena.zeros(2 * halves[0].numel(), weight.dtype)
+        # A view as [panel, half, column, input], whichever way the halves are interleaved.
+        if weight.dtype == torch.bfloat16:
+            self._weights = panels.view(-1, self._inputs, _HALF, 2).permute(0, 3, 2, 1)
+        else:
+            self._weights = panels.view(-1, self._inputs, 2, _HALF).permute(0, 2, 3, 1)
+        for index, half in enumerate(halves):
+            self._weights[:, index] = half
+        self._bias = None if bias is None else torch.cat(_panel_halves(bias[:, None], gated), dim=1).contiguous()
+        bias_address = None if self._bias is None else library.address(self._bias)
+        self.matrix = abi.Matrix(
+            library.address(panels), bias_address, self._inputs, self._outputs, _FORMATS[weight.dtype], gated
+        )
+
+    def __call__(self, x: Tensor, activation: Activation | None = None) -> Tensor:
+        if x.shape[-1] != self._inputs or x.dtype != torch.float32:
+            raise ValueError(f"expected float32 rows of {self._inputs}, got {x.dtype} {tuple(x.shape)}")
+        x = x.contiguous()
+        y = x.new_empty(*x.shape[:-1], self._outputs)
+        arguments = abi.LinearArguments(
+            matrix=self.matrix,
+            activation=ACTIVATIONS[activation],
+            x=self._library.address(x),
+            y=self._library.address(y),
+            rows=x.numel() // self._inputs,
+        )
+        self._library.call("linear", arguments)
+        return y
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return self._weights[indices // (2 * _HALF), indices // _HALF % 2, indices % _HALF].float()

@@ -1,0 +1,35 @@
+"""Memory for weights and the KV cache: on huge pages, and taken from the system only once it is touched."""
+
+import mmap
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+_SLAB_BYTES = 64 * 1024**2
+_ALIGNMENT = 128
+
+
+def untouched_bytes(size: int) -> Tensor:
+    """Zeros. The mapping lasts as long as any view of the tensor."""
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # A decode step walks all the weights, and on small pages spends much of its time in the TLB.
+    with suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+class Arena:
+    """Lays matrices end to end, since most are smaller than a huge page."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def zeros(self, count: int, dtype: torch.dtype) -> Tensor:
+        size = count * dtype.itemsize
+        if size > _SLAB_BYTES // 4:
+            return untouched_bytes(size).view(dtype)
+        if size > len(self._rest):
+            self._rest = untouched_bytes(_SLAB_BYTES)
+        taken, self._rest = self._rest[:size], self._rest[size + -size % _ALIGNMENT :]
+        return taken.view(dtype)

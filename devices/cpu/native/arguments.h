@@ -1,0 +1,97 @@
+// What Python hands to the kernels. Every field is 8 bytes wide; abi.py mirrors these structs field by field.
+#pragma once
+
+#include <cstdint>
+
+namespace vlm {
+
+using i64 = std::int64_t;
+
+constexpr int kPanelColumns = 32;
+constexpr int kPageTokens = 16;
+
+enum Format : i64 { kFloat32, kFloat16, kBfloat16 };
+
+// Weights as [panel][input][32 columns], so that a panel is read front to back. bfloat16 stores columns c and c + 16
+// side by side, which a shift and a mask then widen. A gated panel holds 16 gate columns and their 16 up columns.
+struct Matrix {
+  const void* panels;
+  const float* bias;  // [panel][32], or null
+  i64 inputs, outputs;
+  Format format;
+  i64 gated;
+};
+
+// x * sigmoid(linear * x + cubic * x^3) covers SiLU, quick GELU and tanh GELU. linear == 0 means no activation.
+struct Activation {
+  double linear, cubic;
+};
+
+struct Norm {
+  const float* weight;  // null means no norm
+  double eps;
+};
+
+// y (+)= activation(norm(x) * matrix + bias)
+struct LinearArguments {
+  Matrix matrix;
+  Norm norm;
+  Activation activation;
+  const float* x;
+  float* y;
+  i64 rows, accumulate;
+};
+
+// The sequences of one step, packed. Sequence s brings tokens [query_starts[s], query_starts[s + 1]), which are the
+// last of its lengths[s] tokens, and owns blocks[table_starts[s]...].
+struct Batch {
+  i64 sequences;
+  const i64 *query_starts, *lengths, *table_starts, *blocks;
+};
+
+// One layer of one block is [kv head][page], and a page is keys [head size][16] then values [16][padded head size].
+struct Cache {
+  float* data;
+  i64 block_size, block_stride, layer_stride;
+};
+
+struct Heads {
+  i64 query, kv, size;
+  double scale;
+};
+
+struct HeadRows {
+  float* data;
+  i64 token_stride, head_stride;
+};
+
+// Writes k and v to the cache, then attends. With norms or angles, q and k are changed in place first.
+struct AttentionArguments {
+  HeadRows q, k, v;
+  float* out;
+  Heads heads;
+  Norm q_norm, k_norm;
+  const float *cos, *sin;  // [token][head size], or null
+  Batch batch;
+  Cache cache;
+  i64 causal, window;  // window 0 means the whole sequence
+};
+
+struct Layer {
+  Norm attention_norm, q_norm, k_norm, mlp_norm;
+  Matrix qkv, out, gate_up, down;
+  i64 window;
+};
+
+struct DecoderArguments {
+  const Layer* layers;
+  i64 layer_count;
+  float* hidden;  // updated in place
+  Heads heads;
+  Activation activation;
+  const float *cos, *sin;
+  Batch batch;
+  Cache cache;
+};
+
+}  // namespace vlm

@@ -1,0 +1,35 @@
+"""Apple GPUs."""
+
+import sys
+
+import torch
+
+from vlm.devices.base import Device, Missing, StepLimits
+from vlm.devices.host import Memory, host_memory
+
+
+class Mps(Device):
+    kind = "mps"
+    shares_host_memory = True
+    limits = StepLimits(sequences=32, tokens=512, image_tokens=256)
+
+    @classmethod
+    def count(cls) -> int:
+        if torch.backends.mps.is_available():
+            return 1
+        if sys.platform == "darwin" and not torch.backends.mps.is_built():
+            raise Missing("this torch is built without MPS; install the arm64 build of Python and torch")
+        raise Missing("it needs a Mac with Apple silicon and macOS 14 or later")
+
+    def name(self) -> str:
+        return str(torch.backends.mps.get_name())
+
+    def memory(self) -> Memory:
+        total = torch.mps.recommended_max_memory()
+        return Memory(min(total - torch.mps.driver_allocated_memory(), host_memory().free), total)
+
+    def dtypes(self) -> tuple[str, ...]:
+        return ("float32", "float16", "bfloat16")
+
+    def release_memory(self) -> None:
+        torch.mps.empty_cache()

@@ -1,0 +1,48 @@
+"""Parses `--devices`, without torch."""
+
+import re
+from dataclasses import dataclass
+
+from vlm.configs.settings import DEVICE_KINDS
+from vlm.core.errors import SettingsError, nearest
+
+_OTHER_NAMES = {"gpu": "cuda", "nvidia": "cuda", "ascend": "npu", "metal": "mps"}
+
+
+@dataclass(frozen=True)
+class DeviceSpec:
+    kind: str  # or "auto"
+    index: int = 0
+
+
+def parse_devices(text: str) -> list[DeviceSpec]:
+    specs = [_parse_one(word.strip().lower()) for word in text.split(",")]
+    if len(specs) > 1 and DeviceSpec("auto") in specs:
+        raise SettingsError(f"devices '{text}': 'auto' cannot be part of a list.")
+    if len(set(specs)) < len(specs):
+        raise SettingsError(f"devices '{text}' names a device twice.")
+    return specs
+
+
+def parse_device(text: str) -> DeviceSpec:
+    first, *others = parse_devices(text)
+    if others:
+        raise SettingsError(
+            f"devices '{text}': vlm runs on one device. Name one, such as '{first.kind}:{first.index}'."
+        )
+    return first
+
+
+def _parse_one(word: str) -> DeviceSpec:
+    kind, colon, index = word.partition(":")
+    if word == "auto":
+        return DeviceSpec("auto")
+    if kind not in DEVICE_KINDS:
+        match = _OTHER_NAMES.get(kind) or nearest(kind, DEVICE_KINDS)
+        hint = f"; did you mean '{match}'?" if match else "."
+        raise SettingsError(
+            f"Unknown device '{word}'{hint} Use auto or one of {', '.join(DEVICE_KINDS)}, as in 'npu:0'."
+        )
+    if colon and not re.fullmatch("[0-9]{1,4}", index):
+        raise SettingsError(f"Bad device '{word}': the index must be a number, as in '{kind}:0'.")
+    return DeviceSpec(kind, int(index or 0))

@@ -1,0 +1,52 @@
+"""A sequence together with its sampling state, its text and its stop rules."""
+
+import random
+from collections import Counter
+
+from vlm.core.events import FinishReason, Listener, Token, TokenLogprobs
+from vlm.engine.detokenizer import Detokenizer, StopStrings
+from vlm.engine.sequence import Sequence
+from vlm.models.processor import PreparedRequest, Processor
+
+
+class Answer(Sequence):
+    def __init__(
+        self, request: PreparedRequest, index: int, listener: Listener, processor: Processor, engine_seed: int | None
+    ) -> None:
+        sampling = request.sampling
+        super().__init__(request.prompt, needs_every_position=index == 0 and sampling.prompt_logprobs is not None)
+        self.request, self.index, self.listener, self.sampling = request, index, listener, sampling
+        # Its own stream of numbers, one a token, so that other requests cannot change what it draws.
+        seed = sampling.seed if sampling.seed is not None or engine_seed is None else f"{engine_seed}/{request.id}"
+        self.random = random.Random(None if seed is None else f"{seed}/{index}")
+        self.counts: Counter[int] = Counter()  # of generated tokens
+        self.stop_ids = frozenset([*sampling.stop_token_ids, *(() if sampling.ignore_eos else processor.eos_token_ids)])
+        self.prompt_logprobs: list[TokenLogprobs | None] | None = [None] if self.needs_every_position else None
+        self._usual_eos = () if sampling.ignore_eos else processor.eos_token_ids[:1]
+        self._max_length = min(self.prompt_length + sampling.max_tokens, processor.context)
+        tokenizer = processor.tokenizer
+        skipped = tokenizer.special_ids if sampling.skip_special_tokens else ()
+        self._detokenizer = Detokenizer(tokenizer.decode, request.prompt.token_ids, skipped)
+        self._stop_strings = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
+
+    def append(self, token_id: int, logprobs: TokenLogprobs | None) -> Token:
+        self.token_ids.append(token_id)
+        self.counts[token_id] += 1
+        finish: FinishReason | None = None
+        reason: str | int | None = None
+        if token_id in self.stop_ids:
+            finish, reason = "stop", None if token_id in self._usual_eos else token_id
+        elif len(self) >= self._max_length:
+            finish = "length"
+        text = ""
+        if self.sampling.detokenize:
+            if finish != "stop" or self.sampling.include_stop_str_in_output:
+                text = self._detokenizer.add(token_id)
+            if finish:
+                text += self._detokenizer.flush()
+            text, stop = self._stop_strings.add(text, may_stop=self.generated > self.sampling.min_tokens)
+            if stop:
+                finish, reason = "stop", stop
+            elif finish:
+                text += self._stop_strings.flush()
+        return Token(self.index, token_id, text, logprobs, finish, reason)

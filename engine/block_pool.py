@@ -1,0 +1,75 @@
+"""The blocks of the KV cache, and which prefixes they hold. It keeps numbers only, no tensors."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockPool:
+    def __init__(self, size: int, idle_limit: int | None = None) -> None:
+        """Once `idle_limit` blocks hold only finished requests' prefixes, those are reused before untouched memory."""
+        self.size = size
+        self._idle_limit = size if idle_limit is None else idle_limit
+        self._untouched = 0  # blocks from here up were never used
+        self._blank: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first
+        self._users: dict[int, int] = {}
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._users)
+
+    @property
+    def free(self) -> int:
+        return self.size - self.used
+
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix."""
+        blocks = []
+        for block_hash in hashes:
+            if block_hash not in self._block_of:
+                break
+            blocks.append(self._block_of[block_hash])
+        return blocks
+
+    def cost_of_sharing(self, blocks: Sequence[int]) -> int:
+        return sum(block in self._idle for block in blocks)
+
+    def share(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._users[block] = self._users.get(block, 0) + 1
+
+    def allocate(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        elif self._idle and (self._untouched == self.size or len(self._idle) >= self._idle_limit):
+            block, _ = self._idle.popitem(last=False)
+            del self._block_of[self._hash_of.pop(block)]
+        else:
+            assert self._untouched < self.size, "the caller checks `free` first"
+            block, self._untouched = self._untouched, self._untouched + 1
+        self._users[block] = 1
+        return block
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        if block_hash not in self._block_of and block not in self._hash_of:
+            self._block_of[block_hash], self._hash_of[block] = block, block_hash
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # The tail goes first, so that a prefix is evicted from its end and the rest stays usable.
+        for block in reversed(blocks):
+            self._users[block] -= 1
+            if self._users[block] == 0:
+                del self._users[block]
+                if block in self._hash_of:
+                    self._idle[block] = None
+                else:
+                    self._blank.append(block)
+
+    def forget_prefixes(self) -> None:
+        self._blank.extend(self._idle)
+        self._idle.clear()
+        self._block_of.clear()
+        self._hash_of.clear()

@@ -1,0 +1,1 @@
+"""From what users hand over to clean images and messages. No torch."""

@@ -1,0 +1,82 @@
+"""Reads chat messages in OpenAI's, vLLM's and transformers' shapes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vlm.configs.settings import Settings
+from vlm.core.errors import InputError, shorten
+from vlm.core.requests import Detail, Image, Message
+from vlm.inputs.sources import open_image
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_IMAGE_KEYS = ("image_url", "image", "image_pil", "url", "path", "base64")
+_DETAILS: dict[object, Detail | None] = {None: None, "auto": None, "low": "low", "high": "high"}
+
+
+def read_detail(value: object) -> Detail | None:
+    if not isinstance(value, str | None) or value not in _DETAILS:
+        raise InputError(f"detail must be low, high or auto, not {shorten(repr(value))}.")
+    return _DETAILS[value]
+
+
+def check_image_count(images: int, settings: Settings) -> None:
+    if images > settings.max_images_per_prompt:
+        limit = settings.max_images_per_prompt
+        raise InputError(f"The prompt has {images} images, and the limit is {limit}. Raise max_images_per_prompt.")
+
+
+def read_messages(messages: object, settings: Settings, detail: Detail | None = None) -> tuple[Message, ...]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError("messages must be a list with at least one message.")
+    reader = _Reader(settings, detail)
+    result = []
+    for index, message in enumerate(messages):
+        try:
+            result.append(reader.message(message))
+        except InputError as error:
+            raise InputError(f"messages[{index}]: {error}") from None
+    return tuple(result)
+
+
+class _Reader:
+    def __init__(self, settings: Settings, detail: Detail | None) -> None:
+        self._settings, self._detail, self._images = settings, detail, 0
+
+    def message(self, message: object) -> Message:
+        if not isinstance(message, Mapping):
+            raise InputError("A message must be an object with a role and content.")
+        role, content = message.get("role"), message.get("content")
+        if not isinstance(role, str) or role not in _ROLES:
+            raise InputError(f"role must be one of {', '.join(_ROLES)}, not {shorten(repr(role))}.")
+        if content is None and role != "assistant":
+            raise InputError("The message has no content.")
+        parts: Sequence[object] = content if isinstance(content, list | tuple) else [content or ""]
+        if not isinstance(content, str | list | tuple | None):
+            raise InputError("content must be text or a list of parts.")
+        extra = {key: value for key, value in message.items() if key not in ("role", "content") and value is not None}
+        if lost := [key for key in extra if key in ("images", *_IMAGE_KEYS)]:
+            raise InputError(f"'{lost[0]}' is not read beside content. Put each image in content as an image_url part.")
+        return Message(_ROLES[role], tuple(map(self._part, parts)) or ("",), extra)
+
+    def _part(self, part: Any) -> str | Image:
+        if isinstance(part, str):
+            return part
+        if not isinstance(part, Mapping):
+            raise InputError("A content part must be text or an object with a type.")
+        source: Any = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+        kind = part.get("type") or ("text" if source is None else "image")
+        if kind in ("text", "input_text", "output_text"):
+            if not isinstance(text := part.get("text"), str):
+                raise InputError("A text part needs a string in 'text'.")
+            return text
+        if kind not in ("image_url", "image", "image_pil", "input_image"):
+            raise InputError(f"Content parts of type {shorten(repr(kind))} are not supported. Use text or image_url.")
+        detail = part.get("detail")
+        if isinstance(source, Mapping):
+            detail = source.get("detail", detail)
+            source = source.get("url")
+        if source is None:
+            raise InputError(f"The {kind} part has no image. Give it a url.")
+        self._images += 1
+        check_image_count(self._images, self._settings)
+        return open_image(source, self._settings, read_detail(detail) or self._detail)

@@ -1,0 +1,141 @@
+"""Every way to name an image: path, file URL, web URL, data URI, bare base64, bytes, stream, PIL image, array."""
+
+import base64
+import binascii
+import os
+import re
+import stat
+from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+import PIL.Image
+
+from vlm.configs.settings import Settings
+from vlm.core.errors import InputError, shorten
+from vlm.core.requests import Detail, Image
+from vlm.core.text import format_size
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/_\-\s]+={0,2}\s*")
+# How PNG, JPEG, GIF, WebP, BMP, both TIFFs and HEIC or AVIF begin in base64.
+_BASE64_OPENINGS = ("iVBORw0KGg", "/9j/", "_9j_", "R0lGOD", "UklGR", "Qk", "SUkq", "TU0A", "AAAA")
+_SHORTEST_BASE64_IMAGE = 32
+
+
+def open_image(source: object, settings: Settings, detail: Detail | None = None) -> Image:
+    """Files stay on disk until they are needed. What can be read only once, or from afar, is read now."""
+    content: object
+    if isinstance(source, str):
+        content, name = _from_text(source, settings)
+    elif isinstance(source, os.PathLike):
+        content, name = _from_path(Path(source), settings), os.fspath(source)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        content, name = bytes(source), "the image's bytes"
+    elif isinstance(source, PIL.Image.Image):
+        content, name = source, str(getattr(source, "filename", "") or "the PIL image")
+    elif hasattr(source, "__array__"):
+        content, name = source, "the image array"
+    elif hasattr(source, "read"):
+        name = str(getattr(source, "name", "the image stream"))
+        content = _read(source, name, settings)  # type: ignore[arg-type]
+    else:
+        kind = type(source).__name__
+        raise InputError(f"An image must be a path, URL, data URI, bytes, PIL image or array, not {kind}.")
+    if isinstance(content, bytes):
+        _check_size(len(content), name, settings)
+    return Image(content, name, detail)
+
+
+def file_bytes(image: Image, settings: Settings) -> bytes | None:
+    """The encoded file, or None for an image that is pixels already."""
+    if isinstance(image.content, Path):
+        return _read_file(image.content, image.name, settings)
+    return image.content if isinstance(image.content, bytes) else None
+
+
+def _from_text(text: str, settings: Settings) -> tuple[bytes | Path, str]:
+    trimmed = text.strip()
+    scheme = trimmed[:16].partition(":")[0].lower() if ":" in trimmed[:16] else ""
+    if not trimmed:
+        raise InputError("The image's path or URL is empty.")
+    if scheme in ("http", "https"):
+        from vlm.inputs.fetch import fetch  # httpx is slow to import
+
+        return fetch(trimmed, settings.max_image_size, settings.fetch_timeout), shorten(trimmed)
+    if scheme == "data":
+        header, comma, payload = trimmed.partition(",")
+        if not comma:
+            raise InputError("The data URI has no comma. It should look like data:image/png;base64,...")
+        if header.lower().rstrip().endswith("base64"):
+            return _from_base64(unquote(payload), "the data URI", settings), "the data URI"
+        return unquote_to_bytes(payload), "the data URI"
+    if scheme == "file":
+        return _from_path(_path_of_url(trimmed), settings), trimmed
+    if not os.path.exists(text):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        if _looks_like_base64(trimmed):
+            return _from_base64(trimmed, "the base64 image", settings), "the base64 image"
+        if scheme and trimmed[len(scheme) :].startswith("://"):
+            raise InputError(f"Cannot read {shorten(trimmed)}: only http, https, file and data URLs are supported.")
+    return _from_path(Path(text), settings), text
+
+
+def _looks_like_base64(text: str) -> bool:
+    likely = text.startswith(_BASE64_OPENINGS) or len(text) > 1024
+    return likely and len(text) >= _SHORTEST_BASE64_IMAGE and bool(_BASE64.fullmatch(text))
+
+
+def _path_of_url(url: str) -> Path:
+    host = urlsplit(url).netloc
+    # People write file://photos/a.jpg for a relative path, and leave '#' and '?' in names unescaped.
+    literal = url[len("file:") :].removeprefix("//").removeprefix("localhost" if host == "localhost" else "")
+    return Path(literal if os.path.exists(literal) else unquote(literal))  # noqa: PTH110
+
+
+def _from_base64(text: str, name: str, settings: Settings) -> bytes:
+    compact = "".join(text.split()).rstrip("=")
+    _check_size(len(compact) * 3 // 4, name, settings)
+    try:
+        return base64.b64decode(compact + "=" * (-len(compact) % 4), altchars=b"-_", validate=True)
+    except (binascii.Error, ValueError):
+        raise InputError(f"Cannot read {name}: it is not valid base64, or is cut short.") from None
+
+
+def _from_path(path: Path, settings: Settings) -> bytes | Path:
+    name = shorten(path, 200)
+    try:
+        path = path.expanduser().absolute()
+        status = path.stat()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"Cannot read the image {name}: {getattr(error, 'strerror', None) or error}.") from None
+    if stat.S_ISDIR(status.st_mode):
+        raise InputError(f"Cannot read the image {name}: it is a folder.")
+    if not stat.S_ISREG(status.st_mode):
+        return _read_file(path, name, settings)  # a pipe, as in <(curl ...)
+    _check_size(status.st_size, name, settings)
+    return path
+
+
+def _read_file(path: Path, name: str, settings: Settings) -> bytes:
+    try:
+        with path.open("rb") as stream:
+            return _read(stream, name, settings)
+    except OSError as error:
+        raise InputError(f"Cannot read the image {name}: {error.strerror}.") from None
+
+
+def _read(stream: BinaryIO, name: str, settings: Settings) -> bytes:
+    data = bytearray()
+    while True:
+        chunk: Any = stream.read(1024**2)
+        if not chunk:
+            return bytes(data)
+        if isinstance(chunk, str):
+            raise InputError(f"Cannot read {name}: it is open as text. Open it with mode 'rb'.")
+        data += chunk
+        _check_size(len(data), name, settings)
+
+
+def _check_size(size: int, name: str, settings: Settings) -> None:
+    if size > settings.max_image_size:
+        limit = format_size(settings.max_image_size)
+        raise InputError(f"Cannot read {name}: it is over the limit of {limit} an image. Raise max_image_size.")

@@ -1,0 +1,1 @@
+"""Loading, prompts and forward passes. The only folder that touches transformers."""

@@ -1,0 +1,76 @@
+"""Renders messages with the model's chat template."""
+
+import os
+from collections.abc import Collection
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from vlm.core.errors import InputError, SettingsError, shorten, summary
+from vlm.core.requests import ChatPrompt, Message
+from vlm.core.text import decode_text
+from vlm.models.tokenizer import INVISIBLE, Escaper, Tokenizer
+
+
+def read_template(setting: str) -> str:
+    """The chat_template setting is a file, or the template itself."""
+    path = Path(setting).expanduser()
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        try:
+            return decode_text(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise SettingsError(f"The chat template {path} {summary(error)}.") from None
+    if "{{" not in setting and "{%" not in setting:
+        raise SettingsError(f"chat_template '{shorten(setting)}' is neither a file nor a Jinja template.")
+    return setting
+
+
+class ChatFormat:
+    def __init__(
+        self, tokenizer: Tokenizer, template: str | dict[str, str] | None, image_tokens: Collection[str]
+    ) -> None:
+        """`image_tokens` are the markers that the processor writes; none for a text model."""
+        self._tokenizer, self._image_tokens = tokenizer, image_tokens
+        self._template = template.get("default") if isinstance(template, dict) else template
+        self._escaper = lru_cache(maxsize=8)(self._make_escaper)
+
+    def render(self, prompt: ChatPrompt) -> str:
+        template = prompt.template or self._template
+        if not template:
+            raise InputError("This model has no chat template. Give it a raw prompt (--raw), or set chat_template.")
+        escape = self._escaper(template)
+        try:
+            rendered, _ = render_jinja_template(
+                [[self._for_template(message, escape) for message in prompt.messages]],
+                chat_template=template,
+                add_generation_prompt=prompt.add_generation_prompt,
+                continue_final_message=prompt.continue_final_message,
+                **self._tokenizer.named_tokens | escape(prompt.template_variables),
+            )
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"The chat template refused these messages: {summary(error)}.") from error
+        return str(rendered[0])
+
+    def _make_escaper(self, template: str) -> Escaper:
+        """Control tokens are those that frame turns and images. Task tokens, such as <|box_start|>, pass through."""
+        tokenizer = self._tokenizer
+        in_template = [text for text, token in tokenizer.added.items() if token.special and text in template]
+        named = [text for text in tokenizer.named_tokens.values() if isinstance(text, str)]
+        return Escaper(tokenizer, [*in_template, *named, *self._image_tokens])
+
+    def _for_template(self, message: Message, escape: Escaper) -> dict[str, Any]:
+        content: Any
+        if self._image_tokens:
+            content = []
+            for part, following in zip(message.parts, (*message.parts[1:], None), strict=True):
+                if isinstance(part, str):
+                    # Two parts must not join into a control token either.
+                    seam = INVISIBLE if isinstance(following, str) and part[-1:].strip() else ""
+                    content.append({"type": "text", "text": escape(part) + seam})
+                else:
+                    content.append({"type": "image"})
+        else:
+            content = escape("\n".join(map(str, message.parts)))
+        return {**escape(message.extra), "role": message.role, "content": content}

@@ -1,0 +1,155 @@
+"""Finds a model's files: in a folder, in the Hub cache without any network, or on the Hub."""
+
+import json
+import logging
+import sys
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+from vlm.configs.settings import Settings
+from vlm.core.errors import SettingsError, VlmError, summary
+from vlm.core.text import decode_text
+
+logger = logging.getLogger(__name__)
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_SMALL_FILES = (
+    *("config.json", "generation_config.json", "*processor_config.json", "chat_template.*", "*.index.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", *_VOCABULARIES),
+)
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may have an index instead
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(decode_text(path.read_bytes()))
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"Cannot read {path}: {summary(error)}.") from None
+    if not isinstance(content, dict):
+        raise SettingsError(f"Cannot read {path}: it does not hold a JSON object.")
+    return content
+
+
+class ModelFiles:
+    """The small files are at hand once this exists. The weights wait, so that bad input is refused before them."""
+
+    def __init__(self, name: str, revision: str | None, with_code: bool, tokenizer_only: bool = False) -> None:
+        self.name = name
+        self._listing: list[str] | None = None  # the Hub's, once it has been asked
+        self._is_local = Path(name).expanduser().is_dir()
+        if self._is_local:
+            self.folder = Path(name).expanduser()
+            if revision:
+                logger.warning("revision=%r has no effect: the model is a local folder.", revision)
+        else:
+            cached = self._cached_folder(revision, tokenizer_only)
+            self.folder = cached or self._download_small_files(revision, with_code)
+        if not tokenizer_only and not (self.folder / "config.json").is_file():
+            raise SettingsError(f"'{name}' has no config.json, so it is not a transformers model{self._instead()}")
+
+    def weights(self) -> list[Path]:
+        """Downloads what is missing."""
+        names = self._weight_names(self.folder)
+        if not names:
+            raise SettingsError(f"'{self.name}' has no {' or '.join(_WEIGHT_FILES)}{self._instead()}")
+        missing = [name for name in names if not (self.folder / name).is_file()]
+        if missing and self._is_local:
+            raise SettingsError(f"'{self.name}' lacks {missing[0]}, which its index lists. Copy or download it again.")
+        for number, name in enumerate(missing, start=1):
+            logger.info("Downloading %s from %s (%d of %d).", name, self.name, number, len(missing))
+            with self._hub_errors(), _bars(shown=sys.stderr.isatty()):
+                hub.hf_hub_download(self.name, name, revision=self.folder.name)
+        return [self.folder / name for name in names]
+
+    def tokenizer_folder(self, settings: Settings) -> Path:
+        if settings.tokenizer in (None, self.name):
+            return self.folder
+        return ModelFiles(str(settings.tokenizer), None, settings.trust_remote_code, tokenizer_only=True).folder
+
+    def _names(self, folder: Path) -> Collection[str]:
+        return self._listing or [path.name for path in folder.iterdir() if path.exists()]
+
+    def _weight_names(self, folder: Path) -> list[str]:
+        present = self._names(folder)
+        for name in _WEIGHT_FILES:
+            if name in present:
+                return [name]
+            if f"{name}.index.json" in present:
+                return sorted(set(read_json(folder / f"{name}.index.json").get("weight_map", {}).values()))
+        return []
+
+    def _instead(self) -> str:
+        present = self._names(self.folder)
+        if any(name.endswith(".gguf") for name in present):
+            return ". It holds GGUF files; use the safetensors model that they were made from."
+        if "adapter_config.json" in present:
+            return ". It holds a LoRA adapter; merge that into its base model first."
+        return "."
+
+    def _cached_folder(self, revision: str | None, tokenizer_only: bool) -> Path | None:
+        with self._hub_errors():
+            found = hub.try_to_load_from_cache(self.name, "tokenizer_config.json", revision=revision)
+        if not isinstance(found, str):
+            return None
+        # Another tool, or an interrupted download, may have cached only some of the files.
+        folder = Path(found).parent
+        present = self._names(folder)
+        complete = any(name in present for name in _VOCABULARIES)
+        if not tokenizer_only:
+            weights, config = self._weight_names(folder), read_json(folder / "config.json")
+            complete &= bool(config and weights) and all(name in present for name in weights)
+            complete &= "vision_config" not in config or any(name.endswith("processor_config.json") for name in present)
+        return folder if complete else None
+
+    def _download_small_files(self, revision: str | None, with_code: bool) -> Path:
+        patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
+        with self._hub_errors(), _bars(shown=False):
+            self._listing = hub.list_repo_files(self.name, revision=revision)
+            names = [name for name in self._listing if "/" not in name and any(fnmatch(name, p) for p in patterns)]
+            if not names:
+                raise SettingsError(f"'{self.name}' is not a transformers model{self._instead()}")
+            # Asking by the revision's name records its commit, which a start without network needs.
+            folder = Path(hub.hf_hub_download(self.name, names[0], revision=revision)).parent
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(lambda name: hub.hf_hub_download(self.name, name, revision=folder.name), names[1:]))
+        return folder
+
+    @contextmanager
+    def _hub_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except VlmError:
+            raise
+        except hub_errors.GatedRepoError:
+            remedy = f"Accept its terms at huggingface.co/{self.name}, then run `hf auth login` or set HF_TOKEN."
+            raise SettingsError(f"The model '{self.name}' is gated. {remedy}") from None
+        except hub_errors.RevisionNotFoundError:
+            raise SettingsError(f"The model '{self.name}' has no such revision.") from None
+        except Exception as error:
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (401, 403, 404) or isinstance(error, hub_errors.HFValidationError):
+                raise SettingsError(
+                    f"Unknown model '{self.name}': it is no folder or shipped config (see `vlm models`), and the Hub "
+                    "does not offer it. If it is private, set HF_TOKEN."
+                ) from None
+            raise VlmError(f"Cannot download '{self.name}', which is not in the cache: {summary(error)}.") from error
+
+
+@contextmanager
+def _bars(shown: bool) -> Iterator[None]:
+    if shown:
+        yield
+    else:
+        with disable_progress_bars():
+            yield

@@ -1,0 +1,97 @@
+"""Loads transformers' processor without torchvision, and remembers the images it has just cut."""
+
+import hashlib
+import threading
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakValueDictionary
+
+import transformers
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+from vlm.configs.settings import MIB, Settings
+from vlm.core.errors import InputError, SettingsError, summary
+from vlm.core.lru import ByteCache
+from vlm.core.requests import Image
+from vlm.inputs.decode import decode_image
+from vlm.inputs.sources import file_bytes
+from vlm.models.architecture import Architecture
+from vlm.models.cutters import CutImage, GridCutter, Options, TileCutter
+from vlm.models.files import ModelFiles
+
+_RECENT_PIXELS = 32 * MIB
+
+
+def load_processor(files: ModelFiles, architecture: Architecture, tokenizer: Any) -> Any:
+    base = getattr(transformers, PROCESSOR_MAPPING_NAMES[architecture.config.model_type])
+
+    class WithoutVideo(transformers.ProcessorMixin):  # type: ignore[misc]
+        """The video half needs torchvision, and stops the whole processor from loading without it."""
+
+        def __init__(self, image_processor: Any, tokenizer: Any, *_: Any, chat_template: Any = None, **__: Any) -> None:
+            super().__init__(image_processor, tokenizer, chat_template=chat_template)
+
+        @classmethod
+        def get_attributes(cls) -> list[str]:
+            return ["image_processor", "tokenizer"]
+
+    stored, _ = base.get_processor_dict(files.folder)
+    # The PIL back end even beside torchvision, whose resizing differs: answers must not depend on what is installed.
+    images = AutoImageProcessor.from_pretrained(files.folder, backend="pil", trust_remote_code=False)
+    kept = {name: stored[name] for name in ("chat_template", "image_seq_len") if name in stored}
+    return type(base.__name__, (base, WithoutVideo), {})(images, tokenizer, video_processor=None, **kept)
+
+
+class ImageProcessor:
+    def __init__(self, files: ModelFiles, architecture: Architecture, tokenizer: Any, settings: Settings) -> None:
+        try:
+            processor = load_processor(files, architecture, tokenizer)
+        except Exception as error:
+            raise SettingsError(f"Cannot load the image processor of '{files.name}': {summary(error)}.") from error
+        self.chat_template = processor.chat_template
+        self.cutter = TileCutter(processor) if architecture.vision == "tiles" else GridCutter(processor)
+        self._settings = settings
+        try:
+            self._defaults = self.cutter.checked(settings.mm_processor_kwargs or {})
+        except InputError as error:
+            raise SettingsError(str(error)) from None
+        self._recent: ByteCache[CutImage] = ByteCache(_RECENT_PIXELS if settings.enable_encoder_cache else 0)
+        self._in_progress: WeakValueDictionary[tuple[bytes, str], threading.Semaphore] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def layout(self, image: Image, overrides: Mapping[str, Any]) -> str:
+        """Decodes the image, to find any damage, but keeps no pixels."""
+        return self._layout(image, decode_image(image, self._settings).size, self._options(image, overrides))
+
+    def cut(self, image: Image, overrides: Mapping[str, Any], max_tokens: int) -> CutImage:
+        options = self._options(image, overrides)
+        data = file_bytes(image, self._settings)
+        picture = None if data is not None else decode_image(image, self._settings)
+        content = repr(picture.size).encode() + picture.tobytes() if picture else data or b""
+        key = (hashlib.sha256(content).digest(), repr(sorted(options.items())))
+        with self._lock:
+            turn = self._in_progress.setdefault(key, threading.Semaphore())
+        with turn:  # requests that arrive together with one image wait for the first, and share its pixels
+            with self._lock:
+                if key in self._recent:
+                    return self._recent[key]
+            picture = picture or decode_image(image, self._settings, data)
+            # The size alone tells whether the resized pixels are worth their memory.
+            tokens = self._layout(image, picture.size, options).count(self.cutter.marker)
+            if tokens >= max_tokens:
+                raise InputError(f"{image.name} needs {tokens:,} tokens, and the context holds {max_tokens:,}.")
+            cut = self.cutter.cut(picture, options)
+            with self._lock:
+                self._recent.put(key, cut, sum(unit.pixels.nbytes for unit in cut.units))
+                self._recent.trim()
+            return cut
+
+    def _options(self, image: Image, overrides: Mapping[str, Any]) -> Options:
+        return self.cutter.with_detail(self._defaults | self.cutter.checked(overrides), image.detail)
+
+    def _layout(self, image: Image, size: tuple[int, int], options: Options) -> str:
+        try:
+            return self.cutter.layout(*size, options)
+        except (ValueError, MemoryError, OverflowError) as error:
+            raise InputError(f"This model cannot take {image.name} ({size[0]}x{size[1]}): {summary(error)}.") from None

@@ -1,0 +1,109 @@
+"""transformers' own vision tower, with its matrix products and attention moved onto the device's kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from vlm.devices.kernels import Kernels
+from vlm.devices.layers import Activation, Linear
+from vlm.models.architecture import Vision
+from vlm.models.checkpoint import Checkpoint
+from vlm.models.prepared import ImageUnit
+
+_ATTENTION = "vlm_vision"
+_FUSABLE: dict[str, Activation] = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "QuickGELUActivation": "quick_gelu",
+}
+
+
+def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, scaling: float, **_: Any) -> Any:
+    assert attention_mask is None, "units are encoded alone, so nothing is padded"
+    return module.vlm_kernels.vision_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scaling), None
+
+
+AttentionInterface.register(_ATTENTION, _attend)
+
+
+class _Projection(nn.Module):
+    def __init__(self, linear: Linear, activation: Activation | None = None) -> None:
+        super().__init__()
+        self._linear, self._activation = linear, activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._linear(x, self._activation)
+
+
+class _PatchProjection(nn.Module):
+    """A convolution whose stride is its kernel, as the linear layer that it is. Conv3d is slow or missing on NPUs."""
+
+    def __init__(self, linear: Linear, kernel: tuple[int, ...], dtype: torch.dtype) -> None:
+        super().__init__()
+        self._linear, self._kernel = linear, kernel
+        self.weight = torch.empty(0, dtype=dtype)  # towers read its dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[2:] == self._kernel:
+            return self._linear(x.flatten(1)).view(len(x), -1, *[1] * len(self._kernel))
+        for axis, size in enumerate(self._kernel, start=2):
+            x = x.unfold(axis, size, size)
+        axes = len(self._kernel)
+        return self._linear(x.movedim(1, 1 + axes).flatten(1 + axes)).movedim(-1, 1)
+
+
+def _load(module: Any, checkpoint: Checkpoint, kernels: Kernels) -> nn.Module:
+    """Fill an empty module with weights, or return the one to take its place."""
+
+    def projection(*layers: nn.Module, activation: Activation | None = None) -> _Projection:
+        return _Projection(kernels.linear(*checkpoint.stacked(*layers), gated=len(layers) == 2), activation)
+
+    if isinstance(module, nn.Linear):
+        return projection(module)
+    if isinstance(module, nn.Conv2d | nn.Conv3d) and module.stride == module.kernel_size:
+        return _PatchProjection(kernels.linear(*checkpoint.stacked(module)), module.kernel_size, kernels.dtype)
+    children = dict(module.named_children())
+    activation = next(
+        (_FUSABLE[name] for child in children.values() if (name := type(child).__name__) in _FUSABLE), None
+    )
+    for *first, last in (("fc1", "fc2"), ("gate_proj", "up_proj", "down_proj")):
+        if activation and len(children) == len(first) + 2 and all(name in children for name in (*first, last)):
+            inner = projection(*(children[name] for name in first), activation=activation)
+            return nn.Sequential(inner, projection(children[last]))
+    if hasattr(module, "inv_freq"):
+        return type(module)(module.config).to(kernels.device)  # type: ignore[no-any-return]
+    for name, _ in list(module.named_parameters(recurse=False)):
+        setattr(module, name, nn.Parameter(kernels.place(checkpoint.tensor(module, name)), requires_grad=False))
+    for name, child in children.items():
+        setattr(module, name, _load(child, checkpoint, kernels))
+    module.vlm_kernels = kernels
+    return module  # type: ignore[no-any-return]
+
+
+class Tower:
+    def __init__(self, skeleton: Any, vision: Vision, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        self._kernels = kernels
+        body = skeleton.model
+        encoder = body.vision_model if vision == "tiles" else body.visual
+        encoder.config._attn_implementation = _ATTENTION
+        self._merge = getattr(encoder, "spatial_merge_size", 1)
+        self._encoder = _load(encoder, checkpoint, kernels)
+        self._connector = _load(body.connector, checkpoint, kernels) if vision == "tiles" else None
+
+    def encode(self, unit: ImageUnit) -> Tensor:
+        """[unit.tokens, the decoder's width]"""
+        pixels = torch.from_numpy(unit.tower_input()).to(self._kernels.dtype).to(self._kernels.device)
+        features: Tensor
+        if self._connector:
+            features = self._connector(self._encoder(pixel_values=pixels).last_hidden_state)[0]
+        else:
+            assert unit.grid
+            grid = torch.tensor([[1, *(size * self._merge for size in unit.grid)]], device=pixels.device)
+            features = self._encoder(pixels.flatten(1), grid_thw=grid).pooler_output
+        if len(features) != unit.tokens:
+            raise ValueError(f"the vision tower gave {len(features)} rows where the processor placed {unit.tokens}")
+        return features

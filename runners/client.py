@@ -1,0 +1,50 @@
+"""The one interface through which every runner drives an engine, wherever that engine is."""
+
+from typing import Any, Protocol
+
+from vlm.configs.settings import Settings
+from vlm.core.events import EngineStats, Listener
+from vlm.core.requests import Request
+from vlm.devices.spec import parse_device
+
+
+class EngineClient(Protocol):
+    """Every method is safe from any thread."""
+
+    takes_images: bool
+
+    def check(self, request: Request) -> None:
+        """Raises an InputError for a request that could not run. It works before `start`, and keeps nothing."""
+
+    def start(self) -> None:
+        """Fetches and loads the weights."""
+
+    def submit(self, request: Request, listener: Listener) -> None:
+        """Returns at once. The listener gets the request's outputs, and always a Finished at the end."""
+
+    def abort(self, request_id: str) -> None: ...
+
+    def reset_prefix_cache(self) -> None: ...
+
+    def describe(self) -> str:
+        """The model, device, dtype and kernels in use."""
+
+    def stats(self) -> EngineStats: ...
+
+    def load_tokenizer(self) -> Any:
+        """A transformers tokenizer that the caller may change."""
+
+    def close(self) -> None:
+        """Aborts what is unfinished, and frees the model."""
+
+
+def open_client(settings: Settings) -> EngineClient:
+    """Picks the device and reads the model's small files, but no weights."""
+    spec = parse_device(settings.devices)
+    # torch and transformers take seconds to import. The device comes first: it decides what transformers may find.
+    from vlm.devices.select import select_device
+
+    device = select_device(spec, settings.cpu_fallback)
+    from vlm.runners.local import LocalClient
+
+    return LocalClient(settings.for_device(device.kind), device)

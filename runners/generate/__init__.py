@@ -1,0 +1,1 @@
+"""Runs requests to their end."""

@@ -1,0 +1,84 @@
+"""Progress on stderr: a bar on a terminal, and an occasional plain line elsewhere."""
+
+import sys
+import time
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from vlm.core.events import Encoding, Event, Finished
+from vlm.runners.client import EngineClient
+
+_SLOW_SECONDS = 2.0
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+class _Display:
+    def __init__(self, title: str, transient: bool) -> None:
+        self._title, self._next_line = title, 0.0
+        self._bar: Progress | None = None
+        if sys.stderr.isatty():
+            columns = (BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True))
+            note = TextColumn("{task.description}", markup=False)
+            self._bar = Progress(
+                title, *columns, note, console=Console(stderr=True), transient=transient, redirect_stdout=False
+            )
+            self._task = self._bar.add_task("")
+
+    def show(self, done: int, total: int, note: str, worth_a_line: bool = True) -> None:
+        if self._bar:
+            self._bar.update(self._task, completed=done, total=total, description=note)
+            self._bar.start()
+        elif worth_a_line and time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            print(f"{self._title}: {done}/{total} {note}".rstrip(), file=sys.stderr, flush=True)
+
+    def stop(self) -> None:
+        if self._bar and self._bar.live.is_started:
+            self._bar.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
+        self.stop()
+
+
+class EncodingProgress(_Display):
+    """For one request. It stays out of sight unless its images turn out to be slow."""
+
+    def __init__(self, hint: str) -> None:
+        super().__init__("Encoding images", transient=True)
+        self._hint = hint
+        self._latest: Encoding | None = None
+        self._since = 0.0
+
+    def __call__(self, event: Event | None) -> None:
+        if isinstance(event, Encoding):
+            self._since, self._latest = self._since or time.monotonic(), event
+        elif event is not None:
+            self._latest = None
+            self.stop()
+        if self._latest and self._latest.done < self._latest.total and time.monotonic() - self._since > _SLOW_SECONDS:
+            self.show(self._latest.done, self._latest.total, self._hint)
+
+
+class BatchProgress(_Display):
+    def __init__(self, client: EngineClient, total: int) -> None:
+        super().__init__("Generating", transient=False)
+        self._client, self._total, self._done = client, total, 0
+        self._start, self._tokens_before = time.monotonic(), client.stats().generated_tokens
+        self._encoding = ""
+
+    def __call__(self, event: Event | None) -> None:
+        self._done += isinstance(event, Finished)
+        if isinstance(event, Encoding):
+            self._encoding = f", encoding {event.done}/{event.total}" if event.done < event.total else ""
+        seconds = time.monotonic() - self._start
+        rate = (self._client.stats().generated_tokens - self._tokens_before) / seconds
+        hint = " (low detail is faster)" if self._encoding and seconds > _SLOW_SECONDS else ""
+        self.show(
+            self._done, self._total, f"{rate:.1f} tokens/s{self._encoding}{hint}", seconds > _SECONDS_BETWEEN_LINES
+        )

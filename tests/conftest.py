@@ -1,0 +1,70 @@
+import io
+import logging
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import tiny  # noqa: E402
+from vlm import LLM  # noqa: E402
+from vlm.cli.main import run  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+for variable in [name for name in os.environ if name.startswith("VLM_")]:
+    del os.environ[variable]
+os.environ["VLM_DEVICES"] = "cpu"  # the expected values are those of float32
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen(tmp_path_factory):
+    return tiny.make_qwen_vl(tmp_path_factory.mktemp("qwen2_5_vl"))
+
+
+@pytest.fixture(scope="session")
+def tiny_smolvlm(tmp_path_factory):
+    return tiny.make_smolvlm(tmp_path_factory.mktemp("smolvlm"))
+
+
+@pytest.fixture(scope="session")
+def tiny_text(tmp_path_factory):
+    return tiny.make_text_model(tmp_path_factory.mktemp("qwen2"), "qwen2")
+
+
+@pytest.fixture(scope="session")
+def old_llama(tmp_path_factory):
+    return tiny.make_llama_of_2023(tmp_path_factory.mktemp("llama_2023"))
+
+
+@pytest.fixture(scope="module")
+def qwen_llm(tiny_qwen):
+    with LLM(tiny_qwen) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def text_llm(tiny_text):
+    with LLM(tiny_text) as llm:
+        yield llm
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs a command line in this process, which spares each test the import of torch."""
+
+    def invoke(*arguments, stdin=b""):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        code = run(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    yield invoke
+    logger = logging.getLogger("vlm")
+    logger.handlers.clear()
+    logger.setLevel(logging.NOTSET)

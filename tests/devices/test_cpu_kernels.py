@@ -1,0 +1,179 @@
+"""Every version of the compiled kernels against the plain-torch reference, on odd shapes."""
+
+import random
+import shutil
+import sysconfig
+from itertools import pairwise
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.support.emulator import emulated_neon
+from vlm.core.plan import Span
+from vlm.devices.cpu import memory
+from vlm.devices.cpu.kernels import CompiledKernels
+from vlm.devices.cpu.library import Library, compiled_versions, openmp_fork
+from vlm.devices.kernels import Kernels
+from vlm.devices.layers import DecoderLayer, Heads, Norm
+
+REFERENCE = Kernels(torch.device("cpu"), torch.float32, grow_cache=True)
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+WIDTH = 37
+
+
+@pytest.fixture(scope="module", params=[*compiled_versions(), pytest.param("emulated neon", marks=pytest.mark.neon)])
+def library(request, tmp_path_factory):
+    if request.param == "emulated neon":
+        with emulated_neon(tmp_path_factory.mktemp("neon")) as emulated:
+            yield emulated
+    else:
+        yield Library(request.param)
+
+
+@pytest.fixture
+def kernels(library, monkeypatch):
+    monkeypatch.setattr(memory, "_SLAB_BYTES", 2**16)  # so that these small matrices cross slabs too
+    torch.manual_seed(0)
+    return CompiledKernels(library)
+
+
+def test_kernels_are_built_wherever_there_is_a_compiler():
+    if not shutil.which(sysconfig.get_config_var("CXX").split()[0]):
+        pytest.skip("no C++ compiler")
+    assert "portable" in compiled_versions()
+    assert openmp_fork()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (2, 63, 31), (5, 65, 33), (11, 130, 97), (13, 64, 16), (1170, 7, 35)]
+)
+@pytest.mark.parametrize(
+    ("activation", "gated", "biased"),
+    [(None, False, False), ("gelu_tanh", False, True), ("quick_gelu", False, True), ("silu", True, True)],
+)
+def test_linear(kernels, dtype, rows, inputs, outputs, activation, gated, biased):
+    weight = (torch.randn(outputs * (1 + gated), inputs) * 2 / inputs**0.5).to(dtype)
+    bias, x = torch.randn(len(weight)).to(dtype) if biased else None, torch.randn(rows, inputs)
+    expected = REFERENCE.linear(weight, bias, gated)(x, activation)
+    assert_close(kernels.linear(weight, bias, gated)(x, activation), expected, atol=2e-5, rtol=2e-5)
+
+
+def test_linear_in_several_bands(kernels):
+    weight, x = torch.randn(40, 1700).bfloat16() / 32, torch.randn(2, 55, 1700)
+    assert_close(kernels.linear(weight)(x), REFERENCE.linear(weight)(x), atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_weight_widens_exactly(kernels, dtype):
+    weights = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
+    assert_close(kernels.linear(weights)(torch.ones(1, 1))[0], weights[:, 0].float(), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "quick_gelu"])
+def test_activations_at_their_extremes(kernels, activation):
+    x = torch.cat([torch.linspace(-120, 120, 481), torch.tensor([-1e10, 1e10, torch.nan])])[:, None]
+    ours, expected = (k.linear(torch.ones(1, 1))(x, activation) for k in (kernels, REFERENCE))
+    assert_close(ours, expected, atol=1e-6, rtol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rows_read_back_as_an_embedding(kernels, dtype):
+    weight, indices = torch.randn(71, 9).to(dtype), torch.randperm(71)
+    assert torch.equal(kernels.linear(weight).rows(indices), weight[indices].float())
+
+
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(kernels):
+    linear, x = kernels.linear(torch.randn(70, 131).bfloat16(), torch.randn(70)), torch.randn(29, 131)
+    whole, threads = linear(x, "silu"), torch.get_num_threads()
+    try:
+        for rows in range(1, 15):
+            torch.set_num_threads(1 + rows % 3)
+            assert torch.equal(linear(x[3 : 3 + rows], "silu"), whole[3 : 3 + rows])
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 2), (2, 17, 3, 20), (1, 50, 2, 72), (3, 33, 1, 80), (1, 1030, 1, 8)])
+def test_vision_attention(kernels, shape):
+    images, tokens, heads, size = shape
+    q, k, v = (2 * torch.randn(images, heads, tokens, 3 * size)).transpose(1, 2).chunk(3, dim=-1)  # not contiguous
+    expected = REFERENCE.vision_attention(q, k, v, 0.11)
+    assert_close(kernels.vision_attention(q, k, v, 0.11), expected, atol=5e-5, rtol=5e-5)
+
+
+def make_stack(kernels, heads, block_size, window, blocks):
+    generator = torch.Generator().manual_seed(1)
+
+    def linear(outputs, inputs, gated=False):
+        weight = (torch.randn(outputs, inputs, generator=generator) * 1.5 / inputs**0.5).bfloat16()
+        return kernels.linear(weight, torch.randn(outputs, generator=generator) / 4, gated)
+
+    def norm(size):
+        return Norm(1 + torch.randn(size, generator=generator) / 4, 1e-5)
+
+    layers = [
+        DecoderLayer(
+            norm(WIDTH),
+            linear((heads.query + 2 * heads.kv) * heads.size, WIDTH),
+            linear(WIDTH, heads.query * heads.size),
+            norm(WIDTH),
+            linear(2 * 53, WIDTH, gated=True),
+            linear(WIDTH, 53),
+            *([norm(heads.size), norm(heads.size), window] if index else []),
+        )
+        for index in range(2)
+    ]
+    return kernels.layer_stack(layers, heads, blocks, block_size)
+
+
+def run_in_chunks(kernels, heads, block_size, window, lengths, seed):
+    """Each sequence's outputs, computed in random chunks and batches, in shuffled blocks that held NaN before."""
+    choose, generator = random.Random(seed), torch.Generator().manual_seed(2)
+    ends = torch.tensor([0] + [-(-length // block_size) for length in lengths]).cumsum(0).tolist()
+    stack, blocks = make_stack(kernels, heads, block_size, window, ends[-1]), choose.sample(range(ends[-1]), ends[-1])
+    slots = len(blocks) * block_size
+    stack(torch.full((slots, WIDTH), torch.nan), *torch.ones(2, slots, heads.size), [Span(0, slots, blocks)])
+    tables = [blocks[start:end] for start, end in pairwise(ends)]
+    inputs = [torch.randn(length, WIDTH, generator=generator) for length in lengths]
+    done, outputs = [0] * len(lengths), [[] for _ in lengths]
+    while unfinished := [i for i, length in enumerate(lengths) if done[i] < length]:
+        batch = choose.sample(unfinished, choose.randint(1, len(unfinished)))
+        steps = [1, 1, 2, 7, 19, max(lengths) // 3]
+        spans = [Span(done[i], min(lengths[i], done[i] + choose.choice(steps)), tables[i]) for i in batch]
+        positions = torch.cat([torch.arange(span.start, span.end) for span in spans])
+        angles = (positions[:, None] * 0.8 ** torch.arange(heads.size // 2)).repeat(1, 2).double()
+        hidden = torch.cat([inputs[i][span.start : span.end] for i, span in zip(batch, spans, strict=True)])
+        hidden = stack(hidden, angles.cos().float(), angles.sin().float(), spans)
+        for i, span, rows in zip(batch, spans, hidden.split(list(map(len, spans))), strict=True):
+            done[i] = span.end
+            outputs[i].append(rows)
+    return [torch.cat(rows) for rows in outputs]
+
+
+@pytest.mark.parametrize(
+    ("heads", "block_size", "window", "lengths"),
+    [
+        (Heads(1, 1, 2), 1, None, [1, 9]),
+        (Heads(9, 3, 64), 16, None, [47, 16, 1, 33]),
+        (Heads(14, 2, 24), 5, 11, [40, 23]),
+        (Heads(4, 4, 80), 24, 17, [75, 2]),
+        (Heads(13, 1, 6), 128, None, [140, 30]),
+        (Heads(2, 1, 16), 16, None, [1100]),
+    ],
+)
+def test_decoder_matches_the_reference_and_ignores_chunking(kernels, heads, block_size, window, lengths):
+    expected = run_in_chunks(REFERENCE, heads, block_size, window, lengths, seed=0)
+    ours, rechunked = (run_in_chunks(kernels, heads, block_size, window, lengths, seed) for seed in (1, 2))
+    assert_close(ours, expected, atol=2e-4, rtol=2e-4)
+    assert_close(ours, rechunked, atol=0, rtol=0)
+
+
+def test_arguments_that_would_overrun_memory_are_refused(kernels):
+    stack, angles = make_stack(kernels, Heads(1, 1, 2), 4, None, blocks=2), torch.ones(2, 5, 2)
+    for span in (Span(0, 5, [0]), Span(0, 5, [0, 2]), Span(0, 6, [0, 1])):
+        with pytest.raises(ValueError, match="do not match"):
+            stack(torch.ones(5, WIDTH), *angles, [span])
+    with pytest.raises(ValueError, match="rows of 3"):
+        kernels.linear(torch.ones(2, 3))(torch.ones(1, 2))

@@ -1,0 +1,104 @@
+"""Real weights against plain transformers. Split images take minutes on a CPU, so they wait for `make test-full`."""
+
+from functools import cache
+
+import PIL.Image
+import pytest
+
+from tests.support.helpers import SMOLVLM, greedy, user
+from tests.support.reference import assert_same_answer, reference
+from vlm import LLM
+from vlm.inputs.samples import SAMPLE_PHOTOS
+
+NEW_TOKENS = 24
+BLOCK_BYTES = 16 * 30 * 2 * 3 * 64 * 4
+PHOTOS = {name: PIL.Image.open(path).convert("RGB") for name, path in SAMPLE_PHOTOS.items()}
+PHOTOS["wide cat"] = PHOTOS["cat"].crop((0, 80, 451, 190))  # five tiles
+PHOTOS["wide coffee"] = PHOTOS["coffee"].crop((0, 100, 600, 250))
+UNSPLIT = [("What is the capital of France?",), ("cat", "What is this?"), ("rocket", "What is this?")]
+UNSPLIT += [("cat", "rocket", "What do these two pictures show?")]
+SPLIT = [("wide cat", "What is this?"), ("wide coffee", "What is this?"), ("wide cat", "wide coffee", "Compare them.")]
+
+
+def conversation(parts):
+    return [user(*(PHOTOS.get(part, part) for part in parts))]
+
+
+@cache
+def expected(model, parts, split):
+    plain = reference(model)
+    images = [PHOTOS[part] for part in parts if part in PHOTOS]
+    inputs = plain.inputs(plain.chat_text(conversation(parts)), images, do_image_splitting=split)
+    return inputs, plain.greedy(inputs, NEW_TOKENS)
+
+
+def check(llm, cases, split, model=SMOLVLM):
+    results = llm.chat(list(map(conversation, cases)), greedy(NEW_TOKENS, logprobs=5), detail=None if split else "low")
+    for parts, result in zip(cases, results, strict=True):
+        assert_same_answer(result, *expected(model, parts, split), tolerance=2e-3)
+    return results
+
+
+def test_smolvlm_with_no_one_and_two_images():
+    with LLM(SMOLVLM, max_tokens_per_batch=50) as llm:  # chunks end inside the images
+        france, cat, rocket, _ = check(llm, UNSPLIT, split=False)
+        assert llm.stats().encoded_units == 2
+        assert all(result.num_cached_tokens >= 64 for result in check(llm, UNSPLIT, split=False)[1:])
+    assert "Paris" in france.outputs[0].text
+    assert "cat" in cat.outputs[0].text.lower()
+    assert cat.outputs[0].text != rocket.outputs[0].text
+
+
+def test_smolvlm_in_a_pool_small_enough_to_preempt():
+    with LLM(SMOLVLM, max_cache_size=12 * BLOCK_BYTES) as llm:
+        check(llm, UNSPLIT, split=False)
+        assert llm.stats().preemptions > 0
+
+
+ENGINES = {
+    "default": {},
+    "no caches": {"disable_prefix_cache": True, "disable_encoder_cache": True},
+    "no chunks": {"disable_chunked_prefill": True},
+    "chunks inside images": {"max_tokens_per_batch": 37, "block_size": 8},
+    "reference kernels": {"kernels": "reference"},
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("settings", ENGINES.values(), ids=ENGINES)
+def test_smolvlm_matrix(settings):
+    with LLM(SMOLVLM, **settings) as llm:
+        check(llm, UNSPLIT, split=False)
+        first, second, _ = check(llm, SPLIT, split=True)
+    assert first.outputs[0].text != second.outputs[0].text
+
+
+@pytest.mark.full
+def test_split_images_in_a_pool_small_enough_to_preempt():
+    with LLM(SMOLVLM, max_cache_size=45 * BLOCK_BYTES) as llm:
+        check(llm, SPLIT, split=True)
+        assert llm.stats().preemptions > 0
+
+
+@pytest.mark.full
+def test_a_whole_photo_split_into_rows_and_columns():
+    with LLM(SMOLVLM) as llm:
+        check(llm, [("cat", "Describe this image.")], split=True)
+        assert llm.stats().encoded_units == 13
+
+
+@pytest.mark.full
+def test_smolvlm2():
+    model = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+    with LLM(model) as llm:
+        check(llm, UNSPLIT, split=False, model=model)
+
+
+@pytest.mark.full
+def test_smollm2():
+    model, messages = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"role": "user", "content": "Name three rivers."}]
+    plain = reference(model)
+    inputs = plain.inputs(plain.chat_text(messages))
+    with LLM(model) as llm:
+        (result,) = llm.chat(messages, greedy(64, logprobs=5))
+    assert_same_answer(result, inputs, plain.greedy(inputs, 64), tolerance=2e-3)
