@@ -43,7 +43,7 @@ lint: $(VENV)/.developing
 	@for path in api/*.py $(FOLDERS); do ln -s ../../../$$path $(LINKS)/vlm/; done
 	MYPYPATH=$(LINKS) $(BIN)/mypy -p vlm
 	$(BIN)/mypy scripts/install.py
-	PYTHONPATH=$(LINKS) $(BIN)/lint-imports --no-cache
+	PYTHONPATH=$(LINKS) $(BIN)/lint-imports --no-cache --no-logo
 
 format: $(VENV)/.developing
 	$(BIN)/ruff format .

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlm.cli.console import write, write_json
+from vlm.cli.startup import heavy_imports
 from vlm.configs.loader import load_settings
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, VlmError
@@ -65,7 +66,8 @@ def answer(question: Question, params: SamplingParams, engine: dict[str, Any], a
         # Whatever can be refused without torch is, and whatever can be refused without the weights comes next.
         resolve_sampling(params, settings.sampling, {})
         request = Request(_ROW_ID, _read_prompt(question, settings), params)
-        client = open_client(settings)
+        with heavy_imports():
+            client = open_client(settings)
         client.check(request)
     except InputError as error:
         if as_json:

@@ -135,7 +135,7 @@ def _to_bytes(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     if values.dtype.kind not in "buif" or not np.isfinite(values).all():
         raise InputError(f"its {values.dtype} values are not all finite numbers")
     if values.dtype.kind == "u" and values.dtype.itemsize == 2:
-        return (values >> 8).astype(np.uint8)
+        return np.array(values >> 8, dtype=np.uint8)
     # The type does not tell the range, so take the smallest usual one that holds the values.
     black, brightest = min(0.0, float(values.min())), float(values.max())
     usual = (255, 65535) if values.dtype.kind in "iu" else (1, 255, 65535)

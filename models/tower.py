@@ -97,9 +97,8 @@ class Tower:
     def encode(self, unit: ImageUnit) -> Tensor:
         """[unit.tokens, the decoder's width]"""
         pixels = torch.from_numpy(unit.tower_input()).to(self._kernels.dtype).to(self._kernels.device)
-        features: Tensor
         if self._connector:
-            features = self._connector(self._encoder(pixel_values=pixels).last_hidden_state)[0]
+            features: Tensor = self._connector(self._encoder(pixel_values=pixels).last_hidden_state)[0]
         else:
             assert unit.grid
             grid = torch.tensor([[1, *(size * self._merge for size in unit.grid)]], device=pixels.device)
