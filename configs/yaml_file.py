@@ -10,6 +10,13 @@ from vlm.configs.reading import normal_name
 from vlm.core.errors import SettingsError
 from vlm.core.text import decode_text
 
+_USUAL_CULPRITS = {
+    "\t": "Indent with spaces.",
+    "\xa0": "Replace the no-break spaces, which come with text copied from the web.",
+    "```": "Remove the Markdown fence.",
+    "：": "Use ':' in place of the full-width colon.",
+}
+
 
 class Section(dict[Any, Any]):
     def __init__(self, path: Path) -> None:
@@ -65,7 +72,8 @@ def read_yaml(path: Path, max_nesting: int) -> Section:
         raise
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = " Indent with spaces." if "'\\t'" in str(error.problem) else ""
+        nearby = "\n".join(text.splitlines()[max(0, line - 2) : line])
+        hint = next((f" {advice}" for culprit, advice in _USUAL_CULPRITS.items() if culprit in nearby), "")
         raise SettingsError(f"{path}:{line}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise SettingsError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from None

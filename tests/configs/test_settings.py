@@ -117,6 +117,8 @@ def test_files_as_people_save_them(write, saved):
         ("extends: smolvlm-265m", "did you mean 'smolvlm-256m'"),
         ("prompt: hello", "names no model"),
         ("model: ./gone", "no model folder"),
+        ("version:\xa01\nmodel: a/b", "no-break spaces"),
+        ("```yaml\nmodel: a/b\n```", "Markdown fence"),
         ("- a", "'key: value'"),
         ("", "is empty"),
         ("model: " + "[" * 5000, "nested more than 100"),
