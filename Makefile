@@ -30,8 +30,14 @@ demo: $(VENV)/.installed
 test: lint
 	$(BIN)/pytest
 
-test-full: $(VENV)/.developing
-	$(BIN)/pytest -m full
+# FastChat's pins are not ours, so it gets an environment of its own.
+build/fastchat/.installed:
+	$(PYTHON) -m venv build/fastchat
+	build/fastchat/bin/pip install --quiet fschat==0.2.36 pydantic-settings tiktoken
+	@touch $@
+
+test-full: $(VENV)/.developing build/fastchat/.installed
+	$(BIN)/pytest -m full $(TESTS)
 
 test-neon: $(VENV)/.developing
 	$(BIN)/pytest -m neon

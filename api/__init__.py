@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vlm._arguments import ArgumentParser
     from vlm._llm import LLM, VLM, RequestParams
+    from vlm._pooling import PoolingParams, PoolingRequestOutput
     from vlm.core.errors import DeviceError, InputError, SettingsError, VlmError
     from vlm.core.outputs import CompletionOutput, RequestOutput
-    from vlm.core.sampling import SamplingParams
+    from vlm.core.sampling import GuidedDecodingParams, SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -17,20 +18,24 @@ __all__ = [
     "ArgumentParser",
     "CompletionOutput",
     "DeviceError",
+    "GuidedDecodingParams",
     "InputError",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "RequestParams",
     "SamplingParams",
     "SettingsError",
+    "StructuredOutputsParams",
     "VlmError",
 ]
 
-_MODULES = ("core.errors", "core.sampling", "core.outputs", "_arguments", "_llm")  # lightest first
+_MODULES = ("core.errors", "core.sampling", "core.outputs", "_pooling", "_arguments", "_llm")  # lightest first
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        return import_module("importlib.metadata").version("vlm-launcher")
+        return import_module("vlm.core.version").version()
     if name in __all__:
         for module in (import_module(f"vlm.{module_name}") for module_name in _MODULES):
             if hasattr(module, name):

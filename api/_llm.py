@@ -3,12 +3,13 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self
 
-from vlm._prompts import is_conversation, is_token_list, read_prompt
+from vlm._pooling import PoolingParams, PoolingRequestOutput, pooling_output
+from vlm._prompts import is_conversation, one_or_many, read_prompt
 from vlm.configs.loader import load_settings
 from vlm.core.errors import InputError, VlmError
 from vlm.core.events import EngineStats, Finished, Token
@@ -61,11 +62,8 @@ class LLM:
             prompts = prompt_token_ids
         if sampling_params is not None and request_params is not None:
             raise InputError("request_params is another name for sampling_params. Give one of them.")
-        is_one = isinstance(prompts, str | Mapping) or is_token_list(prompts) or not isinstance(prompts, Iterable)
         params = request_params if sampling_params is None else sampling_params
-        requests = self._requests(
-            [prompts] if is_one else list(prompts), self._raw(detail), params, mm_processor_kwargs
-        )
+        requests = self._requests(one_or_many(prompts), self._raw(detail), params, mm_processor_kwargs)
         return self._run(requests, use_tqdm)
 
     def chat(
@@ -92,8 +90,8 @@ class LLM:
             template=chat_template,
             template_variables={**(chat_template_kwargs or {}), **({"tools": list(tools)} if tools else {})},
         )
-        is_one = is_conversation(messages) or not isinstance(messages, list | tuple)
-        conversations = [messages] if is_one else messages
+        is_several = isinstance(messages, list | tuple) and any(isinstance(item, list | tuple) for item in messages)
+        conversations = messages if is_several else [messages]
         requests = self._requests(conversations, self._chat(shape, detail), sampling_params, mm_processor_kwargs)
         return self._run(requests, use_tqdm)
 
@@ -111,6 +109,37 @@ class LLM:
         if (request.params.n or self._settings.sampling.get("n", 1)) > 1:
             raise InputError("stream() gives one answer. For n above 1, use generate() or chat().")
         return self._pieces(request)
+
+    def embed(
+        self, prompts: Any, pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """One vector for each prompt or conversation, in `.outputs.embedding`. It takes `encode`'s options."""
+        return self.encode(prompts, pooling_params, pooling_task="embed", **options)
+
+    def encode(
+        self,
+        prompts: Any,
+        pooling_params: PoolingParams | None = None,
+        *,
+        pooling_task: str = "token_embed",
+        use_tqdm: bool = True,
+        detail: str | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[PoolingRequestOutput]:
+        """Each token's final hidden state, as a tensor in `.outputs.data`."""
+        params = pooling_params or PoolingParams()
+        raw, chat = self._raw(detail), self._chat(ChatPrompt((), add_generation_prompt=False), detail)
+        inputs = [prompts] if is_conversation(prompts) else one_or_many(prompts)
+        requests = self._requests(
+            inputs,
+            lambda item: chat(item) if is_conversation(item) else raw(item),
+            None,
+            mm_processor_kwargs,
+            pooling=params.for_task(pooling_task),
+            truncate=params.truncate_prompt_tokens if truncate_prompt_tokens is None else truncate_prompt_tokens,
+        )
+        return list(map(pooling_output, self._run(requests, use_tqdm)))
 
     def get_tokenizer(self) -> Any:
         if self._tokenizer is None:
@@ -153,7 +182,12 @@ class LLM:
         return lambda messages: (replace(shape, messages=read_messages(messages, self._settings, level)), {})
 
     def _requests(
-        self, inputs: Sequence[Any], read: Reader, params: Params, processor_kwargs: Mapping[str, Any] | None
+        self,
+        inputs: Sequence[Any],
+        read: Reader,
+        params: Params,
+        processor_kwargs: Mapping[str, Any] | None,
+        **more: Any,
     ) -> list[Request]:
         each = params if isinstance(params, list | tuple) else [params] * len(inputs)
         if len(each) != len(inputs):
@@ -167,7 +201,7 @@ class LLM:
                 copied = SamplingParams(**own_params.given() if own_params else {})
             except InputError as error:
                 raise InputError(f"Prompt {index}: {error}") from None
-            requests.append(Request("", prompt, copied, {**(processor_kwargs or {}), **own_kwargs}))
+            requests.append(Request("", prompt, copied, {**(processor_kwargs or {}), **own_kwargs}, **more))
         drive.check_all(self._engine(), requests)
         # Scripts index their lists by these, so a refused call takes none.
         with self._ids_lock:

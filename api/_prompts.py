@@ -1,6 +1,6 @@
 """Reads the prompts of vLLM's and xLLM's offline APIs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -18,7 +18,12 @@ def is_token_list(value: object) -> bool:
 
 
 def is_conversation(value: object) -> bool:
-    return isinstance(value, list | tuple) and not any(isinstance(item, list | tuple | Integral) for item in value)
+    return isinstance(value, list | tuple) and any(isinstance(item, Mapping) and "role" in item for item in value)
+
+
+def one_or_many(prompts: Any) -> list[Any]:
+    is_one = isinstance(prompts, str | Mapping) or is_token_list(prompts) or not isinstance(prompts, Iterable)
+    return [prompts] if is_one else list(prompts)
 
 
 def read_prompt(prompt: Any, settings: Settings, detail: Detail | None) -> tuple[RawPrompt, dict[str, Any]]:

@@ -14,7 +14,7 @@ from vlm.configs.loader import load_settings
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, VlmError
 from vlm.core.events import Prefilled, Token
-from vlm.core.outputs import RequestOutput, record, result_row
+from vlm.core.outputs import RequestOutput, record, require_json, result_row
 from vlm.core.requests import ChatPrompt, Image, Message, Prompt, RawPrompt, Request
 from vlm.core.sampling import SamplingParams, resolve_sampling
 from vlm.core.text import count, decode_text
@@ -64,7 +64,7 @@ def answer(question: Question, params: SamplingParams, engine: dict[str, Any], a
     parse_device(settings.devices)
     try:
         # Whatever can be refused without torch is, and whatever can be refused without the weights comes next.
-        resolve_sampling(params, settings.sampling, {})
+        wants_json = resolve_sampling(params, settings.sampling, {}).wants_json
         request = Request(_ROW_ID, _read_prompt(question, settings), params)
         with heavy_imports():
             client = open_client(settings)
@@ -75,9 +75,8 @@ def answer(question: Question, params: SamplingParams, engine: dict[str, Any], a
         raise
     client.start()
     try:
-        result = _run(
-            client, request, as_json, hint="" if question.detail == "low" else "(--detail low is much faster)"
-        )
+        hint = "" if question.detail == "low" else "(--detail low is much faster)"
+        result = _run(client, request, as_json, wants_json, hint)
     except Exception:  # not an interrupt, which must not wait for the step to end
         client.close()
         raise
@@ -124,7 +123,7 @@ def _read_stdin() -> str:
         raise InputError(f"The prompt on stdin {error} For an image, use --image -.") from None
 
 
-def _run(client: EngineClient, request: Request, as_json: bool, hint: str) -> RequestOutput:
+def _run(client: EngineClient, request: Request, as_json: bool, wants_json: bool, hint: str) -> RequestOutput:
     result, writer = RequestOutput(request.id), _TextWriter()
     start = first_token = time.perf_counter()
     with EncodingProgress(hint) as progress:
@@ -140,8 +139,10 @@ def _run(client: EngineClient, request: Request, as_json: bool, hint: str) -> Re
     end = time.perf_counter()
     if result.cancelled:
         result.error = VlmError("The engine stopped before the answer was complete.")
+    if wants_json:
+        require_json(result)
     if as_json:
-        write_json(result_row(result))
+        write_json(result_row(result, wants_json))
     else:
         writer.close(even_if_empty=not result.error)
         for other in () if result.error else result.outputs[1:]:

@@ -1,5 +1,7 @@
 """`vlm generate`"""
 
+import json
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -8,6 +10,22 @@ from vlm.cli.options import command
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError
 from vlm.core.sampling import SamplingParams
+from vlm.core.text import decode_text
+
+
+def _read_schema(given: str) -> Any:
+    is_inline = given.lstrip().startswith("{")
+    name = "The schema" if is_inline else f"The schema {given}"
+    try:
+        return json.loads(given if is_inline else decode_text(Path(given).expanduser().read_bytes()))
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}.") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"{name} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise InputError(f"{name} is nested too deeply.") from None
+    except ValueError as error:
+        raise InputError(f"{name} {error}") from None
 
 
 @command(SamplingParams, Settings)
@@ -35,6 +53,8 @@ def generate(
         raise InputError("The prompt is given twice, as an argument and as --prompt. Each image needs its own --image.")
     if raw and system is not None:
         raise InputError("--system cannot be added to a --raw prompt. Write it into the prompt.")
+    if "schema" in sampling:
+        sampling["schema"] = _read_schema(sampling["schema"])
     params = SamplingParams(**sampling)
     if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
         raise InputError("Log-probabilities are printed only in a result row. Add --json.")

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import vlm
-from vlm.cli import bench, devices, generate, models
+from vlm.cli import bench, devices, generate, models, serve
 from vlm.cli.console import complain, is_debugging, set_up_output
 from vlm.cli.options import SectionedCommand
 from vlm.configs.flags import respell
@@ -19,6 +19,7 @@ from vlm.core.errors import VlmError, summary
 _HELP = ["-h", "--help"]
 _COMMANDS: dict[str, Any] = {
     "generate": generate.generate,
+    "serve": serve.serve,
     "devices": devices.devices,
     "models": models.models,
     "bench": bench.bench,

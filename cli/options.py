@@ -1,7 +1,7 @@
 """Adds the declared options to a Typer command, and collects what the user gave."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
 
@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 
 from vlm.cli.console import set_up_output
 from vlm.configs.flags import FOREIGN_FLAG
+from vlm.configs.server import ServerSettings
 from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError
 from vlm.core.options import Option, flag, negation, options_of
@@ -18,8 +19,8 @@ from vlm.core.text import format_size
 from vlm.core.values import SIZE
 
 Command = Callable[..., None]
-_PANELS = {Settings: "Engine", SamplingParams: "Sampling"}
-_ARGUMENTS = {Settings: "engine", SamplingParams: "sampling"}
+_PANELS = {Settings: "Engine", SamplingParams: "Sampling", ServerSettings: "Server"}
+_ARGUMENTS = {Settings: "engine", SamplingParams: "sampling", ServerSettings: "server"}
 
 
 class SectionedCommand(TyperCommand):
@@ -34,7 +35,7 @@ class SectionedCommand(TyperCommand):
 
 
 def default_text(declared: Option) -> str:
-    if declared.default in (None, [], {}):
+    if declared.default in (None, [], (), {}):
         return ""
     if declared.is_switch:
         return "on" if declared.default else "off"
@@ -56,8 +57,8 @@ def _declared_parameter(name: str, declared: Option, panel: str) -> inspect.Para
     return _parameter(name, kind, flag(name), *filter(None, [declared.short]), metavar=declared.type.metavar, **details)
 
 
-def command(*declarations: type, without: Collection[str] = ()) -> Callable[[Command], Command]:
-    """The function gets `engine` and `sampling`, dicts of the flags given. The first to declare a name keeps it."""
+def command(*declarations: type) -> Callable[[Command], Command]:
+    """The function gets a dict of the flags given for each declaration. The first to declare a name keeps it."""
 
     def decorate(function: Command) -> Command:
         own = inspect.signature(function).parameters
@@ -65,7 +66,7 @@ def command(*declarations: type, without: Collection[str] = ()) -> Callable[[Com
         owners: dict[str, str] = {}
         for declaration in declarations:
             for name, declared in options_of(declaration).items():
-                if name not in owners and name not in without:
+                if name not in owners:
                     owners[name] = _ARGUMENTS[declaration]
                     parameters.append(_declared_parameter(name, declared, _PANELS[declaration]))
         if Settings in declarations:

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlm.configs.foreign import CONVERTED, FOREIGN
+from vlm.configs.server import NAMES
 from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError, shorten, suggestion
-from vlm.core.options import flag, negation, spellings_of
+from vlm.core.options import flag, negation, options_of, spellings_of
 from vlm.core.values import FALSE_WORDS, TRUE_WORDS
 
 FOREIGN_FLAG = "--foreign-setting"  # carries NAME=VALUE for another engine's flag
@@ -18,6 +19,10 @@ def respell(arguments: Sequence[str], declarations: Sequence[Any], flags: Mappin
     """`flags` has the command's flags, each with whether it takes a value. Values are left as they are."""
     spellings = {spelt: meaning for declared in declarations for spelt, meaning in spellings_of(declared).items()}
     foreign = {*FOREIGN, *CONVERTED} if Settings in declarations else set()
+    lists = {name for declared in declarations for name, option in options_of(declared).items() if option.type is NAMES}
+    model_is_given = any(not word.startswith("-") for word in arguments[:1]) or not {"-m", "--model"}.isdisjoint(
+        arguments
+    )
     rest, result = list(arguments), []
     while rest and rest[0] != "--":
         argument = rest.pop(0)
@@ -35,6 +40,10 @@ def respell(arguments: Sequence[str], declarations: Sequence[Any], flags: Mappin
         value = attached if equals else None
         # As in xLLM, a switch may be followed by true or false.
         if value is None and rest and (takes_value or (can_negate and rest[0].lower() in _SWITCH_WORDS)):
+            value = rest.pop(0)
+        # As in vLLM, a list may follow its flag, but only where the last word cannot be meant as the model.
+        while name in lists and model_is_given and value is not None and rest and not rest[0].startswith("-"):
+            result.append(f"{flag(name)}={value}")
             value = rest.pop(0)
         if name in foreign:
             result.append(f"{FOREIGN_FLAG}={name}={value if value is not None else '' if takes_value else 'true'}")

@@ -33,9 +33,9 @@ _TUNING = "it only tunes another engine"
 
 FOREIGN: dict[str, Foreign] = {
     **_each(
-        """attn_implementation communication_backend compilation_config device_ip device_map
+        """backend chat_template_content_format communication_backend compilation_config device_ip device_map
         distributed_executor_backend draft_devices draft_model expert_parallel_degree instance_name
-        kv_cache_transfer_mode load_format master_node_addr max_logprobs max_memory max_seq_len_to_capture
+        kv_cache_transfer_mode load_format master_node_addr max_memory max_seq_len_to_capture
         max_tokens_for_graph_mode max_tokens_per_chunk_for_prefill mm_processor_cache_gb num_request_handling_threads
         num_speculative_tokens rank_tablefile speculative_algorithm speculative_config swap_space
         transfer_listen_port""",
@@ -45,9 +45,19 @@ FOREIGN: dict[str, Foreign] = {
         """disable_custom_all_reduce disable_log_requests disable_log_stats disable_mm_preprocessor_cache
         disable_ttft_profiling enable_forward_interruption enable_graph enable_graph_mode_decode_no_padding enable_mla
         enable_multi_stream_parallel enable_prefill_piecewise_graph enable_prefill_sp enable_schedule_overlap
-        enable_sleep_mode is_local multimodal use_cpp_chat_template use_double_quant use_flash_attn""",
+        enable_sleep_mode is_local multimodal use_cpp_chat_template use_double_quant""",
         Foreign(_TUNING, (False,), is_switch=True),
     ),
+    "attn_implementation": Foreign(_TUNING, short="-A"),
+    "use_flash_attn": Foreign(_TUNING, (False,), is_switch=True, short="-F"),
+    **_each(
+        "enable_auto_tool_choice enable_prompt_tokens_details trust_request_mm_kwargs",
+        Foreign("it is always on", (True,), is_switch=True),
+    ),
+    "tool_call_parser": Foreign(
+        "tool calls are recognised as Hermes's tags or as plain JSON", ("hermes", "llama3_json")
+    ),
+    "response_role": _refused("another role for answers", "assistant"),
     "enforce_eager": Foreign("vlm captures no graphs", (True, False), is_switch=True),
     "enable_shm": Foreign("the engine runs in this process, so nothing is copied", (False,), is_switch=True),
     **_each("input_shm_size output_shm_size", Foreign("the engine runs in this process")),
@@ -59,14 +69,20 @@ FOREIGN: dict[str, Foreign] = {
     "nnodes": _refused("several machines", 1),
     "node_rank": _refused("several machines", 0),
     "quantization": _refused("quantisation"),
-    **_each("load_in_8bit load_in_4bit", _refused("quantisation", False)),
+    "load_in_8bit": _refused("quantisation", False, short="-8"),
+    "load_in_4bit": _refused("quantisation", False, short="-4"),
     "kv_cache_dtype": _refused("a quantised KV cache", "auto"),
     "cpu_offload_gb": _refused("offloading weights", 0),
     **_each("prompt_format format", _refused("named prompt formats; pass a chat_template")),
-    **_each("task runner convert", _refused("tasks other than generation", "generate", "auto", "none")),
+    **_each(
+        "task runner convert",
+        _refused("tasks other than generation and embedding", "generate", "embed", "pooling", "auto", "none"),
+    ),
     "instance_role": _refused("splitting prefill from decode", "default"),
     **_each("enable_disagg_pd enable_pd_ooc", _refused("splitting prefill from decode", False)),
     "enable_lora": _refused("LoRA adapters; merge them into the model", False),
+    "lora_modules": _refused("LoRA adapters; merge them into the model"),
+    **_each("override_pooler_config pooler_config", _refused("this spelling; use a YAML config's pooling section")),
     "skip_tokenizer_init": _refused("running without a tokenizer", False),
     "hf_overrides": _refused("overriding config.json; edit a copy of it", "{}"),
     "generation_config": _refused("another generation config; use a YAML config's sampling section", "auto"),

@@ -1,6 +1,5 @@
 """Builds Settings from its sources. The first to speak wins: flags or keywords, the environment, YAML, defaults."""
 
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,18 +16,19 @@ from vlm.configs.model_config import (
     shipped_configs,
 )
 from vlm.configs.reading import read_environment, read_keywords
+from vlm.configs.server import ServerSettings
 from vlm.configs.settings import DEFAULT_PROMPT, Settings
 from vlm.core.errors import SettingsError, nearest
 from vlm.core.options import options_of
 
-logger = logging.getLogger(__name__)
 
-
-def load_settings(keywords: Mapping[str, object], environment: Mapping[str, str] = os.environ) -> Settings:
-    from_environment, strangers = read_environment(environment)
-    if strangers:
-        logger.warning("Not a setting of vlm, so not used: %s.", ", ".join(strangers))
-    given = layered(from_environment, read_keywords(keywords))
+def load_settings(
+    keywords: Mapping[str, object],
+    environment: Mapping[str, str] = os.environ,
+    server_keywords: Mapping[str, object] | None = None,
+) -> Settings:
+    engine_variables, server_variables = read_environment(environment)
+    given = layered(engine_variables, read_keywords(keywords))
     max_nesting = given.get("max_nesting", Settings.max_nesting)
 
     config = ModelConfig()
@@ -44,6 +44,8 @@ def load_settings(keywords: Mapping[str, object], environment: Mapping[str, str]
         **layered(config.engine, given),
         prompt=config.prompt or DEFAULT_PROMPT,
         sampling=config.sampling,
+        pooling=config.pooling,
+        server=config.server | server_variables | read_keywords(server_keywords or {}, ServerSettings),
         per_device={
             kind: overridden(section, layered(layered(config.engine, section), given))
             for kind, section in config.per_device.items()
@@ -68,7 +70,7 @@ def _check_model_name(model: str) -> None:
 
 
 def as_config(settings: Settings) -> dict[str, Any]:
-    """The YAML config that would give these settings."""
+    """The YAML config that would give these settings, less any key: people paste it into bug reports."""
     engine = {name: getattr(settings, name) for name in options_of(Settings) if name != "config"}
     return {
         "version": FORMAT_VERSION,
@@ -78,4 +80,6 @@ def as_config(settings: Settings) -> dict[str, Any]:
         "sampling": settings.sampling,
         "engine": engine,
         "per_device": settings.per_device,
+        "pooling": settings.pooling,
+        "server": {name: value for name, value in settings.server.items() if name != "api_key"},
     }

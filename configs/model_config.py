@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm.configs.reading import KNOWN_NAMES, read_setting
+from vlm.configs.server import PoolingSettings, ServerSettings
 from vlm.configs.settings import DEVICE_KINDS
 from vlm.configs.yaml_file import Section, read_yaml
 from vlm.core.errors import InputError, SettingsError, suggestion
@@ -13,8 +14,12 @@ from vlm.core.sampling import SamplingParams
 
 FORMAT_VERSION = 1
 _SHIPPED = Path(__file__).parent / "models"
-_KEYS = ("version", "extends", "description", "model", "prompt", "engine", "processor", "sampling", "per_device")
-_MAY_BE_PATHS = ("model", "tokenizer", "chat_template")
+_KEYS = (
+    *("version", "extends", "description", "model", "prompt"),
+    *("engine", "processor", "sampling", "per_device", "server", "pooling"),
+)
+_OWN_SECTIONS = {"server": ServerSettings, "pooling": PoolingSettings}
+_MAY_BE_PATHS = ("model", "tokenizer", "chat_template", "allowed_local_media_path", "ssl_certfile", "ssl_keyfile")
 # These choose the model and the device, so they are needed before a per_device section can be picked.
 _NOT_PER_DEVICE = ("model", "config", "devices", "cpu_fallback")
 
@@ -26,6 +31,8 @@ class ModelConfig:
     engine: dict[str, Any] = field(default_factory=dict)
     sampling: dict[str, Any] = field(default_factory=dict)
     per_device: dict[str, dict[str, Any]] = field(default_factory=dict)
+    server: dict[str, Any] = field(default_factory=dict)
+    pooling: dict[str, Any] = field(default_factory=dict)
 
     def under(self, other: "ModelConfig") -> "ModelConfig":
         return ModelConfig(
@@ -37,6 +44,8 @@ class ModelConfig:
                 kind: layered(overridden(self.per_device.get(kind, {}), other.engine), other.per_device.get(kind, {}))
                 for kind in self.per_device | other.per_device
             },
+            self.server | other.server,
+            self.pooling | other.pooling,
         )
 
 
@@ -101,7 +110,10 @@ def load_config(path: Path, max_nesting: int, extended_by: tuple[Path, ...] = ()
             config.sampling = _read_sampling(_entries(key, value, where))
         elif key == "per_device":
             config.per_device = _read_per_device(_entries(key, value, where))
-    for settings in (config.engine, *config.per_device.values()):
+        elif key in _OWN_SECTIONS:
+            for name, item, at in _entries(key, value, where):
+                read_setting(getattr(config, key), name, item, at, _OWN_SECTIONS[key])
+    for settings in (config.engine, config.server, *config.per_device.values()):
         _anchor_paths(settings, path.parent)
     return base.under(config)
 

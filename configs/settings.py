@@ -75,10 +75,13 @@ class Settings:
     max_image_pixels: int = option(integer(1), 200_000_000, "The most pixels in an image.")
     max_images_per_prompt: int = option(integer(0), 64, "The most images in a prompt.", "limit_image_per_prompt")
     max_n: int = option(integer(1), 128, "The most answers a request may ask for.")
-    max_nesting: int = option(integer(1, 200), 100, "The deepest nesting in a YAML config.")
+    max_nesting: int = option(integer(1, 200), 100, "The deepest nesting in YAML and JSON.")
     fetch_timeout: float = option(number(0, exclusive=True), 30.0, "Seconds in all to fetch an image URL.")
 
+    # The given values of configs/server.py.
+    server: dict[str, Any] = field(default_factory=dict)
     # Only a YAML config sets these.
+    pooling: dict[str, Any] = field(default_factory=dict)
     prompt: str = DEFAULT_PROMPT
     sampling: dict[str, Any] = field(default_factory=dict)
     per_device: dict[str, dict[str, Any]] = field(default_factory=dict)

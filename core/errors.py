@@ -10,6 +10,10 @@ class VlmError(Exception):
     exit_code = 1
     type = "run_error"
 
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field  # the part of a request that is at fault
+
 
 class InputError(VlmError, ValueError):
     """A prompt, image or sampling value that cannot be used."""

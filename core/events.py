@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from vlm.core.errors import VlmError
 
@@ -14,6 +14,7 @@ class Logprob:
     logprob: float
     rank: int
     decoded_token: str
+    token_bytes: bytes  # a token may be part of a character
 
 
 TokenLogprobs = dict[int, Logprob]
@@ -38,10 +39,16 @@ class Encoding:
 
 @dataclass(frozen=True, slots=True)
 class Prefilled:
-    """The prompt is computed, and its first token follows."""
+    """The prompt is computed, and its first token or its pooled states follow."""
 
     cached_tokens: int
     prompt_logprobs: list[TokenLogprobs | None] | None
+    seconds: float  # since it left the queue
+
+
+@dataclass(frozen=True, slots=True)
+class Pooled:
+    states: Any  # a float32 array, [width] or [tokens, width]
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,9 +71,19 @@ class Finished:
     aborted: bool = False
 
 
-Event = Accepted | Encoding | Prefilled | Token | Finished
+Event = Accepted | Encoding | Prefilled | Pooled | Token | Finished
 # Called on the engine's thread, so it must be quick.
 Listener = Callable[[Event], None]
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What a runner may need to know about the model."""
+
+    context: int
+    image_marker: str | None  # what stands for an image in a raw prompt; None for a text model
+    has_chat_template: bool
+    carries_tools: bool
 
 
 @dataclass

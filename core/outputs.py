@@ -1,10 +1,11 @@
 """A request's result, shaped like vLLM's and xLLM's, and built up from the engine's events."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from vlm.core.errors import VlmError
-from vlm.core.events import Accepted, Event, Finished, FinishReason, Prefilled, Token, TokenLogprobs
+from vlm.core.events import Accepted, Event, Finished, FinishReason, Pooled, Prefilled, Token, TokenLogprobs
 
 
 @dataclass
@@ -55,6 +56,7 @@ class RequestOutput:
     finished: bool = False
     num_cached_tokens: int = 0
     error: VlmError | None = None
+    pooled: Any = field(default=None, repr=False, compare=False)
 
     @property
     def usage(self) -> Usage:
@@ -87,18 +89,35 @@ def record(result: RequestOutput, event: Event) -> None:
             result.outputs = [CompletionOutput(index) for index in range(event.n)]
         case Prefilled():
             result.num_cached_tokens, result.prompt_logprobs = event.cached_tokens, event.prompt_logprobs
+        case Pooled():
+            result.pooled, result.outputs[0].finish_reason = event.states, "stop"
         case Finished():
             result.finished, result.error = True, event.error
             for output in result.outputs:
                 output.finish_reason = output.finish_reason or ("abort" if event.aborted else "error")
 
 
-def result_row(result: RequestOutput) -> dict[str, Any]:
+def require_json(result: RequestOutput) -> None:
+    """Fails a result that was meant to be JSON, if an answer ended before its JSON did."""
+    for output in () if result.error else result.outputs:
+        try:
+            json.loads(output.text)
+            is_whole = output.finish_reason != "length"  # a number that is cut short still parses
+        except ValueError:
+            is_whole = False
+        if not is_whole:
+            cause = "max_tokens or the context" if output.finish_reason == "length" else "a stop rule"
+            result.error = VlmError(f"The JSON is incomplete: {cause} ended it after {len(output.token_ids)} tokens.")
+
+
+def result_row(result: RequestOutput, with_json: bool = False) -> dict[str, Any]:
     """The JSON row that scripts read."""
     usage, error = result.usage, result.error
     answers = [_answer(output) for output in result.outputs]
+    for answer in answers if with_json else ():
+        answer["json"] = None if error else json.loads(answer["text"])
     row: dict[str, Any] = {"id": result.request_id}
-    row |= {"text": None, "finish_reason": "error"} if error else answers[0]
+    row |= answers[0] | ({"text": None, "finish_reason": "error"} if error else {})
     row["error"] = error and {"type": error.type, "message": str(error)}
     row["usage"] = vars(usage).copy()
     if len(answers) > 1 and not error:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from vlm.core.errors import InputError, shorten
 from vlm.core.sampling import SamplingParams
 
 Detail = Literal["low", "high"]
@@ -51,8 +52,27 @@ Prompt = ChatPrompt | RawPrompt
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """Asks for the prompt's final hidden states in place of an answer: every token's, or one vector."""
+
+    task: Literal["embed", "token_embed"]
+    normalize: bool | None = None
+    dimensions: int | None = None
+    fallback_method: str = "last"  # for a model whose files and config name none
+
+
+def pooling_task(name: str) -> Literal["embed", "token_embed"]:
+    if name not in ("embed", "token_embed", "encode"):
+        raise InputError(f"task must be embed or token_embed, not {shorten(repr(name))}.", "task")
+    return "embed" if name == "embed" else "token_embed"
+
+
+@dataclass(frozen=True)
 class Request:
     id: str
     prompt: Prompt
     params: SamplingParams = field(default_factory=SamplingParams)
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    pooling: Pooling | None = None
+    # Keep this many of the prompt's tokens, or with -1 as many as fit: the first for pooling, else the last.
+    truncate: int | None = None

@@ -7,9 +7,10 @@ from typing import Any
 
 from vlm.core.errors import InputError, suggestion
 from vlm.core.options import options_of, unset_option
-from vlm.core.values import BIASES, BOOLEAN, TEXTS, TOKEN_IDS, integer, number
+from vlm.core.values import BIASES, BOOLEAN, SCHEMA, TEXT, TEXTS, TOKEN_IDS, integer, number
 
 _SHAPE_OF_DISTRIBUTION = ("temperature", "top_p", "top_k", "min_p")
+CONSTRAINTS = ("schema", "json_object", "regex", "choice", "grammar")
 # Fields of vLLM and xLLM that we accept only at the value that asks for nothing.
 _NEUTRAL_ONLY: dict[str, object] = {
     "beam_width": 0,
@@ -50,6 +51,17 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = unset_option(BIASES, {}, "Added to the logits, by token id.")
     allowed_token_ids: list[int] | None = unset_option(TOKEN_IDS, None, "The only token ids that may be generated.")
     bad_words: list[str] | None = unset_option(TEXTS, [], "A word whose tokens are never generated. Repeatable.")
+    schema: dict[str, Any] | None = unset_option(
+        SCHEMA,
+        None,
+        "Answer with JSON that fits this schema: a file, or the JSON itself.",
+        "json_schema",
+        "guided_json",
+    )
+    json_object: bool | None = unset_option(BOOLEAN, False, "Answer with any JSON object.")
+    regex: str | None = unset_option(TEXT, None, "Answer with text that matches this pattern.", "guided_regex")
+    choice: list[str] | None = unset_option(TEXTS, None, "Answer with one of these. Repeatable.", "guided_choice")
+    grammar: str | None = unset_option(TEXT, None, "Answer by this Lark or GBNF grammar.", "guided_grammar")
     logprobs: int | None = unset_option(
         integer(-1), None, "Report the log-probability of each token and of this many best ones; -1 means all."
     )
@@ -74,12 +86,35 @@ class SamplingParams:
         return copy.deepcopy(self)
 
 
+@dataclass
+class StructuredOutputsParams:
+    """vLLM's way to spell a constraint: SamplingParams(structured_outputs=...), or guided_decoding=..."""
+
+    json: Any = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+
+GuidedDecodingParams = StructuredOutputsParams
+
+
+def _constraint_fields(name: str, value: object) -> dict[str, Any]:
+    fields = vars(value) if isinstance(value, StructuredOutputsParams) else value
+    if not isinstance(fields, Mapping) or not set(fields) <= {"json", *CONSTRAINTS}:
+        raise InputError(f"{name} must be an object with one of json, json_object, regex, choice or grammar.", name)
+    return {"schema" if key == "json" else key: item for key, item in fields.items() if item is not None}
+
+
 def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
     options = options_of(SamplingParams)
     given = {name: value for name, value in values.items() if value is not None}
     for name, declared in options.items():
         for alias in set(declared.aliases) & set(given):
             given[name] = given.pop(alias)
+    for name in {"structured_outputs", "guided_decoding"} & set(given):
+        given |= _constraint_fields(name, given.pop(name))
     # xLLM and OpenAI spell a count of log-probabilities as a switch and a number.
     top_logprobs = given.pop("top_logprobs", 0)
     if given.get("logprobs") is False:
@@ -89,20 +124,28 @@ def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
     if top_logprobs:
         given["logprobs"] = top_logprobs
     if given.pop("best_of", given.get("n", 1)) != given.get("n", 1):
-        raise InputError("best_of is supported only when it equals n. Ask for n answers with logprobs, and pick one.")
+        raise InputError(
+            "best_of is supported only when it equals n. Ask for n answers with logprobs, and pick one.", "best_of"
+        )
     checked = {}
     for name, value in given.items():
         if name in _NEUTRAL_ONLY:
             if value != _NEUTRAL_ONLY[name]:
-                raise InputError(f"{name}={value!r} is not supported. Leave it out.")
+                raise InputError(f"{name}={value!r} is not supported. Leave it out.", name)
         elif name not in options:
-            raise InputError(f"Unknown sampling field '{name}'{suggestion(name, options)}")
+            raise InputError(f"Unknown sampling field '{name}'{suggestion(name, options)}", name)
         else:
             try:
                 checked[name] = options[name].type.parse(value)
             except ValueError as error:
-                raise InputError(f"{name} {error}.") from None
+                raise InputError(f"{name} {error}.", name) from None
+    if len(constraints := _constraints_in(checked)) > 1:
+        raise InputError(f"{' and '.join(constraints)} cannot be used together.", constraints[0])
     return checked
+
+
+def _constraints_in(values: Mapping[str, Any]) -> list[str]:
+    return [name for name in CONSTRAINTS if values.get(name) not in (None, False)]
 
 
 @dataclass(frozen=True)
@@ -127,16 +170,32 @@ class Sampling:
     logit_bias: dict[int, float]
     allowed_token_ids: list[int] | None
     bad_words: list[str]
+    schema: dict[str, Any] | None
+    json_object: bool
+    regex: str | None
+    choice: list[str] | None
+    grammar: str | None
     logprobs: int | None
     prompt_logprobs: int | None
     skip_special_tokens: bool
     add_special_tokens: bool | None
     detokenize: bool
 
+    @property
+    def constraint(self) -> str | None:
+        """The field that restricts the answer's form, if one does."""
+        return next(iter(_constraints_in(vars(self))), None)
+
+    @property
+    def wants_json(self) -> bool:
+        return self.constraint in ("schema", "json_object")
+
 
 def resolve_sampling(params: SamplingParams, config: Mapping[str, Any], model: Mapping[str, Any]) -> Sampling:
     """Fill the request's unset fields from the YAML config, then the model's files, then the defaults."""
-    given = dict(config) | params.given()
+    given = params.given()
+    replaced = CONSTRAINTS if _constraints_in(given) else ()
+    given = {name: value for name, value in config.items() if name not in replaced} | given
     # The model's values belong together: its top_k of 1 must not cancel a caller's temperature.
     if not any(name in given for name in _SHAPE_OF_DISTRIBUTION):
         given = dict(model) | given
@@ -154,11 +213,15 @@ def resolve_sampling(params: SamplingParams, config: Mapping[str, Any], model: M
         values["seed"] = None
     sampling = Sampling(**values)
     if sampling.temperature == 0 and sampling.n > 1:
-        raise InputError(f"n={sampling.n} at temperature 0 would repeat one answer. Set a temperature above 0.")
+        raise InputError(f"n={sampling.n} at temperature 0 would repeat one answer. Set a temperature above 0.", "n")
     if sampling.min_tokens > sampling.max_tokens:
-        raise InputError(f"min_tokens ({sampling.min_tokens}) is above max_tokens ({sampling.max_tokens}).")
+        raise InputError(
+            f"min_tokens ({sampling.min_tokens}) is above max_tokens ({sampling.max_tokens}).", "min_tokens"
+        )
     if sampling.stop and not sampling.detokenize:
-        raise InputError("stop needs the text, so it cannot be used with detokenize=False.")
+        raise InputError("stop needs the text, so it cannot be used with detokenize=False.", "stop")
     if sampling.allowed_token_ids == []:
-        raise InputError("allowed_token_ids is empty, so no token could be generated.")
+        raise InputError("allowed_token_ids is empty, so no token could be generated.", "allowed_token_ids")
+    if sampling.choice == []:
+        raise InputError("choice is empty, so no answer could be generated.", "choice")
     return sampling

@@ -96,6 +96,11 @@ def _biases(value: object) -> dict[int, float]:
     return biases
 
 
+def _schema(value: Any) -> dict[str, Any]:
+    schema = value.model_json_schema() if hasattr(value, "model_json_schema") else _mapping(value)  # a pydantic model
+    return dict(json.loads(json.dumps(schema, allow_nan=False)))
+
+
 def integer(least: int | None = None, most: int | None = None) -> ValueType:
     def convert(value: object) -> int:
         whole = _whole(value)
@@ -128,4 +133,5 @@ SIZE = ValueType("SIZE", "a size such as 4GiB or 500MB, or a number of bytes", _
 MAPPING = ValueType("JSON", "a JSON object", _mapping)
 TEXTS = ValueType("TEXT", "non-empty text or a list of such", lambda v: list(map(_text, _items(v))), repeatable=True)
 TOKEN_IDS = ValueType("IDS", "a list of token ids", _token_ids, repeatable=True)
+SCHEMA = ValueType("SCHEMA", "a JSON schema", _schema)
 BIASES = ValueType("JSON", "a JSON object from token ids to numbers between -100 and 100", _biases)

@@ -1,8 +1,10 @@
 """The cores and memory that this process may really use, inside a container too."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +46,12 @@ def host_memory() -> Memory:
             held = int(usage.get("anon") or usage.get("total_rss") or 0)
             free, total = min(free, max(0, int(limit[0]) - held)), min(total, int(limit[0]))
     return Memory(free, total)
+
+
+def trim_heap() -> None:
+    """glibc keeps what each thread has freed, which after weights or large photos is hundreds of megabytes."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _groups(controller: str) -> Iterator[Path]:

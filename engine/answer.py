@@ -3,6 +3,8 @@
 import random
 from collections import Counter
 
+from torch import Tensor
+
 from vlm.core.events import FinishReason, Listener, Token, TokenLogprobs
 from vlm.engine.detokenizer import Detokenizer, StopStrings
 from vlm.engine.sequence import Sequence
@@ -14,14 +16,18 @@ class Answer(Sequence):
         self, request: PreparedRequest, index: int, listener: Listener, processor: Processor, engine_seed: int | None
     ) -> None:
         sampling = request.sampling
-        super().__init__(request.prompt, needs_every_position=index == 0 and sampling.prompt_logprobs is not None)
+        scores_prompt = index == 0 and sampling.prompt_logprobs is not None
+        super().__init__(request.prompt, scores_prompt or bool(request.pooler and request.pooler.method != "last"))
         self.request, self.index, self.listener, self.sampling = request, index, listener, sampling
         # Its own stream of numbers, one a token, so that other requests cannot change what it draws.
         seed = sampling.seed if sampling.seed is not None or engine_seed is None else f"{engine_seed}/{request.id}"
         self.random = random.Random(None if seed is None else f"{seed}/{index}")
         self.counts: Counter[int] = Counter()  # of generated tokens
         self.stop_ids = frozenset([*sampling.stop_token_ids, *(() if sampling.ignore_eos else processor.eos_token_ids)])
-        self.prompt_logprobs: list[TokenLogprobs | None] | None = [None] if self.needs_every_position else None
+        self.prompt_logprobs: list[TokenLogprobs | None] | None = [None] if scores_prompt else None
+        self.grammar = request.grammar.copy() if request.grammar else None
+        self.states: list[Tensor] = []  # for pooling, in chunks
+        self.first_scheduled: float | None = None
         self._usual_eos = () if sampling.ignore_eos else processor.eos_token_ids[:1]
         self._max_length = min(self.prompt_length + sampling.max_tokens, processor.context)
         tokenizer = processor.tokenizer
@@ -34,13 +40,16 @@ class Answer(Sequence):
         self.counts[token_id] += 1
         finish: FinishReason | None = None
         reason: str | int | None = None
-        if token_id in self.stop_ids:
+        is_stop_id = token_id in self.stop_ids
+        if is_stop_id:
             finish, reason = "stop", None if token_id in self._usual_eos else token_id
+        elif self.grammar and self.grammar.advance(token_id):
+            finish = "stop"  # nothing but an end token could follow
         elif len(self) >= self._max_length:
             finish = "length"
         text = ""
         if self.sampling.detokenize:
-            if finish != "stop" or self.sampling.include_stop_str_in_output:
+            if not is_stop_id or self.sampling.include_stop_str_in_output:
                 text = self._detokenizer.add(token_id)
             if finish:
                 text += self._detokenizer.flush()

@@ -1,22 +1,22 @@
 """The step loop. One thread calls everything here, and owns the device."""
 
 import logging
+import time
 from dataclasses import replace
 from typing import cast
 
 import torch
-from torch import Tensor
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import VlmError, summary
-from vlm.core.events import Accepted, Encoding, EngineStats, Finished, Listener, Prefilled, TokenLogprobs
+from vlm.core.events import Accepted, Encoding, EngineStats, Finished, Listener, Pooled, Prefilled
 from vlm.core.plan import Span
 from vlm.devices.base import Device
 from vlm.engine.answer import Answer
 from vlm.engine.block_pool import BlockPool
 from vlm.engine.encoder_cache import EncoderCache
 from vlm.engine.forward import run_spans
-from vlm.engine.sampler import NOT_FINITE, sample, token_logprobs
+from vlm.engine.readout import Choice, read_out
 from vlm.engine.scheduler import Scheduler, Step
 from vlm.engine.sizing import scheduler_limits, size_pool
 from vlm.models.model import Model
@@ -24,20 +24,19 @@ from vlm.models.processor import PreparedRequest, Processor
 
 logger = logging.getLogger(__name__)
 
-_SCORED_ROWS = 64  # prompt positions whose logits exist at once
-
-Choice = tuple[int, TokenLogprobs | None] | VlmError
-
 
 class Engine:
-    def __init__(self, model: Model, processor: Processor, device: Device, settings: Settings) -> None:
+    def __init__(
+        self, model: Model, processor: Processor, device: Device, settings: Settings, stats: EngineStats
+    ) -> None:
         self._model, self._processor, self._device, self._seed = model, processor, device, settings.seed
         shape = model.architecture
         block_bytes = model.kernels.block_bytes(shape.layers, shape.heads, settings.block_size)
         size = size_pool(settings, device, block_bytes, processor.context)
         model.decoder.allocate_cache(size.blocks, settings.block_size)
         processor.context = size.context
-        self._stats = EngineStats(kv_blocks=size.blocks)
+        self._stats = stats
+        stats.kv_blocks = size.blocks
         self._encoder_cache = EncoderCache(settings.encoder_cache_size, settings.enable_encoder_cache)
         pool = BlockPool(size.blocks, size.idle_limit)
         self.scheduler = Scheduler(scheduler_limits(settings, device), pool, self._encoder_cache, self._stats)
@@ -67,7 +66,7 @@ class Engine:
         listener(Accepted(request.prompt.text, request.prompt.token_ids, len(answers)))
 
     def end(self, request_id: str, ending: Finished) -> None:
-        """Abort or fail a request, unless it is over."""
+        """End a request now, unless it is over."""
         answers = self._unfinished.pop(request_id, [])
         for answer in answers:
             self.scheduler.remove(answer)
@@ -79,9 +78,12 @@ class Engine:
     def step(self) -> None:
         step = self.scheduler.schedule()
         spans = cast(dict[Answer, Span], step.spans)
+        for answer in spans:
+            answer.first_scheduled = answer.first_scheduled or time.monotonic()
         try:
             self._encode_images(step)
-            choices = self._choose(spans, run_spans(self._model, step.spans, self._encoder_cache))
+            hidden = run_spans(self._model, step.spans, self._encoder_cache)
+            choices = read_out(spans, hidden, self._model.decoder, self._processor.tokenizer)
         except Exception as error:
             self._recover(list(spans), error)
             return
@@ -107,49 +109,6 @@ class Engine:
             self._stats.encoded_units += 1
             listener(Encoding(done + 1, len(units)))
 
-    def _choose(self, spans: dict[Answer, Span], hidden: Tensor) -> dict[Answer, Choice]:
-        """The next token of every sequence that this step brings to its end."""
-        choices: dict[Answer, Choice] = {}
-        last_rows: dict[Answer, int] = {}
-        offset = 0
-        for answer, span in spans.items():
-            if answer.needs_every_position and not self._score_prompt(
-                answer, span, hidden[offset : offset + len(span)]
-            ):
-                choices[answer] = VlmError(NOT_FINITE)
-            elif span.end == len(answer):
-                last_rows[answer] = offset + len(span) - 1
-            offset += len(span)
-        if not last_rows:
-            return choices
-        answers = list(last_rows)
-        logits = self._model.decoder.logits(hidden if len(answers) == offset else hidden[list(last_rows.values())])
-        # Reported log-probabilities are the model's own, from before any penalty or temperature.
-        raw = {a: logits[row].log_softmax(-1) for row, a in enumerate(answers) if a.sampling.logprobs is not None}
-        for answer, token in zip(answers, sample(logits, answers), strict=True):
-            if isinstance(token, VlmError):
-                choices[answer] = token
-            elif (top := answer.sampling.logprobs) is None:
-                choices[answer] = (token, None)
-            else:
-                choices[answer] = (token, token_logprobs(raw[answer], token, top, self._processor.tokenizer.decode))
-        return choices
-
-    def _score_prompt(self, answer: Answer, span: Span, hidden: Tensor) -> bool:
-        """Adds the log-probabilities of the prompt tokens that these positions predict. False if not finite."""
-        scores, top = answer.prompt_logprobs, answer.sampling.prompt_logprobs
-        assert scores is not None and top is not None
-        end = min(span.end, answer.prompt_length - 1)
-        while (first := len(scores) - 1) < end:  # a preempted prompt has some already
-            logits = self._model.decoder.logits(
-                hidden[first - span.start : min(end, first + _SCORED_ROWS) - span.start]
-            )
-            if not logits.sum().isfinite():
-                return False
-            for row in logits.log_softmax(-1):
-                scores.append(token_logprobs(row, answer.token_ids[len(scores)], top, self._processor.tokenizer.decode))
-        return True
-
     def _record(self, answer: Answer, choice: Choice) -> None:
         if isinstance(choice, VlmError):
             self.end(answer.request.id, Finished(choice))
@@ -158,7 +117,12 @@ class Engine:
             answer.needs_every_position = False
             self._stats.prompt_tokens += answer.prompt_length
             self._stats.cached_tokens += answer.cached_tokens or 0
-            answer.listener(Prefilled(answer.cached_tokens or 0, answer.prompt_logprobs))
+            seconds = time.monotonic() - (answer.first_scheduled or 0)
+            answer.listener(Prefilled(answer.cached_tokens or 0, answer.prompt_logprobs, seconds))
+        if isinstance(choice, Pooled):
+            answer.listener(choice)
+            self.end(answer.request.id, Finished())
+            return
         self._stats.generated_tokens += 1
         token = answer.append(*choice)
         answer.listener(token)

@@ -1,7 +1,7 @@
 """Chooses the next tokens, in vLLM's order: masks and bias, penalties, temperature, min_p, top_k, top_p."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from vlm.core.errors import InputError, VlmError
 from vlm.core.events import Logprob, TokenLogprobs
 from vlm.core.sampling import Sampling
 from vlm.engine.answer import Answer
+from vlm.models.tokenizer import Tokenizer
 
 _CANDIDATES = 512  # sorting a whole vocabulary can cost more than the model's step, and is seldom needed
 _BELOW_ONE = 1 - 2**-24
@@ -30,13 +31,17 @@ def sample(logits: Tensor, answers: Sequence[Answer]) -> list[int | VlmError]:
         rows = torch.tensor(drawn, device=logits.device)
         tokens[rows] = _draw(logits[rows] - best[rows, None], [answers[i] for i in drawn])
     return [
-        VlmError(NOT_FINITE)
-        if not finite[i]
-        else token
-        if possible[i]
-        else InputError("The request rules out every token.")
+        VlmError(NOT_FINITE) if not finite[i] else token if possible[i] else _dead_end(answers[i])
         for i, token in enumerate(tokens.tolist())
     ]
+
+
+def _dead_end(answer: Answer) -> InputError:
+    if answer.grammar and (problem := answer.grammar.problem()):
+        return InputError(
+            f"The {answer.sampling.constraint} could not be followed: {problem}", answer.sampling.constraint
+        )
+    return InputError("The request rules out every token.")
 
 
 def _restrict(row: Tensor, answer: Answer) -> None:
@@ -45,6 +50,8 @@ def _restrict(row: Tensor, answer: Answer) -> None:
         allowed = _indices(sampling.allowed_token_ids, row)
         kept = row[allowed]
         row.fill_(-math.inf)[allowed] = kept
+    if answer.grammar:
+        row.masked_fill_(torch.from_numpy(answer.grammar.forbidden(len(row))).to(row.device), -math.inf)
     if sampling.logit_bias:
         row[_indices(list(sampling.logit_bias), row)] += row.new_tensor(list(sampling.logit_bias.values()))
     banned = list(answer.stop_ids) if answer.generated < sampling.min_tokens else []
@@ -105,11 +112,16 @@ def _column(values: list[float], like: Tensor) -> Tensor:
     return like.new_tensor(values)[:, None]
 
 
-def token_logprobs(logprobs: Tensor, token_id: int, top: int, decode: Callable[[Sequence[int]], str]) -> TokenLogprobs:
+def token_logprobs(logprobs: Tensor, token_id: int, top: int, tokenizer: Tokenizer) -> TokenLogprobs:
     """The token's own entry, then those of the `top` likeliest."""
+
+    def entry(candidate: int, logprob: float, rank: int) -> Logprob:
+        raw = tokenizer.token_bytes(candidate)
+        return Logprob(logprob, rank, raw.decode(errors="replace"), raw)
+
     own = logprobs[token_id]
-    entries = {token_id: Logprob(float(own), int((logprobs > own).sum()) + 1, decode([token_id]))}
+    entries = {token_id: entry(token_id, float(own), int((logprobs > own).sum()) + 1)}
     values, token_ids = logprobs.topk(len(logprobs) if top < 0 else min(top, len(logprobs)))
     for rank, (value, candidate) in enumerate(zip(values.tolist(), token_ids.tolist(), strict=True), start=1):
-        entries[candidate] = Logprob(value, rank, decode([candidate]))
+        entries[candidate] = entry(candidate, value, rank)
     return entries

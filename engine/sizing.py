@@ -11,7 +11,7 @@ from vlm.engine.scheduler import SchedulerLimits
 
 logger = logging.getLogger(__name__)
 
-_IDLE_TOKENS = 8192  # of finished requests' prefixes, in memory that the rest of the machine could use
+_IDLE_TOKENS = 4096  # of finished requests' prefixes, in memory that the rest of the machine could use
 
 
 @dataclass(frozen=True)

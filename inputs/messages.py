@@ -1,14 +1,24 @@
 """Reads chat messages in OpenAI's, vLLM's and transformers' shapes."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, shorten
 from vlm.core.requests import Detail, Image, Message
+from vlm.inputs.access import Access
 from vlm.inputs.sources import open_image
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
 _IMAGE_KEYS = ("image_url", "image", "image_pil", "url", "path", "base64")
 _DETAILS: dict[object, Detail | None] = {None: None, "auto": None, "low": "low", "high": "high"}
 
@@ -25,22 +35,36 @@ def check_image_count(images: int, settings: Settings) -> None:
         raise InputError(f"The prompt has {images} images, and the limit is {limit}. Raise max_images_per_prompt.")
 
 
-def read_messages(messages: object, settings: Settings, detail: Detail | None = None) -> tuple[Message, ...]:
+def read_messages(
+    messages: object, settings: Settings, detail: Detail | None = None, access: Access | None = None
+) -> tuple[Message, ...]:
     if not isinstance(messages, list | tuple) or not messages:
-        raise InputError("messages must be a list with at least one message.")
-    reader = _Reader(settings, detail)
+        raise InputError("messages must be a list with at least one message.", "messages")
+    reader = _Reader(settings, detail, access)
     result = []
     for index, message in enumerate(messages):
         try:
             result.append(reader.message(message))
         except InputError as error:
-            raise InputError(f"messages[{index}]: {error}") from None
+            raise InputError(f"messages[{index}]: {error}", f"messages[{index}]") from None
     return tuple(result)
 
 
+def _tool_call(call: Any) -> dict[str, Any]:
+    """OpenAI sends the arguments as JSON text, and templates expect an object."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InputError("Each of tool_calls needs a function with a name.")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):  # a model once wrote them, so they may be anything
+            arguments = json.loads(arguments)
+    return {**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
 class _Reader:
-    def __init__(self, settings: Settings, detail: Detail | None) -> None:
-        self._settings, self._detail, self._images = settings, detail, 0
+    def __init__(self, settings: Settings, detail: Detail | None, access: Access | None) -> None:
+        self._settings, self._detail, self._access, self._images = settings, detail, access, 0
 
     def message(self, message: object) -> Message:
         if not isinstance(message, Mapping):
@@ -56,6 +80,10 @@ class _Reader:
         extra = {key: value for key, value in message.items() if key not in ("role", "content") and value is not None}
         if lost := [key for key in extra if key in ("images", *_IMAGE_KEYS)]:
             raise InputError(f"'{lost[0]}' is not read beside content. Put each image in content as an image_url part.")
+        if legacy_call := extra.pop("function_call", None):
+            extra["tool_calls"] = [{"function": legacy_call}]
+        if calls := extra.pop("tool_calls", None):
+            extra["tool_calls"] = list(map(_tool_call, calls if isinstance(calls, list | tuple) else [calls]))
         return Message(_ROLES[role], tuple(map(self._part, parts)) or ("",), extra)
 
     def _part(self, part: Any) -> str | Image:
@@ -65,8 +93,8 @@ class _Reader:
             raise InputError("A content part must be text or an object with a type.")
         source: Any = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
         kind = part.get("type") or ("text" if source is None else "image")
-        if kind in ("text", "input_text", "output_text"):
-            if not isinstance(text := part.get("text"), str):
+        if kind in ("text", "input_text", "output_text", "refusal"):
+            if not isinstance(text := part.get("text", part.get("refusal")), str):
                 raise InputError("A text part needs a string in 'text'.")
             return text
         if kind not in ("image_url", "image", "image_pil", "input_image"):
@@ -79,4 +107,4 @@ class _Reader:
             raise InputError(f"The {kind} part has no image. Give it a url.")
         self._images += 1
         check_image_count(self._images, self._settings)
-        return open_image(source, self._settings, read_detail(detail) or self._detail)
+        return open_image(source, self._settings, read_detail(detail) or self._detail, self._access)

@@ -5,9 +5,11 @@ import binascii
 import os
 import re
 import stat
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote, unquote_to_bytes
 
 import PIL.Image
 
@@ -15,18 +17,23 @@ from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, shorten
 from vlm.core.requests import Detail, Image
 from vlm.core.text import format_size
+from vlm.inputs.access import Access
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\-\s]+={0,2}\s*")
 # How PNG, JPEG, GIF, WebP, BMP, both TIFFs and HEIC or AVIF begin in base64.
 _BASE64_OPENINGS = ("iVBORw0KGg", "/9j/", "_9j_", "R0lGOD", "UklGR", "Qk", "SUkq", "TU0A", "AAAA")
 _SHORTEST_BASE64_IMAGE = 32
+_BASE64_TURN = threading.Lock()
 
 
-def open_image(source: object, settings: Settings, detail: Detail | None = None) -> Image:
-    """Files stay on disk until they are needed. What can be read only once, or from afar, is read now."""
+def open_image(source: object, settings: Settings, detail: Detail | None = None, access: Access | None = None) -> Image:
+    """Files stay on disk until they are needed. What can be read only once, or from afar, is read now.
+
+    `access` limits what the source may name, for a caller who is not the machine's user.
+    """
     content: object
     if isinstance(source, str):
-        content, name = _from_text(source, settings)
+        content, name = _from_text(source, settings, access)
     elif isinstance(source, os.PathLike):
         content, name = _from_path(Path(source), settings), os.fspath(source)
     elif isinstance(source, bytes | bytearray | memoryview):
@@ -53,7 +60,7 @@ def file_bytes(image: Image, settings: Settings) -> bytes | None:
     return image.content if isinstance(image.content, bytes) else None
 
 
-def _from_text(text: str, settings: Settings) -> tuple[bytes | Path, str]:
+def _from_text(text: str, settings: Settings, access: Access | None) -> tuple[bytes | Path, str]:
     trimmed = text.strip()
     scheme = trimmed[:16].partition(":")[0].lower() if ":" in trimmed[:16] else ""
     if not trimmed:
@@ -61,7 +68,7 @@ def _from_text(text: str, settings: Settings) -> tuple[bytes | Path, str]:
     if scheme in ("http", "https"):
         from vlm.inputs.fetch import fetch  # httpx is slow to import
 
-        return fetch(trimmed, settings.max_image_size, settings.fetch_timeout), shorten(trimmed)
+        return fetch(trimmed, settings.max_image_size, settings.fetch_timeout, access), shorten(trimmed)
     if scheme == "data":
         header, comma, payload = trimmed.partition(",")
         if not comma:
@@ -70,13 +77,13 @@ def _from_text(text: str, settings: Settings) -> tuple[bytes | Path, str]:
             return _from_base64(unquote(payload), "the data URI", settings), "the data URI"
         return unquote_to_bytes(payload), "the data URI"
     if scheme == "file":
-        return _from_path(_path_of_url(trimmed), settings), trimmed
-    if not os.path.exists(text):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        return _from_path(_path_of_url(trimmed, access), settings), shorten(trimmed, 200)
+    if access or not os.path.exists(text):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         if _looks_like_base64(trimmed):
             return _from_base64(trimmed, "the base64 image", settings), "the base64 image"
         if scheme and trimmed[len(scheme) :].startswith("://"):
             raise InputError(f"Cannot read {shorten(trimmed)}: only http, https, file and data URLs are supported.")
-    return _from_path(Path(text), settings), text
+    return _from_path(access.local_file(text) if access else Path(text), settings), shorten(text, 200)
 
 
 def _looks_like_base64(text: str) -> bool:
@@ -84,18 +91,29 @@ def _looks_like_base64(text: str) -> bool:
     return likely and len(text) >= _SHORTEST_BASE64_IMAGE and bool(_BASE64.fullmatch(text))
 
 
-def _path_of_url(url: str) -> Path:
-    host = urlsplit(url).netloc
+def _path_of_url(url: str, access: Access | None) -> Path:
     # People write file://photos/a.jpg for a relative path, and leave '#' and '?' in names unescaped.
-    literal = url[len("file:") :].removeprefix("//").removeprefix("localhost" if host == "localhost" else "")
+    literal = url[len("file:") :].removeprefix("//")
+    literal = literal.removeprefix("localhost") if literal.startswith("localhost/") else literal
+    if access:
+        return access.local_file(unquote(literal))
     return Path(literal if os.path.exists(literal) else unquote(literal))  # noqa: PTH110
 
 
+def _pieces(text: str, size: int = 2**16) -> Iterator[str]:
+    return (text[start : start + size] for start in range(0, len(text), size))
+
+
 def _from_base64(text: str, name: str, settings: Settings) -> bytes:
-    compact = "".join(text.split()).rstrip("=")
-    _check_size(len(compact) * 3 // 4, name, settings)
+    # In pieces and one image at a time: each call holds the GIL, which a server's event loop and the engine need too.
     try:
-        return base64.b64decode(compact + "=" * (-len(compact) % 4), altchars=b"-_", validate=True)
+        with _BASE64_TURN:
+            compact = "".join("".join(piece.split()) for piece in _pieces(text)).rstrip("=")
+            _check_size(len(compact) * 3 // 4, name, settings)
+            padded = (piece + "=" * (-len(piece) % 4) for piece in _pieces(compact))
+            return b"".join(base64.b64decode(piece, altchars=b"-_", validate=True) for piece in padded)
+    except InputError:
+        raise
     except (binascii.Error, ValueError):
         raise InputError(f"Cannot read {name}: it is not valid base64, or is cut short.") from None
 

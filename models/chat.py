@@ -12,6 +12,10 @@ from vlm.core.errors import InputError, SettingsError, shorten, summary
 from vlm.core.requests import ChatPrompt, Message
 from vlm.core.text import decode_text
 from vlm.models.tokenizer import INVISIBLE, Escaper, Tokenizer
+from vlm.models.tool_prompts import spell_out_tools, uses_variable
+
+# These are arguments of the renderer, not variables of a template.
+_RESERVED = frozenset({"chat_template", "conversations", "messages", "return_assistant_tokens_mask"})
 
 
 def read_template(setting: str) -> str:
@@ -36,14 +40,24 @@ class ChatFormat:
         self._template = template.get("default") if isinstance(template, dict) else template
         self._escaper = lru_cache(maxsize=8)(self._make_escaper)
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self._template)
+
+    @property
+    def carries_tools(self) -> bool:
+        return uses_variable(self._template or "", "tools")
+
     def render(self, prompt: ChatPrompt) -> str:
         template = prompt.template or self._template
         if not template:
             raise InputError("This model has no chat template. Give it a raw prompt (--raw), or set chat_template.")
-        escape = self._escaper(template)
+        if reserved := _RESERVED.intersection(prompt.template_variables):
+            raise InputError(f"chat_template_kwargs cannot set '{min(reserved)}'.", "chat_template_kwargs")
+        escape, messages = self._escaper(template), spell_out_tools(prompt, template)
         try:
             rendered, _ = render_jinja_template(
-                [[self._for_template(message, escape) for message in prompt.messages]],
+                [[self._for_template(message, escape) for message in messages]],
                 chat_template=template,
                 add_generation_prompt=prompt.add_generation_prompt,
                 continue_final_message=prompt.continue_final_message,

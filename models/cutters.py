@@ -15,6 +15,7 @@ from vlm.models.prepared import Array, ImageUnit
 
 Options = dict[str, Any]
 _LOW_DETAIL_TOKENS = 256
+_FIELD = "mm_processor_kwargs"
 
 
 def _per_channel(element: ValueType) -> ValueType:
@@ -64,12 +65,14 @@ class Cutter(ABC):
         for name, value in options.items():
             if name not in known:
                 ending = suggestion(str(name), known)
-                raise InputError(f"Unknown processor setting '{name}'{ending} This model takes {', '.join(known)}.")
+                raise InputError(
+                    f"Unknown processor setting '{name}'{ending} This model takes {', '.join(known)}.", _FIELD
+                )
             try:
                 if value is not None:
                     checked[name] = known[name].parse(value)
             except ValueError as error:
-                raise InputError(f"The processor setting {name} {error}.") from None
+                raise InputError(f"The processor setting {name} {error}.", _FIELD) from None
         return checked
 
     @abstractmethod
@@ -85,6 +88,10 @@ class Cutter(ABC):
 
     @abstractmethod
     def control_tokens(self) -> list[str]: ...
+
+    def raw_marker(self) -> str:
+        """What a hand-written prompt has for an image."""
+        return self.marker
 
     def _resized(self, picture: PIL.Image.Image, options: Options, **more: Any) -> Any:
         return self._images(picture, **options | more | {"do_rescale": False, "do_normalize": False})
@@ -157,3 +164,6 @@ class GridCutter(Cutter):
 
     def control_tokens(self) -> list[str]:
         return [self.marker, self._processor.video_token, "<|vision_start|>", "<|vision_end|>"]
+
+    def raw_marker(self) -> str:
+        return f"<|vision_start|>{self.marker}<|vision_end|>"

@@ -57,8 +57,11 @@ class Decoder:
         cos, sin = self._angles(hidden, positions)
         return self._stack(hidden, cos[0], sin[0], spans)
 
+    def final_states(self, hidden: Tensor) -> Tensor:
+        return self._kernels.rms_norm(hidden, self._final_norm)
+
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self._kernels.rms_norm(hidden, self._final_norm)).float()
+        return self._head(self.final_states(hidden)).float()
 
 
 def _window(attention: Any) -> int | None:

@@ -24,6 +24,7 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "*processor_config.json", "chat_template.*", "*.index.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", *_VOCABULARIES),
+    *("modules.json", "[0-9]_Pooling/config.json"),  # how sentence-transformers pools this model
 )
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may have an index instead
 
@@ -116,11 +117,11 @@ class ModelFiles:
         patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
         with self._hub_errors(), _bars(shown=False):
             self._listing = hub.list_repo_files(self.name, revision=revision)
-            names = [name for name in self._listing if "/" not in name and any(fnmatch(name, p) for p in patterns)]
+            names = [name for name in self._listing if any(_matches(name, pattern) for pattern in patterns)]
             if not names:
                 raise SettingsError(f"'{self.name}' is not a transformers model{self._instead()}")
             # Asking by the revision's name records its commit, which a start without network needs.
-            folder = Path(hub.hf_hub_download(self.name, names[0], revision=revision)).parent
+            folder = Path(hub.hf_hub_download(self.name, names[0], revision=revision)).parents[names[0].count("/")]
             with ThreadPoolExecutor(4) as pool:
                 list(pool.map(lambda name: hub.hf_hub_download(self.name, name, revision=folder.name), names[1:]))
         return folder
@@ -144,6 +145,10 @@ class ModelFiles:
                     "does not offer it. If it is private, set HF_TOKEN."
                 ) from None
             raise VlmError(f"Cannot download '{self.name}', which is not in the cache: {summary(error)}.") from error
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name.count("/") == pattern.count("/") and fnmatch(name, pattern)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from vlm.core.errors import InputError, SettingsError, summary
 
@@ -14,6 +15,7 @@ from vlm.core.errors import InputError, SettingsError, summary
 # normaliser, or, for tokens that are matched after the normaliser has run, by the pre-tokenizer.
 INVISIBLE = "\ufdd0"
 _LATE_INVISIBLE = "\ufdd1"
+_BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 
 
 def load_transformers_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
@@ -40,6 +42,7 @@ class Tokenizer:
         self._backend = backend = source.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
+        self._is_byte_level = "ByteLevel" in repr(backend.decoder)
         backend.normalizer = normalizers.Sequence(_present(normalizers.Replace(INVISIBLE, ""), backend.normalizer))
         late_split = pre_tokenizers.Split(_LATE_INVISIBLE, "removed")
         backend.pre_tokenizer = pre_tokenizers.Sequence(_present(late_split, backend.pre_tokenizer))
@@ -63,6 +66,24 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=False))
+
+    def definition(self) -> tuple[str, int]:
+        """The tokenizer as JSON, and its number of tokens."""
+        return self._backend.to_str(), self._backend.get_vocab_size()
+
+    def token_name(self, token_id: int) -> str:
+        return str(self._backend.id_to_token(token_id) or "")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text, even if that is part of a character."""
+        name = self.token_name(token_id)
+        if name in self.added:
+            return name.encode()
+        if self._is_byte_level:
+            return bytes(_BYTE_OF_SYMBOL.get(symbol, ord("?")) for symbol in name)
+        if re.fullmatch("<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        return name.replace("▁", " ").encode()
 
 
 class Escaper:

@@ -1,9 +1,11 @@
 """The one interface through which every runner drives an engine, wherever that engine is."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from vlm.configs.settings import Settings
-from vlm.core.events import EngineStats, Listener
+from vlm.core.errors import VlmError
+from vlm.core.events import EngineStats, Listener, ModelFacts
 from vlm.core.requests import Request
 from vlm.devices.spec import parse_device
 
@@ -11,13 +13,22 @@ from vlm.devices.spec import parse_device
 class EngineClient(Protocol):
     """Every method is safe from any thread."""
 
-    takes_images: bool
+    def facts(self) -> ModelFacts: ...
+
+    def tokenize(self, request: Request) -> list[int]: ...
+
+    def detokenize(self, token_ids: Sequence[int]) -> str: ...
+
+    def token_names(self, token_ids: Sequence[int]) -> list[str]: ...
 
     def check(self, request: Request) -> None:
         """Raises an InputError for a request that could not run. It works before `start`, and keeps nothing."""
 
     def start(self) -> None:
-        """Fetches and loads the weights."""
+        """Fetches and loads the weights. It may follow `close`."""
+
+    def failure(self) -> VlmError | None:
+        """Why the engine is dead, if it is."""
 
     def submit(self, request: Request, listener: Listener) -> None:
         """Returns at once. The listener gets the request's outputs, and always a Finished at the end."""

@@ -12,6 +12,7 @@ from vlm.configs.settings import MIB
 from vlm.core.errors import VlmError, summary
 from vlm.core.events import EngineStats, Event, Finished, Listener
 from vlm.core.requests import Request
+from vlm.devices.host import trim_heap
 from vlm.engine.engine import Engine
 from vlm.models.processor import PreparedRequest, Processor
 
@@ -52,6 +53,9 @@ class EngineThread:
     def call_soon(self, action: Callable[[Engine], None]) -> None:
         self._inbox.put(action)
 
+    def failure(self) -> VlmError | None:
+        return self._ending.error if self._ending else None
+
     def stats(self) -> EngineStats:
         if (engine := self._engine) is None:
             return self._last_stats
@@ -72,7 +76,8 @@ class EngineThread:
             self.ready.set_result(None)
             self._loop(self._engine)
         except BaseException as error:
-            logger.debug("The engine stopped.", exc_info=True)
+            if self.ready.done():
+                logger.exception("The engine stopped.")
             with self._lock:
                 self._ending = Finished(VlmError(f"The engine stopped: {summary(error)}."))
             if not self.ready.done():
@@ -103,7 +108,13 @@ class EngineThread:
                 if busy >= 2 * self._preparers or sum(unit.pixels.nbytes for unit in units) > _WAITING_PIXELS:
                     return
             self._preparing[request.id] = self._backlog.pop(request.id)
-            self._pool.submit(self._processor.prepare, request).add_done_callback(partial(self._hand_over, request))
+            self._pool.submit(self._prepare, request).add_done_callback(partial(self._hand_over, request))
+
+    def _prepare(self, request: Request) -> PreparedRequest:
+        prepared = self._processor.prepare(request)
+        if sum(placed.unit.pixels.nbytes for placed in prepared.prompt.units) > MIB:
+            trim_heap()
+        return prepared
 
     def _hand_over(self, request: Request, result: Future[PreparedRequest]) -> None:
         self._inbox.put(partial(self._admit, request, result))

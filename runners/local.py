@@ -2,11 +2,12 @@
 
 import gc
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import VlmError
-from vlm.core.events import EngineStats, Listener
+from vlm.core.events import EngineStats, Listener, ModelFacts
 from vlm.core.requests import Request
 from vlm.devices.base import Device
 from vlm.devices.host import usable_cores
@@ -27,9 +28,21 @@ class LocalClient:
         self._files = ModelFiles(settings.model, settings.revision, settings.trust_remote_code)
         self._architecture = read_architecture(self._files, settings)
         self._processor = Processor(self._files, self._architecture, settings)
-        self.takes_images = self._architecture.vision is not None
+        self._stats = EngineStats()  # the counters outlive a reload
         self._thread: EngineThread | None = None
         self._description = settings.model
+
+    def facts(self) -> ModelFacts:
+        return self._processor.facts()
+
+    def tokenize(self, request: Request) -> list[int]:
+        return self._processor.tokenize(request)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self._processor.detokenize(token_ids)
+
+    def token_names(self, token_ids: Sequence[int]) -> list[str]:
+        return list(map(self._processor.tokenizer.token_name, token_ids))
 
     def check(self, request: Request) -> None:
         self._processor.check(request)
@@ -49,13 +62,16 @@ class LocalClient:
             device.activate(threads)
             model = load_model(skeleton, architecture, weights, kernels)
             device.release_memory()
-            return Engine(model, self._processor, device, settings)
+            return Engine(model, self._processor, device, settings, self._stats)
 
         self._thread = EngineThread(build, self._processor, preparers=min(8, max(2, threads // 2)))
         self._thread.ready.result()
         dtype = str(kernels.dtype).removeprefix("torch.")
         self._description = f"{settings.model} on {device}: fused route, {kernels.name} kernels, {dtype}"
         logger.info("%s.", self._description)
+
+    def failure(self) -> VlmError | None:
+        return self._thread.failure() if self._thread else None
 
     def submit(self, request: Request, listener: Listener) -> None:
         self._started().submit(request, listener)

@@ -4,6 +4,7 @@ from itertools import groupby
 
 from vlm.cli.options import default_text
 from vlm.configs.foreign import FOREIGN
+from vlm.configs.server import ServerSettings
 from vlm.configs.settings import Settings
 from vlm.core.options import flag, negation, options_of
 from vlm.core.sampling import SamplingParams
@@ -11,8 +12,7 @@ from vlm.core.sampling import SamplingParams
 OPENING = """\
 # Flags
 
-`make docs` generates this page from `configs/settings.py` and `core/sampling.py`. `vlm COMMAND --help` has each
-command's own flags.
+`make docs` generates this page from the options' declarations. `vlm COMMAND --help` has each command's own flags.
 
 A flag may be spelt with dashes or underscores. A switch may be followed by `true` or `false`.
 """
@@ -49,6 +49,12 @@ Each is also an `LLM(...)` keyword, a key under `engine:` in a [YAML config](con
 Each is also a `SamplingParams` field and a key under `sampling:`. On `vlm generate`, `--seed` is this one.
 
 {table(SamplingParams)}
+
+## Server
+
+For `vlm serve`. Each is also a key under `server:` and an environment variable, such as `VLM_API_KEY`.
+
+{table(ServerSettings)}
 
 ## Other engines' settings
 

@@ -8,7 +8,7 @@ import torch
 from vlm.devices.base import Device, StepLimits
 from vlm.devices.cpu.kernels import CompiledKernels
 from vlm.devices.cpu.library import Library, compiled_versions, openmp_fork
-from vlm.devices.host import Memory, host_memory, usable_cores
+from vlm.devices.host import Memory, host_memory, trim_heap, usable_cores
 from vlm.devices.kernels import Kernels
 
 
@@ -35,6 +35,9 @@ class Cpu(Device):
 
     def dtypes(self) -> tuple[str, ...]:
         return ("float32", "float16", "bfloat16")
+
+    def release_memory(self) -> None:
+        trim_heap()
 
     def kernel_names(self) -> tuple[str, ...]:
         return (*compiled_versions(), "reference")

@@ -38,7 +38,7 @@ def measure(settings: Settings, names: Sequence[str], runs: int, beside_transfor
     settings = replace(settings, sampling={})  # the workloads are greedy, whatever the config says
     client, random = open_client(settings), Random(settings.seed)
     chosen = list(dict.fromkeys(names)) or [
-        n for n, w in WORKLOADS.items() if client.takes_images or not w.needs_images
+        n for n, w in WORKLOADS.items() if client.facts().image_marker or not w.needs_images
     ]
     for name in chosen:
         client.check(Request("", WORKLOADS[name].make(random)[-1]))

@@ -89,8 +89,8 @@ def test_a_small_pool_cuts_the_context_unless_the_context_was_asked_for(tiny_tex
         (False, {}, 5000, None),
         (False, {"max_memory_utilization": 0.5}, 1000, None),
         (False, {"max_cache_size": 700_000}, 700, None),
-        (False, {"max_seqs_per_batch": 2}, 2 * 64 + 512, None),
-        (True, {}, 5400, 512),
+        (False, {"max_seqs_per_batch": 2}, 2 * 64 + 256, None),
+        (True, {}, 5400, 256),
         (True, {"max_cache_size": 10**9}, 5400, None),
     ],
 )

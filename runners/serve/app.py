@@ -1,0 +1,29 @@
+"""Puts the routes together."""
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from vlm.core.errors import VlmError
+from vlm.core.version import version
+from vlm.runners.serve import chat, completions, fastchat, operations, pooling
+from vlm.runners.serve.gate import Gate
+from vlm.runners.serve.responses import handle_error
+from vlm.runners.serve.service import Service
+
+
+def create_app(service: Service) -> ASGIApp:
+    # FastAPI's own pages load their scripts from a CDN.
+    app = FastAPI(title="vlm", version=version(), docs_url=None, redoc_url=None)
+    app.state.service = service
+    for module in (chat, completions, pooling, fastchat, operations):
+        app.include_router(module.router)
+    for kind in (HTTPException, RequestValidationError, VlmError, Exception):
+        app.add_exception_handler(kind, handle_error)
+    gated = Gate(app, service.options)
+    if not service.options.allowed_origins:
+        return gated
+    origins = service.options.allowed_origins
+    return CORSMiddleware(gated, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["X-Request-Id"])

@@ -1,0 +1,72 @@
+"""Health, metrics, the model list and the playground."""
+
+import base64
+import hashlib
+import re
+from pathlib import Path
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import HTMLResponse, Response
+
+from vlm.core.version import version
+from vlm.runners.serve.responses import ApiError, Json, json_response
+from vlm.runners.serve.service import CallDependency, Service, new_router
+
+router = new_router()
+
+_PAGE = Path(__file__).with_name("playground.html").read_text(encoding="utf-8")
+
+
+def _page_policy() -> str:
+    """The page may run its own script, and talk to this server, and nothing else."""
+    (script,) = re.findall(r"<script>(.*)</script>", _PAGE, re.DOTALL)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return (
+        f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; img-src data:; "
+        "connect-src 'self'; frame-ancestors 'none'"
+    )
+
+
+@router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+async def playground() -> Response:
+    return HTMLResponse(_PAGE, headers={"Content-Security-Policy": _page_policy()})
+
+
+@router.get("/health")
+@router.head("/health", include_in_schema=False)
+async def health(call: CallDependency) -> Response:
+    if call.service.client.failure():
+        raise ApiError(503, "The engine has stopped. The server's log says why.")
+    return json_response({"status": "ok"})
+
+
+@router.get("/metrics")
+async def metrics(call: CallDependency) -> Response:
+    return Response(call.service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/version")
+async def show_version() -> Response:
+    return json_response({"version": version()})
+
+
+def _model_card(service: Service, name: str) -> Json:
+    card = {"id": name, "object": "model", "created": service.started, "owned_by": "vlm"}
+    return card | {"max_model_len": service.client.facts().context}
+
+
+@router.get("/v1/models")
+async def models(call: CallDependency) -> Response:
+    return json_response({"object": "list", "data": [_model_card(call.service, name) for name in call.service.names]})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, call: CallDependency) -> Response:
+    return json_response(_model_card(call.service, call.service.model_name(name)))
+
+
+@router.get("/v1/billing/usage", include_in_schema=False)
+@router.get("/v1/dashboard/billing/usage", include_in_schema=False)
+async def billing() -> Response:
+    """Some chat front ends ask this before they connect. Nothing is charged."""
+    return json_response({"total_usage": 0})

@@ -1,0 +1,91 @@
+"""JSON, event streams, and errors in OpenAI's shape."""
+
+import json
+from collections.abc import AsyncIterator, Mapping, Sequence
+from http import HTTPStatus
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from vlm.core.errors import InputError, VlmError, shorten
+
+Json = dict[str, Any]
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ApiError(HTTPException):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(status, message, headers)
+        self.param = param
+
+
+def to_bytes(value: object) -> bytes:
+    # A client's text may hold half a surrogate pair, which only an escape can carry.
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+
+
+def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_bytes(value), status, headers, "application/json")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case HTTPException():
+            return ApiError(error.status_code, error.detail, headers=error.headers)
+        case RequestValidationError():
+            return _validation_error(error.errors())
+        case VlmError():
+            return ApiError(400 if isinstance(error, InputError) else 500, str(error), error.field)
+    return ApiError(500, "The server failed on this request. Its log says why.")
+
+
+def _validation_error(problems: Sequence[Any]) -> ApiError:
+    # Of a union's complaints, the deepest is about the form that the client meant.
+    problem = max(problems, key=lambda entry: len(entry["loc"]))
+    steps = [
+        step
+        for step in problem["loc"][1:]
+        if isinstance(step, int) or (step.isidentifier() and step not in ("str", "int"))
+    ]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
+    return ApiError(400, f"{param or 'The body'}: {shorten(problem['msg'], 200)}.", param or None)
+
+
+def error_body(error: ApiError) -> Json:
+    status = error.status_code
+    kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    return {
+        "error": {"message": error.detail, "type": kind, "param": error.param, "code": HTTPStatus(status).name.lower()}
+    }
+
+
+def error_response(error: Exception) -> Response:
+    known = as_api_error(error)
+    return json_response(error_body(known), known.status_code, known.headers)
+
+
+async def handle_error(_: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+def event_stream(batches: AsyncIterator[list[Json]]) -> Response:
+    """Server-sent events. The status has been sent by the time an error can happen, so that is an event too."""
+
+    async def body() -> AsyncIterator[bytes]:
+        try:
+            async for chunks in batches:
+                if chunks:
+                    yield b"".join(b"data: " + to_bytes(chunk) + b"\n\n" for chunk in chunks)
+        except VlmError as error:
+            yield b"data: " + to_bytes(error_body(as_api_error(error))) + b"\n\n"
+        yield b"data: [DONE]\n\n"
+
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(body(), headers=headers, media_type="text/event-stream")

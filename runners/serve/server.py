@@ -1,0 +1,52 @@
+"""Runs the app under uvicorn until a signal, which lets the running requests finish."""
+
+import asyncio
+import logging
+import socket
+
+import uvicorn
+
+from vlm.configs.server import ServerSettings
+from vlm.configs.settings import Settings
+from vlm.runners.client import EngineClient
+from vlm.runners.serve.app import create_app
+from vlm.runners.serve.controller import stay_registered
+from vlm.runners.serve.listening import base_url
+from vlm.runners.serve.service import Service
+
+logger = logging.getLogger(__name__)
+
+_EVERY_ADDRESS = ("0.0.0.0", "::", "[::]")
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they never write to a closed one
+
+
+def run_server(client: EngineClient, settings: Settings, options: ServerSettings, listener: socket.socket) -> None:
+    if options.log_level != "info":
+        logging.getLogger("vlm").setLevel(options.log_level.upper())
+    asyncio.run(_serve(Service(client, settings, options), listener))
+
+
+async def _serve(service: Service, listener: socket.socket) -> None:
+    options = service.options
+    config = uvicorn.Config(
+        create_app(service),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        root_path=options.root_path or "",
+        ssl_certfile=options.ssl_certfile,
+        ssl_keyfile=options.ssl_keyfile,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
+    chores = []
+    if options.unload_timer:
+        chores.append(asyncio.create_task(service.host.unload_when_idle(options.unload_timer)))
+    if options.controller_address and options.register:
+        host = socket.gethostname() if options.host in _EVERY_ADDRESS else options.host
+        address = options.worker_address or base_url(listener, options, host)
+        chores.append(asyncio.create_task(stay_registered(service, options.controller_address, address)))
+    if options.host in _EVERY_ADDRESS and not options.api_key and not options.uds:
+        logger.warning("Anyone who can reach this port can use the server. --api-key asks for a key.")
+    logger.info("Serving on %s", options.uds or base_url(listener, options, options.host))
+    await uvicorn.Server(config).serve([listener])

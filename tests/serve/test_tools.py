@@ -1,0 +1,115 @@
+import json
+
+import jsonschema
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.server import CHAT, asking, refusal
+from vlm.runners.serve.tool_calls import ToolCall, ToolCallParser
+
+UNIT = {"$defs": {"unit": {"enum": ["C", "F"]}}, "properties": {"unit": {"$ref": "#/$defs/unit"}}}
+WEATHER = {"name": "weather", "parameters": UNIT | {"required": ["unit"], "additionalProperties": False}}
+TOOLS = [{"type": "function", "function": function} for function in (WEATHER, {"name": "time"})]
+TWO_CALLS = (
+    'One moment.\n<tool_call>\n{"name": "weather", "arguments": {"unit": "C"}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
+)
+
+
+def calls_of(message):
+    return [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
+
+
+def both_ways(server, prompt, **fields):
+    """The choice, once it is known that the stream adds up to the same."""
+    fields = {"model": "any", "messages": [asking(prompt)], "tools": TOOLS, "max_tokens": 300} | fields
+    (choice,) = server.openai.chat.completions.create(**fields).choices
+    deltas = [chunk.choices[0] for chunk in server.openai.chat.completions.create(**fields, stream=True)]
+    assert "".join(item.delta.content or "" for item in deltas) == (choice.message.content or "")
+    assert [call for item in deltas for call in calls_of(item.delta)] == calls_of(choice.message)
+    indices = [call.index for item in deltas for call in item.delta.tool_calls or ()]
+    assert indices == list(range(len(indices)))
+    assert deltas[-1].finish_reason == choice.finish_reason
+    return choice
+
+
+def test_the_model_chooses(rigged):
+    choice = both_ways(rigged, f"SAY[[{TWO_CALLS}]]")
+    assert (choice.message.content.strip(), choice.finish_reason) == ("One moment.", "tool_calls")
+    assert calls_of(choice.message) == [("weather", {"unit": "C"}), ("time", {})]
+    assert len(calls_of(both_ways(rigged, f"SAY[[{TWO_CALLS}]]", parallel_tool_calls=False).message)) == 1
+    assert both_ways(rigged, f"SAY[[{TWO_CALLS}]]", tool_choice="none").message.content == TWO_CALLS
+    plain = both_ways(rigged, "SAY[[1 < 2]]")
+    assert (plain.message.content, plain.message.tool_calls, plain.finish_reason) == ("1 < 2", None, "stop")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_required_and_named_calls_work_on_a_template_without_tools(server, seed):
+    named = both_ways(
+        server, "Hi", tool_choice={"type": "function", "function": {"name": "weather"}}, seed=seed, top_p=1
+    )
+    ((name, arguments),) = calls_of(named.message)
+    assert (name, named.message.content, named.finish_reason) == ("weather", None, "tool_calls")
+    jsonschema.validate(arguments, WEATHER["parameters"])
+    required = both_ways(server, "Hi", tool_choice="required", parallel_tool_calls=False, seed=seed, top_p=1)
+    assert calls_of(required.message)[0] in [("time", {}), ("weather", {"unit": "C"}), ("weather", {"unit": "F"})]
+
+
+def test_a_template_without_tools_cannot_choose(server):
+    assert "required" in refusal(server.post(CHAT, messages=[asking("Hi")], tools=TOOLS))["message"]
+
+
+def test_the_older_functions(server):
+    (choice,) = server.chat("Hi", functions=[WEATHER], function_call={"name": "weather"}).choices
+    assert (choice.message.function_call.name, choice.finish_reason) == ("weather", "function_call")
+
+
+@pytest.mark.parametrize("fixture", ["server", "rigged"])
+def test_tools_calls_and_results_reach_the_prompt_under_any_template(request, fixture):
+    server = request.getfixturevalue(fixture)
+    call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"unit": "F"}'}}
+    messages = [asking("Hi"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Sunny"}]
+    prompt = server.ask("/detokenize", **server.ask("/tokenize", messages=messages, tools=TOOLS))["prompt"]
+    assert all(piece in prompt for piece in ('"time"', '"arguments": {"unit": "F"}', "Sunny"))
+
+
+def parsed(pieces):
+    parser = ToolCallParser({"f"}, several=True)
+    found = [item for i, piece in enumerate(pieces) for item in parser.feed(piece, i == len(pieces) - 1)]
+    calls = [(item.name, json.loads(item.arguments)) for item in found if isinstance(item, ToolCall)]
+    return "".join(item for item in found if isinstance(item, str)), calls
+
+
+CALL = '{"name": "f", "arguments": {"a": "</tool_call>"}}'
+FRAGMENTS = [
+    "<tool_call>",
+    "</tool_call>",
+    "<tool",
+    ";",
+    "<",
+    " ",
+    "\n",
+    "hi",
+    "{",
+    "}",
+    "[",
+    "]",
+    '"',
+    "12",
+    '{"name": "g"}',
+]
+
+
+@settings(max_examples=1500)
+@given(st.lists(st.sampled_from([*FRAGMENTS, CALL]), min_size=1, max_size=8), st.integers(1, 9))
+def test_the_pieces_of_a_stream_do_not_matter(fragments, size):
+    text = "".join(fragments)
+    assert parsed([text[i : i + size] for i in range(0, len(text), size)]) == parsed([text])
+    if CALL not in fragments:
+        assert parsed([text]) == (text, [])
+
+
+@pytest.mark.parametrize("text", [CALL, f"[{CALL}]", f" <tool_call>{CALL}", CALL.replace("arguments", "parameters")])
+def test_the_forms_that_models_write(text):
+    assert parsed([text]) == ("", [("f", {"a": "</tool_call>"})])
