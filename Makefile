@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard devices/cpu/n
 LINKS := build/links
 FOLDERS := cli configs core devices engine inputs models runners
 
-.PHONY: install demo test test-full test-neon lint format docs clean
+.PHONY: install demo test test-full test-device test-neon lint format docs clean
 
 install:
 	@$(INSTALL)
@@ -38,6 +38,10 @@ build/fastchat/.installed:
 
 test-full: $(VENV)/.developing build/fastchat/.installed
 	$(BIN)/pytest -m full $(TESTS)
+
+test-device: $(VENV)/.developing
+	@test -n "$(DEVICE)" || { echo "Name one: make test-device DEVICE=cuda:0"; exit 2; }
+	TEST_DEVICE=$(DEVICE) $(BIN)/pytest tests/devices/test_accelerators.py
 
 test-neon: $(VENV)/.developing
 	$(BIN)/pytest -m neon

@@ -18,7 +18,7 @@ from vlm.core.outputs import RequestOutput, record, require_json, result_row
 from vlm.core.requests import ChatPrompt, Image, Message, Prompt, RawPrompt, Request
 from vlm.core.sampling import SamplingParams, resolve_sampling
 from vlm.core.text import count, decode_text
-from vlm.devices.spec import parse_device
+from vlm.devices.spec import wanted_devices
 from vlm.inputs.decode import decode_image
 from vlm.inputs.messages import check_image_count, read_detail
 from vlm.inputs.sources import open_image
@@ -61,7 +61,7 @@ class _TextWriter:
 
 def answer(question: Question, params: SamplingParams, engine: dict[str, Any], as_json: bool) -> None:
     settings = load_settings(engine)
-    parse_device(settings.devices)
+    wanted_devices(settings)
     try:
         # Whatever can be refused without torch is, and whatever can be refused without the weights comes next.
         wants_json = resolve_sampling(params, settings.sampling, {}).wants_json

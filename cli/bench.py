@@ -1,5 +1,6 @@
 """`vlm bench`"""
 
+from contextlib import nullcontext
 from typing import Annotated, Any, Literal
 
 import typer
@@ -7,6 +8,7 @@ import typer
 from vlm.cli.console import write, write_json, write_table
 from vlm.cli.options import command
 from vlm.configs.settings import Settings
+from vlm.core.errors import InputError
 from vlm.core.text import format_size
 
 
@@ -15,20 +17,32 @@ def bench(
     engine: dict[str, Any],
     workloads: Annotated[
         list[str] | None,
-        typer.Option("--workload", "-w", metavar="NAME", help="single, rewrite, ask, caption or agent. Default: all."),
+        typer.Option(
+            "--workload", "-w", metavar="NAME", help="single, rewrite, ask, caption, agent (the default five), batch."
+        ),
     ] = None,
     beside: Annotated[
-        Literal["transformers"] | None, typer.Option(help="Run the same requests on plain transformers in float32.")
+        Literal["transformers"] | None, typer.Option(help="Run the same requests on plain transformers.")
     ] = None,
     runs: Annotated[int, typer.Option(min=1, metavar="N", help="Report the median of this many runs.")] = 1,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Run the model's shapes without its weights.")
+    ] = False,
+    layers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="With random weights: keep this many layers.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Time the standard workloads."""
     from vlm.configs.loader import load_settings
-    from vlm.runners.bench.measure import measure
+    from vlm.runners.bench.measure import measure, with_random_weights
 
+    if layers and not random_weights:
+        raise InputError("--layers needs --random-weights.")
+    settings = load_settings(engine)
     names = [name.strip() for given in workloads or () for name in given.split(",")]
-    report = measure(load_settings(engine), names, runs, beside_transformers=beside is not None)
+    with with_random_weights(settings, layers) if random_weights else nullcontext(settings) as settings:
+        report = measure(settings, names, runs, beside_transformers=beside is not None)
     if as_json:
         write_json(report, indent=2)
         return

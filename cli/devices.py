@@ -6,7 +6,7 @@ import typer
 
 from vlm.cli.console import write, write_json, write_table
 from vlm.cli.options import command
-from vlm.core.text import format_size
+from vlm.core.text import format_size, pairs
 
 
 @command()
@@ -30,5 +30,8 @@ def devices(as_json: Annotated[bool, typer.Option("--json", help="Print JSON ins
     ]
     write_table(["Device", "Name", "Free memory", "Dtypes", "Kernels"], rows)
     notes = [f"{device['device']}: {device['note']}." for device in found["devices"] if device["note"]]
+    notes += [
+        f"{device['device']}: {pairs(device['operations'])}." for device in found["devices"] if device["operations"]
+    ]
     notes += [f"No {kind}: {reason}." for kind, reason in found["missing"].items()]
     write("".join(f"\n{note}" for note in notes) + "\n" * bool(notes))

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import vlm
-from vlm.cli import bench, devices, generate, models, serve
+from vlm.cli import bench, devices, generate, models, serve, verify
 from vlm.cli.console import complain, is_debugging, set_up_output
 from vlm.cli.options import SectionedCommand
 from vlm.configs.flags import respell
@@ -22,6 +22,7 @@ _COMMANDS: dict[str, Any] = {
     "serve": serve.serve,
     "devices": devices.devices,
     "models": models.models,
+    "verify": verify.verify,
     "bench": bench.bench,
 }
 

@@ -28,10 +28,24 @@ class Settings:
     mm_processor_kwargs: dict[str, Any] | None = option(MAPPING, None, "Settings for the model's image processor.")
 
     devices: str = option(
-        TEXT, "auto", "auto, cuda, npu, mps or cpu, with an optional index: npu:0.", "device", short="-d"
+        TEXT,
+        "auto",
+        "auto, cuda, npu, mps or cpu, with an optional index, or a list: npu:0,npu:1.",
+        "device",
+        short="-d",
     )
     cpu_fallback: bool = option(
         BOOLEAN, True, "Run on the CPU, with a warning, if that kind of accelerator is missing."
+    )
+    tensor_parallel_size: int | None = option(
+        integer(1, 64),
+        None,
+        "Split the model over this many devices. Unset: only if it fits no single one.",
+        "num_gpus",
+        short="-tp",
+    )
+    dp_size: int | None = option(
+        integer(1, 1024), None, "Run this many copies of the model.", "data_parallel_size", short="-dp"
     )
     dtype: str = option(
         choice("auto", "float32", "float16", "bfloat16", float="float32", half="float16"),
@@ -39,11 +53,17 @@ class Settings:
         "auto, float32, float16 or bfloat16. On the CPU it applies to the weights; arithmetic is float32.",
     )
     kernels: str = option(
-        choice("auto", "reference", "avx512", "avx2", "neon", "portable"),
+        choice("auto", "reference", "triton", "ascend", "sdpa", "avx512", "avx2", "neon", "portable"),
         "auto",
-        "auto, reference (plain torch), or a version of the CPU kernels: avx512, avx2, neon, portable.",
+        "auto; reference (plain torch); triton, ascend or sdpa on a card; avx512, avx2, neon or portable on a CPU.",
     )
-    threads: int | None = option(integer(1, 1024), None, "CPU threads. Unset: the cores this process may use.")
+    enforce_eager: bool = option(BOOLEAN, False, "Do not record decode steps as CUDA graphs.")
+    enable_shm: bool = option(BOOLEAN, False, "Run engines in worker processes, fed through shared memory.")
+    input_shm_size: int = option(integer(1, 2**20), 1024, "The most MiB of shared memory for a worker's requests.")
+    output_shm_size: int = option(integer(1, 2**20), 128, "The most MiB of shared memory for a worker's results.")
+    threads: int | None = option(
+        integer(1, 1024), None, "CPU threads for each device. Unset: the cores that it may use."
+    )
     seed: int | None = option(integer(), None, "Makes a run repeatable: it seeds the requests that have no seed.")
 
     max_seqs_per_batch: int | None = option(
@@ -53,7 +73,7 @@ class Settings:
         integer(1), None, "The most tokens in a step. Unset: 8192, or 512 on the CPU and MPS.", "max_num_batched_tokens"
     )
     max_model_len: int | None = option(integer(2), None, "The most tokens in prompt and answer. Unset: the model's.")
-    block_size: int = option(integer(1, 4096), 16, "Tokens in a block of the KV cache.")
+    block_size: int | None = option(integer(1, 4096), None, "Tokens in a KV block. Unset: 16, or 128 on an NPU.")
     enable_prefix_cache: bool = option(
         BOOLEAN, True, "Reuse the work on a prompt's opening, images included.", "enable_prefix_caching"
     )

@@ -1,7 +1,7 @@
 """What an engine reports while it works on a request."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from vlm.core.errors import VlmError
@@ -86,6 +86,16 @@ class ModelFacts:
     carries_tools: bool
 
 
+@dataclass(frozen=True)
+class EngineFacts:
+    description: str  # the route, kernels and dtype
+    precision: str  # the narrowest type that weights or activations are rounded to
+    hardware: str
+    operations: dict[str, str]
+    context: int
+    relative_speed: float
+
+
 @dataclass
 class EngineStats:
     running: int = 0
@@ -102,3 +112,12 @@ class EngineStats:
     encoded_units: int = 0
     encoder_cache_hits: int = 0
     encoder_cache_bytes: int = 0
+    restarts: int = 0
+
+    def __add__(self, other: "EngineStats") -> "EngineStats":
+        pairs = ((name, value, getattr(other, name)) for name, value in vars(self).items())
+        return EngineStats(**{name: max(a, b) if name.startswith("largest") else a + b for name, a, b in pairs})
+
+    def counters(self) -> "EngineStats":
+        """What remains true once the engine is gone."""
+        return replace(self, running=0, waiting=0, kv_blocks=0, kv_blocks_used=0, encoder_cache_bytes=0)

@@ -31,5 +31,9 @@ def format_size(size: float) -> str:
     return f"{size:.1f} GiB"
 
 
+def pairs(values: dict[str, str]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in values.items())
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -6,9 +6,14 @@ from typing import ClassVar
 
 import torch
 
+from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError
-from vlm.devices.host import Memory
+from vlm.devices import batched
+from vlm.devices.check import Shapes, choose_operations
+from vlm.devices.host import Memory, usable_cores
 from vlm.devices.kernels import Kernels
+from vlm.devices.operations import Candidates
+from vlm.devices.ranks import Ranks
 
 
 class Missing(Exception):
@@ -20,6 +25,7 @@ class StepLimits:
     sequences: int
     tokens: int
     image_tokens: int  # how much the vision tower may encode between two decode steps
+    block_size: int = 16
 
 
 class Device(ABC):
@@ -27,6 +33,10 @@ class Device(ABC):
     # Memory that the rest of the machine needs too is taken only as it is used.
     shares_host_memory: ClassVar[bool] = False
     limits: ClassVar[StepLimits] = StepLimits(sequences=256, tokens=8192, image_tokens=4096)
+    collectives: ClassVar[str | None] = None  # its torch.distributed back end
+    needs_few_shapes: ClassVar[bool] = False
+    # A rough guess, used only to share requests between replicas of different kinds. Their queues correct it.
+    relative_speed: ClassVar[float] = 50
 
     def __init__(self, index: int = 0) -> None:
         self.index = index
@@ -52,27 +62,50 @@ class Device(ABC):
     @abstractmethod
     def dtypes(self) -> tuple[str, ...]: ...
 
-    def activate(self, threads: int) -> None:
+    def capacity(self) -> int:
+        """The memory to plan with, found without claiming any of the device for this process."""
+        return self.memory().free
+
+    def activate(self, threads: int | None) -> None:
         """Called first on the thread that will own the device."""
-        torch.set_num_threads(threads)
+        torch.set_num_threads(threads or usable_cores())
 
     def release_memory(self) -> None:  # noqa: B027 (not every device holds any back)
         """Hand freed tensors back to the system."""
 
     def kernel_names(self) -> tuple[str, ...]:
         """Fastest first."""
-        return ("reference",)
+        return ("sdpa", "reference")
 
     def kernel_note(self) -> str | None:
         """Why the kernels are slower than they could be."""
         return None
 
-    def kernels(self, name: str, dtype: str, checkpoint_dtype: str | None) -> Kernels:
-        self._check_kernels(name)
-        chosen = self._choose_dtype(dtype, checkpoint_dtype)
-        return Kernels(self.torch_device, getattr(torch, chosen), self.shares_host_memory)
+    def kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
+        """On the reference operations, until `check_kernels` has chosen."""
+        self._kernel_name(settings.kernels)
+        dtype = getattr(torch, self._choose_dtype(settings.dtype, checkpoint_dtype))
+        return Kernels(self.torch_device, dtype, self.shares_host_memory, few_shapes=self.needs_few_shapes)
 
-    def _check_kernels(self, name: str) -> str:
+    def check_kernels(self, kernels: Kernels, settings: Settings, shapes: Shapes, ranks: Ranks) -> None:
+        """Gives the kernels the fastest operations that work here."""
+        names = self.kernel_names()
+        allowed = names[names.index(self._kernel_name(settings.kernels)) :]
+        candidates = self._fused_operations(shapes, kernels.dtype) if allowed[0] not in ("sdpa", "reference") else {}
+        if "sdpa" in allowed:
+            candidates.setdefault("attention", []).append(("sdpa", batched.BatchedAttention))
+            candidates.setdefault("vision_attention", []).append(("sdpa", batched.attend_within))
+        # A collective inside a graph can hang, which no check could report.
+        if settings.enforce_eager or ranks.size > 1:
+            candidates.pop("graphs", None)
+        kernels.operations, chosen = choose_operations(candidates, shapes, kernels.dtype, kernels.device, ranks.lowest)
+        kernels.name = " + ".join(name for name in (*names, "graphs") if name in chosen.values())
+        kernels.operation_names = chosen
+
+    def _fused_operations(self, shapes: Shapes, dtype: torch.dtype) -> Candidates:
+        return {}
+
+    def _kernel_name(self, name: str) -> str:
         available = self.kernel_names()
         if name not in ("auto", *available):
             raise SettingsError(f"kernels '{name}' cannot run on {self}, which has: {', '.join(available)}.")

@@ -20,13 +20,30 @@ class Memory:
     total: int
 
 
+def _physical_cores() -> list[list[int]]:
+    """The logical CPUs within the affinity mask, core by core, with each socket's cores together."""
+    cores: dict[object, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0), key=lambda cpu: (_topology(cpu, "physical_package_id"), cpu)):
+        cores.setdefault(_topology(cpu, "thread_siblings_list") or cpu, []).append(cpu)
+    return list(cores.values())
+
+
+def _topology(cpu: int, name: str) -> str:
+    return "".join(_words(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/{name}")))
+
+
+def keep_to_share(index: int, shares: int) -> None:
+    """Keeps this thread, and those that it starts, on one run of cores, and so near the memory that they fill."""
+    cores = _physical_cores() if hasattr(os, "sched_setaffinity") else []
+    # Under a CPU quota, other containers would pick the same cores.
+    if shares <= len(cores) == usable_cores():
+        each = len(cores) // shares
+        os.sched_setaffinity(0, [cpu for core in cores[index * each : (index + 1) * each] for cpu in core])
+
+
 def usable_cores() -> int:
     """Physical cores within the affinity mask and the CPU quota. A second thread on a core only slows the kernels."""
-    if hasattr(os, "sched_getaffinity"):
-        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = len({tuple(_words(Path(topology.format(cpu)))) or cpu for cpu in os.sched_getaffinity(0)})
-    else:
-        cores = psutil.cpu_count(logical=False) or 1
+    cores = len(_physical_cores()) if hasattr(os, "sched_getaffinity") else psutil.cpu_count(logical=False) or 1
     for group in _groups("cpu"):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():

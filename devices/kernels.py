@@ -1,5 +1,6 @@
-"""The kernel seam, and its reference: plain torch, on any device. A device overrides what it can do faster."""
+"""The kernel seam, over torch tensors on any device. The CPU's compiled kernels override it whole."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,9 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vlm.core.plan import Span
-from vlm.devices.layers import Activation, DecoderLayer, Heads, Linear, Norm
-from vlm.devices.paged import PagedCache
+from vlm.core.errors import summary
+from vlm.devices.layers import Activation, DecoderLayer, Heads, Linear, Norm, PoolShape
+from vlm.devices.operations import Operations
+from vlm.devices.stack import LayerStack, Reduce, TensorStack
+
+logger = logging.getLogger(__name__)
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -18,20 +22,18 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 
-# Runs every layer on (hidden [tokens, width], cos and sin [tokens, head size], spans). It owns the KV cache, and
-# may overwrite `hidden`.
-LayerStack = Callable[[Tensor, Tensor, Tensor, Sequence[Span]], Tensor]
-
 
 @dataclass(frozen=True)
 class PlainLinear:
     weight: Tensor
     bias: Tensor | None
-    gated: bool
+    swiglu: Callable[[Tensor], Tensor] | None  # if it is gated
 
     def __call__(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         y = functional.linear(x, self.weight, self.bias)
-        y, up = y.chunk(2, dim=-1) if self.gated else (y, None)
+        if self.swiglu and activation == "silu":
+            return self.swiglu(y)
+        y, up = y.chunk(2, dim=-1) if self.swiglu else (y, None)
         y = _ACTIVATIONS[activation](y) if activation else y
         return y if up is None else y * up
 
@@ -40,18 +42,27 @@ class PlainLinear:
 
 
 class Kernels:
-    name = "reference"
-
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, grow_cache: bool, weight_dtype: torch.dtype | None = None
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        grow_cache: bool,
+        weight_dtype: torch.dtype | None = None,
+        few_shapes: bool = False,
     ) -> None:
         self.device = device
         self.dtype = dtype  # of activations
-        self._grow_cache = grow_cache
+        self.name = "reference"
+        self.operations, self.operation_names = Operations(), dict[str, str]()
+        self._grow_cache, self._few_shapes = grow_cache, few_shapes
         self._weight_dtype = weight_dtype  # weights are rounded to this first
 
+    @property
+    def precision(self) -> str:
+        return str(self._weight_dtype or self.dtype).removeprefix("torch.")
+
     def place(self, weight: Tensor) -> Tensor:
-        return self._rounded(weight).to(dtype=self.dtype).to(self.device)
+        return self._rounded(weight).to(dtype=self.dtype).contiguous().to(self.device)
 
     def weight_bytes(self, stored: torch.dtype) -> int:
         """What one weight of a matrix takes in memory, given its type in the checkpoint."""
@@ -59,48 +70,29 @@ class Kernels:
 
     def linear(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Linear:
         """A gated weight is the gate's rows, then the up projection's."""
-        return PlainLinear(self.place(weight), None if bias is None else self.place(bias), gated)
+        placed_bias = None if bias is None else self.place(bias)
+        return PlainLinear(self.place(weight), placed_bias, self.operations.swiglu if gated else None)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        wide = x.float()
-        return norm.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)).to(x.dtype)
+        return self.operations.norm(x, None, norm)[0]
 
-    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        first, second = x.chunk(2, dim=-1)
-        return x * cos[:, None] + torch.cat((-second, first), dim=-1) * sin[:, None]
-
-    def vision_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """Every token sees every token of its own image. All are [images, tokens, heads, head size]."""
-        q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
-        return functional.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)
+    def vision_attention(self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
+        return self.operations.vision_attention(q, k, v, lengths, scale)
 
     def block_bytes(self, layers: int, heads: Heads, block_size: int) -> int:
         return layers * 2 * block_size * heads.kv * heads.size * self.dtype.itemsize
 
-    def layer_stack(self, layers: Sequence[DecoderLayer], heads: Heads, blocks: int, block_size: int) -> LayerStack:
-        cache = PagedCache(len(layers), heads, blocks, block_size, self.dtype, self.device, self._grow_cache)
-        return partial(self._run_layers, layers, heads, cache)
-
-    def _run_layers(
-        self,
-        layers: Sequence[DecoderLayer],
-        heads: Heads,
-        cache: PagedCache,
-        hidden: Tensor,
-        cos: Tensor,
-        sin: Tensor,
-        spans: Sequence[Span],
-    ) -> Tensor:
-        step = cache.prepare(spans)
-        for index, layer in enumerate(layers):
-            qkv = layer.qkv(self.rms_norm(hidden, layer.attention_norm)).unflatten(-1, (-1, heads.size))
-            q, k, v = qkv.split([heads.query, heads.kv, heads.kv], dim=1)
-            if layer.q_norm and layer.k_norm:
-                q, k = self.rms_norm(q, layer.q_norm), self.rms_norm(k, layer.k_norm)
-            cache.write(index, self.rotary(k, cos, sin), v, step)
-            hidden = hidden + layer.out(cache.attend(index, self.rotary(q, cos, sin), step, layer.window).flatten(1))
-            hidden = hidden + layer.down(layer.gate_up(self.rms_norm(hidden, layer.mlp_norm), "silu"))
-        return hidden
+    def layer_stack(
+        self, layers: Sequence[DecoderLayer], heads: Heads, pool: PoolShape, reduce: Reduce | None = None
+    ) -> LayerStack:
+        """With `reduce`, the layers are one rank's share, and their attention and MLP outputs are partial sums."""
+        stack = TensorStack(layers, heads, pool, self.operations, reduce, self._grow_cache, self._few_shapes)
+        try:
+            stack.record_graphs()
+        except Exception as error:
+            logger.warning("Decode steps run without graphs, which could not be recorded: %s.", summary(error))
+            self.name = self.name.removesuffix(" + graphs")
+        return stack
 
     def _rounded(self, weight: Tensor) -> Tensor:
         return weight.to(self._weight_dtype) if self._weight_dtype else weight

@@ -42,3 +42,11 @@ class DecoderLayer:
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     window: int | None = None
+
+
+@dataclass(frozen=True)
+class PoolShape:
+    blocks: int
+    block_size: int
+    sequences: int  # the most in a step
+    context: int

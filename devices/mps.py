@@ -12,6 +12,8 @@ class Mps(Device):
     kind = "mps"
     shares_host_memory = True
     limits = StepLimits(sequences=32, tokens=512, image_tokens=256)
+    needs_few_shapes = True
+    relative_speed = 5
 
     @classmethod
     def count(cls) -> int:
@@ -30,6 +32,11 @@ class Mps(Device):
 
     def dtypes(self) -> tuple[str, ...]:
         return ("float32", "float16", "bfloat16")
+
+    def kernel_note(self) -> str | None:
+        if torch.__version__ < "2.13":
+            return "torch before 2.13 has no fused prompt attention on MPS, and has known wrong results; upgrade it"
+        return None
 
     def release_memory(self) -> None:
         torch.mps.empty_cache()

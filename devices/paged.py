@@ -1,70 +1,78 @@
-"""The reference KV cache and paged attention."""
+"""The KV cache as torch tensors, and the reference for writing and reading it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from vlm.core.plan import Span
-from vlm.devices.layers import Heads
+from vlm.devices.layers import PoolShape
+from vlm.devices.transfer import upload
+
+Indices = np.ndarray[Any, Any]
 
 
-@dataclass(frozen=True)
-class PagedStep:
-    """Attention metadata, built once a step."""
+class Attention(Protocol):
+    """One step's attention. Making it builds the metadata, and every layer then calls it."""
 
-    spans: Sequence[Span]
-    new_slots: Tensor  # where the step's tokens go
-    slots: Sequence[Tensor]  # where all of each sequence's tokens are
+    def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None: ...
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+        """q and the result are [tokens, heads, size]. keys and values are one layer's whole cache."""
 
 
-class PagedCache:
+class LayerCache:
+    """Keys and values, each [blocks, block size, heads, size]. MPS limits a tensor's size, so a layer has its own."""
+
     def __init__(
-        self,
-        layers: int,
-        heads: Heads,
-        blocks: int,
-        block_size: int,
-        dtype: torch.dtype,
-        device: torch.device,
-        grow: bool,
+        self, pool: PoolShape, heads: int, size: int, dtype: torch.dtype, device: torch.device, grow: bool
     ) -> None:
-        self._heads, self._block_size, self._device = heads, block_size, device
-        self._capacity = blocks * block_size
-        # A tensor a layer, because MPS limits the size of one.
-        shape = (0 if grow else self._capacity, 2, heads.kv, heads.size)
-        self._layers = [torch.zeros(shape, dtype=dtype, device=device) for _ in range(layers)]
+        self._blocks = pool.blocks
+        shape = (0 if grow else pool.blocks, pool.block_size, heads, size)
+        self.keys, self.values = (torch.zeros(shape, dtype=dtype, device=device) for _ in range(2))
 
-    def prepare(self, spans: Sequence[Span]) -> PagedStep:
-        offsets = torch.arange(self._block_size)
-        slots = [
-            (torch.tensor(span.blocks)[:, None] * self._block_size + offsets).flatten()[: span.end] for span in spans
-        ]
-        new_slots = torch.cat([own[span.start :] for own, span in zip(slots, spans, strict=True)])
-        self._reserve(int(new_slots.max()) + 1)
-        on_device = torch.cat(slots).to(self._device).split([span.end for span in spans])
-        return PagedStep(spans, new_slots.to(self._device), on_device)
+    def reserve(self, blocks: int) -> None:
+        if (held := len(self.keys)) < blocks:
+            more = (min(self._blocks, max(blocks, held * 3 // 2)) - held, *self.keys.shape[1:])
+            self.keys, self.values = [torch.cat((x, x.new_zeros(more))) for x in (self.keys, self.values)]
 
-    def write(self, layer: int, k: Tensor, v: Tensor, step: PagedStep) -> None:
-        self._layers[layer].index_copy_(0, step.new_slots, torch.stack((k, v), dim=1))
 
-    def attend(self, layer: int, q: Tensor, step: PagedStep, window: int | None) -> Tensor:
-        group = self._heads.query // self._heads.kv
-        outputs = []
-        for span, slots, queries in zip(step.spans, step.slots, q.split([len(s) for s in step.spans]), strict=True):
-            k, v = self._layers[layer].index_select(0, slots).permute(1, 2, 0, 3).repeat_interleave(group, dim=1)
-            positions = torch.arange(span.end, device=self._device)
+def slots_of(span: Span, positions: Indices, block_size: int) -> Indices:
+    return np.asarray(span.blocks)[positions // block_size] * block_size + positions % block_size  # type: ignore[no-any-return]
+
+
+def new_slots(spans: Sequence[Span], block_size: int) -> Indices:
+    """Where the step's tokens go."""
+    slots = (s.blocks[at // block_size] * block_size + at % block_size for s in spans for at in range(s.start, s.end))
+    return np.fromiter(slots, np.int64)
+
+
+def write_kv(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    keys.flatten(0, 1).index_copy_(0, slots, k)
+    values.flatten(0, 1).index_copy_(0, slots, v)
+
+
+class PlainAttention:
+    """A sequence at a time."""
+
+    def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
+        self._spans = spans
+        slots = np.concatenate([slots_of(span, np.arange(span.end), block_size) for span in spans])
+        self._slots = upload(slots, device).split([span.end for span in spans])
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+        group, outputs = q.shape[1] // keys.shape[2], []
+        for span, slots, queries in zip(self._spans, self._slots, q.split(list(map(len, self._spans))), strict=True):
+            k, v = (x.flatten(0, 1).index_select(0, slots).repeat_interleave(group, dim=1) for x in (keys, values))
+            positions = torch.arange(span.end, device=q.device)
             distance = positions[span.start :, None] - positions
             # An explicit boolean mask is the one form that every back end aligns and fuses correctly.
             visible = (distance >= 0) & (distance < (window or span.end))
-            queries, k, v = (x[None].contiguous() for x in (queries.transpose(0, 1), k, v))
-            outputs.append(functional.scaled_dot_product_attention(queries, k, v, visible)[0].transpose(0, 1))
+            queries, k, v = (x.transpose(0, 1)[None].contiguous() for x in (queries, k, v))
+            outputs.append(
+                functional.scaled_dot_product_attention(queries, k, v, visible, scale=scale)[0].transpose(0, 1)
+            )
         return torch.cat(outputs)
-
-    def _reserve(self, slots: int) -> None:
-        for index, held in enumerate(self._layers):
-            if len(held) < slots:
-                more = min(self._capacity, max(slots, len(held) * 3 // 2)) - len(held)
-                self._layers[index] = torch.cat((held, held.new_zeros(more, *held.shape[1:])))

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from vlm.configs.settings import DEVICE_KINDS
+from vlm.configs.settings import DEVICE_KINDS, Settings
 from vlm.core.errors import SettingsError, nearest
 
 _OTHER_NAMES = {"gpu": "cuda", "nvidia": "cuda", "ascend": "npu", "metal": "mps"}
@@ -24,13 +24,17 @@ def parse_devices(text: str) -> list[DeviceSpec]:
     return specs
 
 
-def parse_device(text: str) -> DeviceSpec:
-    first, *others = parse_devices(text)
-    if others:
-        raise SettingsError(
-            f"devices '{text}': vlm runs on one device. Name one, such as '{first.kind}:{first.index}'."
-        )
-    return first
+def wanted_devices(settings: Settings) -> tuple[list[DeviceSpec], int | None]:
+    """The devices, and how many of them share one model, if the settings say."""
+    specs, ranks, replicas = parse_devices(settings.devices), settings.tensor_parallel_size, settings.dp_size
+    total = (ranks or 1) * (replicas or 1)
+    if len(specs) == 1 and ":" not in settings.devices:
+        specs = [DeviceSpec(specs[0].kind, index) for index in range(total)]
+    if len(specs) % total or (ranks and replicas and len(specs) != total):
+        sizes = {"tensor_parallel_size": ranks, "dp_size": replicas}
+        given = " and ".join(f"{name} {size}" for name, size in sizes.items() if size)
+        raise SettingsError(f"devices '{settings.devices}' cannot be divided by {given}. List {total} devices.")
+    return specs, ranks or (len(specs) // replicas if replicas else None)
 
 
 def _parse_one(word: str) -> DeviceSpec:

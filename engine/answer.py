@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from collections.abc import Iterable
 
 from torch import Tensor
 
@@ -26,6 +27,8 @@ class Answer(Sequence):
         self.stop_ids = frozenset([*sampling.stop_token_ids, *(() if sampling.ignore_eos else processor.eos_token_ids)])
         self.prompt_logprobs: list[TokenLogprobs | None] | None = [None] if scores_prompt else None
         self.grammar = request.grammar.copy() if request.grammar else None
+        # A grammar ends at an end token even under ignore_eos.
+        self.ending_ids = self.stop_ids.union(processor.eos_token_ids if self.grammar else ())
         self.states: list[Tensor] = []  # for pooling, in chunks
         self.first_scheduled: float | None = None
         self._usual_eos = () if sampling.ignore_eos else processor.eos_token_ids[:1]
@@ -34,6 +37,15 @@ class Answer(Sequence):
         skipped = tokenizer.special_ids if sampling.skip_special_tokens else ()
         self._detokenizer = Detokenizer(tokenizer.decode, request.prompt.token_ids, skipped)
         self._stop_strings = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
+
+    def resume(self, token_ids: Iterable[int]) -> bool:
+        """Takes over what another replica generated, as if it had drawn it. False if that was the whole answer."""
+        for token_id in token_ids:
+            self.needs_every_position = False
+            self.random.random()
+            if self.append(token_id, None).finish_reason:
+                return False
+        return True
 
     def append(self, token_id: int, logprobs: TokenLogprobs | None) -> Token:
         self.token_ids.append(token_id)

@@ -9,9 +9,10 @@ import torch
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import VlmError, summary
-from vlm.core.events import Accepted, Encoding, EngineStats, Finished, Listener, Pooled, Prefilled
+from vlm.core.events import Accepted, Encoding, EngineFacts, EngineStats, Finished, Listener, Pooled, Prefilled
 from vlm.core.plan import Span
 from vlm.devices.base import Device
+from vlm.devices.ranks import Ranks
 from vlm.engine.answer import Answer
 from vlm.engine.block_pool import BlockPool
 from vlm.engine.encoder_cache import EncoderCache
@@ -26,19 +27,24 @@ logger = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(
-        self, model: Model, processor: Processor, device: Device, settings: Settings, stats: EngineStats
-    ) -> None:
+    def __init__(self, model: Model, processor: Processor, device: Device, settings: Settings, ranks: Ranks) -> None:
         self._model, self._processor, self._device, self._seed = model, processor, device, settings.seed
-        shape = model.architecture
-        block_bytes = model.kernels.block_bytes(shape.layers, shape.heads, settings.block_size)
-        size = size_pool(settings, device, block_bytes, processor.context)
-        model.decoder.allocate_cache(size.blocks, settings.block_size)
-        processor.context = size.context
-        self._stats = stats
-        stats.kv_blocks = size.blocks
+        size = size_pool(settings, device, model.decoder.block_bytes, processor.context, ranks.lowest)
+        with torch.inference_mode():
+            model.decoder.allocate_cache(size.shape)
+        processor.context = size.shape.context
+        kernels = model.kernels
+        self.facts = EngineFacts(
+            description=f"fused route, {kernels.name} kernels, {str(kernels.dtype).removeprefix('torch.')}",
+            precision=kernels.precision,
+            hardware=device.name(),
+            operations=kernels.operation_names,
+            context=size.shape.context,
+            relative_speed=device.relative_speed * ranks.size,
+        )
+        self._stats = EngineStats(kv_blocks=size.shape.blocks)
         self._encoder_cache = EncoderCache(settings.encoder_cache_size, settings.enable_encoder_cache)
-        pool = BlockPool(size.blocks, size.idle_limit)
+        pool = BlockPool(size.shape.blocks, size.idle_limit)
         self.scheduler = Scheduler(scheduler_limits(settings, device), pool, self._encoder_cache, self._stats)
         self._unfinished: dict[str, list[Answer]] = {}
 
@@ -59,11 +65,14 @@ class Engine:
 
     def add(self, request: PreparedRequest, listener: Listener) -> None:
         answers = [Answer(request, index, listener, self._processor, self._seed) for index in range(request.sampling.n)]
+        listener(Accepted(request.prompt.text, request.prompt.token_ids, len(answers)))
+        if not (answers := [answer for answer in answers if answer.resume(request.resumed.get(answer.index, ()))]):
+            listener(Finished())
+            return
         if not self._unfinished:
             self.scheduler.max_running = self.scheduler.limits.sequences
         self._unfinished[request.id] = answers
         self.scheduler.waiting.extend(answers)
-        listener(Accepted(request.prompt.text, request.prompt.token_ids, len(answers)))
 
     def end(self, request_id: str, ending: Finished) -> None:
         """End a request now, unless it is over."""

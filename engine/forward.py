@@ -1,10 +1,10 @@
 """Runs one step's spans through the model, packed into a single batch."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from vlm.core.plan import Span
+from vlm.devices.transfer import upload
 from vlm.engine.encoder_cache import EncoderCache
 from vlm.engine.sequence import Sequence
 from vlm.models.model import Model
@@ -15,7 +15,7 @@ def run_spans(model: Model, spans: dict[Sequence, Span], encoder_cache: EncoderC
     """The last layer's output for every token, in the spans' order."""
     device = model.kernels.device
     token_ids = [token_id for sequence, span in spans.items() for token_id in sequence.token_ids[span.start : span.end]]
-    hidden = model.decoder.embed(torch.tensor(token_ids, device=device))
+    hidden = model.decoder.embed(upload(token_ids, device))
     offset = 0
     for sequence, span in spans.items():
         for placed in sequence.units_in(span.start, span.end):
@@ -30,7 +30,7 @@ def run_spans(model: Model, spans: dict[Sequence, Span], encoder_cache: EncoderC
         ]
     else:
         positions = np.concatenate([np.arange(span.start, span.end) for span in spans.values()])[None]
-    return model.decoder.forward(hidden, torch.from_numpy(positions).to(device), list(spans.values()))
+    return model.decoder.forward(hidden, upload(positions, device), list(spans.values()))
 
 
 def _rope_positions(sequence: Sequence, span: Span) -> Array:

@@ -6,8 +6,10 @@ from torch import Tensor
 from vlm.core.errors import VlmError
 from vlm.core.events import Pooled, TokenLogprobs
 from vlm.core.plan import Span
+from vlm.devices.transfer import upload
 from vlm.engine.answer import Answer
-from vlm.engine.sampler import NOT_FINITE, sample, token_logprobs
+from vlm.engine.sampler import NOT_FINITE, failure, sample
+from vlm.engine.scores import read_scores, score_table
 from vlm.models.decoder import Decoder
 from vlm.models.tokenizer import Tokenizer
 
@@ -30,18 +32,33 @@ def read_out(spans: dict[Answer, Span], hidden: Tensor, decoder: Decoder, tokeni
             choices[answer] = VlmError(NOT_FINITE)
         elif span.end == len(answer):
             last_rows[answer] = end - 1
-    if not last_rows:
-        return choices
-    answers = list(last_rows)
-    logits = decoder.logits(hidden if len(answers) == end else hidden[list(last_rows.values())])
-    # Reported log-probabilities are the model's own, from before any penalty or temperature.
-    raw = {a: logits[row].log_softmax(-1) for row, a in enumerate(answers) if a.sampling.logprobs is not None}
-    for answer, token in zip(answers, sample(logits, answers), strict=True):
-        if isinstance(token, VlmError):
-            choices[answer] = token
+    if last_rows:
+        rows = (
+            hidden if len(last_rows) == end else hidden.index_select(0, upload(list(last_rows.values()), hidden.device))
+        )
+        choices |= _choose(decoder.logits(rows), list(last_rows), tokenizer)
+    return choices
+
+
+def _choose(logits: Tensor, answers: list[Answer], tokenizer: Tokenizer) -> dict[Answer, Choice]:
+    """Everything comes back from the device in one copy, the only point at which a step waits for it."""
+    tops = {row: top for row, answer in enumerate(answers) if (top := answer.sampling.logprobs) is not None}
+    scores: dict[int, Tensor] = {}
+    if tops:
+        rows = upload(list(tops), logits.device)
+        raw = logits.index_select(0, rows).log_softmax(-1)  # the model's own, from before any penalty or temperature
+        tokens = sample(logits, answers)
+        table = score_table(raw, tokens.index_select(0, rows).clamp(min=0), list(tops.values()))
+        tokens, table = torch.cat((tokens.float(), table.flatten())).cpu().tensor_split([len(answers)])
+        scores = dict(zip(tops, table.view(len(tops), -1), strict=True))
+    else:
+        tokens = sample(logits, answers)
+    choices: dict[Answer, Choice] = {}
+    for row, (answer, token) in enumerate(zip(answers, map(int, tokens.tolist()), strict=True)):
+        if token < 0:
+            choices[answer] = failure(token, answer)
         else:
-            top = answer.sampling.logprobs
-            choices[answer] = (token, None if top is None else token_logprobs(raw[answer], token, top, tokenizer))
+            choices[answer] = (token, read_scores(scores[row], token, tops[row], tokenizer) if row in tops else None)
     return choices
 
 
@@ -65,6 +82,7 @@ def _score_prompt(answer: Answer, span: Span, hidden: Tensor, decoder: Decoder, 
         logits = decoder.logits(hidden[first - span.start : min(end, first + _SCORED_ROWS) - span.start])
         if not logits.sum().isfinite():
             return False
-        for row in logits.log_softmax(-1):
-            scores.append(token_logprobs(row, answer.token_ids[len(scores)], top, tokenizer))
+        targets = answer.token_ids[first + 1 : first + 1 + len(logits)]
+        table = score_table(logits.log_softmax(-1), upload(targets, logits.device), [top]).cpu()
+        scores += [read_scores(row, token, top, tokenizer) for row, token in zip(table, targets, strict=True)]
     return True

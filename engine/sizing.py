@@ -1,12 +1,14 @@
 """Sizes the KV pool and the steps, once the weights are on the device."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import DeviceError
 from vlm.core.text import format_size
 from vlm.devices.base import Device
+from vlm.devices.layers import PoolShape
 from vlm.engine.scheduler import SchedulerLimits
 
 logger = logging.getLogger(__name__)
@@ -16,9 +18,8 @@ _IDLE_TOKENS = 4096  # of finished requests' prefixes, in memory that the rest o
 
 @dataclass(frozen=True)
 class PoolSize:
-    blocks: int
+    shape: PoolShape
     idle_limit: int | None
-    context: int
 
 
 def scheduler_limits(settings: Settings, device: Device) -> SchedulerLimits:
@@ -26,21 +27,30 @@ def scheduler_limits(settings: Settings, device: Device) -> SchedulerLimits:
         sequences=settings.max_seqs_per_batch or device.limits.sequences,
         tokens=settings.max_tokens_per_batch or device.limits.tokens,
         image_tokens=device.limits.image_tokens,
-        block_size=settings.block_size,
+        block_size=settings.block_size or device.limits.block_size,
         prefix_cache=settings.enable_prefix_cache,
         chunked_prefill=settings.enable_chunked_prefill,
     )
 
 
-def size_pool(settings: Settings, device: Device, block_bytes: int, context: int) -> PoolSize:
-    memory, share, block_size = device.memory(), settings.max_memory_utilization, settings.block_size
+def size_pool(
+    settings: Settings,
+    device: Device,
+    bytes_of_block: Callable[[int], int],
+    context: int,
+    lowest: Callable[[int], int] = int,
+) -> PoolSize:
+    """`lowest` polls the ranks of a split model, which must all have the same blocks."""
+    memory, share, limits = device.memory(), settings.max_memory_utilization, scheduler_limits(settings, device)
+    block_size, block_bytes = limits.block_size, bytes_of_block(limits.block_size)
     budget = int(memory.free * share if device.shares_host_memory else memory.free - (1 - share) * memory.total)
     budget = max(0, min(budget, settings.max_cache_size or budget))
     idle_blocks = -(-_IDLE_TOKENS // block_size)
     blocks = budget // block_bytes
     if not settings.max_cache_size:
         # More than every sequence at full length could never be in use.
-        blocks = min(blocks, scheduler_limits(settings, device).sequences * -(-context // block_size) + idle_blocks)
+        blocks = min(blocks, limits.sequences * -(-context // block_size) + idle_blocks)
+    blocks = lowest(blocks)
     capacity = blocks * block_size
     if capacity < context:
         need = format_size(-(-context // block_size) * block_bytes)
@@ -50,4 +60,6 @@ def size_pool(settings: Settings, device: Device, block_bytes: int, context: int
             raise DeviceError(f"{shortage} on {device}. {remedy}")
         logger.warning("%s, so the context is cut to %s tokens.", shortage, f"{capacity:,}")
     limits_idle = device.shares_host_memory and not settings.max_cache_size
-    return PoolSize(blocks, idle_blocks if limits_idle else None, min(context, capacity))
+    return PoolSize(
+        PoolShape(blocks, block_size, limits.sequences, min(context, capacity)), idle_blocks if limits_idle else None
+    )

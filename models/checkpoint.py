@@ -3,6 +3,7 @@
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,13 +26,29 @@ def _reading(path: Path) -> Iterator[None]:
         raise SettingsError(f"Cannot read {path}: {reason}. If it is cut short, download it again.") from error
 
 
-def _open(path: Path) -> dict[str, Callable[[], Tensor]]:
+@dataclass(frozen=True)
+class _Stored:
+    path: Path
+    shape: list[int]
+    read: Callable[[tuple[slice, ...]], Tensor]  # the empty index reads all of it
+
+
+def _open(path: Path) -> dict[str, _Stored]:
     if path.suffix == ".safetensors":
         # Mapped pages would count as this process's memory, beside the packed copy.
         file = safe_open(path, "pt", backend="pread")
-        return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+
+        def read(name: str, index: tuple[slice, ...]) -> Any:
+            return file.get_slice(name)[index] if index else file.get_tensor(name)
+
+        names = file.keys()
+        return {name: _Stored(path, file.get_slice(name).get_shape(), partial(read, name)) for name in names}
     tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    return {name: tensor.clone for name, tensor in tensors.items()}
+    return {name: _Stored(path, list(x.shape), partial(_copy, x)) for name, x in tensors.items()}
+
+
+def _copy(tensor: Tensor, index: tuple[slice, ...]) -> Tensor:
+    return tensor[index].clone()
 
 
 class Checkpoint:
@@ -40,30 +57,34 @@ class Checkpoint:
     def __init__(self, paths: Sequence[Path], skeleton: Any) -> None:
         self._folder = paths[0].parent
         self._module_names = {module: name for name, module in skeleton.named_modules()}
-        self._stored: dict[str, tuple[Path, Callable[[], Tensor]]] = {}
+        self._stored: dict[str, _Stored] = {}
         # Checkpoints keep the names of the transformers release that saved them.
         renamings = [rule for rule in get_model_conversion_mapping(skeleton) if isinstance(rule, WeightRenaming)]
         expected = skeleton.state_dict()
         for path in paths:
             with _reading(path):
                 readers = _open(path)
-            for stored_name, read in readers.items():
+            for stored_name, stored in readers.items():
                 renamed, _ = rename_source_key(stored_name, renamings, [], skeleton.base_model_prefix, expected)
-                self._stored[stored_name if stored_name in expected else renamed] = (path, read)
+                self._stored[stored_name if stored_name in expected else renamed] = stored
 
     def has(self, module: nn.Module) -> bool:
         return f"{self._module_names[module]}.weight" in self._stored
 
-    def tensor(self, module: nn.Module, parameter: str = "weight") -> Tensor:
-        name, shape = f"{self._module_names[module]}.{parameter}", getattr(module, parameter).shape
+    def tensor(
+        self, module: nn.Module, parameter: str = "weight", rows: range | None = None, columns: range | None = None
+    ) -> Tensor:
+        """Only the rows and columns that are asked for are read."""
+        name, shape = f"{self._module_names[module]}.{parameter}", list(getattr(module, parameter).shape)
         if name not in self._stored:
             raise SettingsError(f"The weights in {self._folder} lack {name}, which config.json calls for.")
-        path, read = self._stored[name]
-        with _reading(path):
-            tensor = read()
-        if tensor.shape != shape:
-            raise SettingsError(f"{path} has {name} as {list(tensor.shape)}, but config.json calls for {list(shape)}.")
-        return tensor
+        stored = self._stored[name]
+        if stored.shape != shape:
+            raise SettingsError(f"{stored.path} has {name} as {stored.shape}, but config.json calls for {shape}.")
+        wanted = [part or range(size) for part, size in zip((rows, columns), shape, strict=False)]
+        is_whole = list(map(len, wanted)) == shape[:2]
+        with _reading(stored.path):
+            return stored.read(() if is_whole else tuple(slice(part.start, part.stop) for part in wanted))
 
     def stacked(self, *modules: nn.Module) -> tuple[Tensor, Tensor | None]:
         """The weight and bias of linear layers that share an input, as one layer."""

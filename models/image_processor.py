@@ -49,7 +49,7 @@ class ImageProcessor:
             processor = load_processor(files, architecture, tokenizer)
         except Exception as error:
             raise SettingsError(f"Cannot load the image processor of '{files.name}': {summary(error)}.") from error
-        self.chat_template = processor.chat_template
+        self.source, self.chat_template = processor, processor.chat_template
         self.cutter = TileCutter(processor) if architecture.vision == "tiles" else GridCutter(processor)
         self._settings = settings
         try:
@@ -62,10 +62,10 @@ class ImageProcessor:
 
     def layout(self, image: Image, overrides: Mapping[str, Any]) -> str:
         """Decodes the image, to find any damage, but keeps no pixels."""
-        return self._layout(image, decode_image(image, self._settings).size, self._options(image, overrides))
+        return self._layout(image, decode_image(image, self._settings).size, self.options(image, overrides))
 
     def cut(self, image: Image, overrides: Mapping[str, Any], max_tokens: int) -> CutImage:
-        options = self._options(image, overrides)
+        options = self.options(image, overrides)
         data = file_bytes(image, self._settings)
         picture = None if data is not None else decode_image(image, self._settings)
         content = repr(picture.size).encode() + picture.tobytes() if picture else data or b""
@@ -87,7 +87,7 @@ class ImageProcessor:
                 self._recent.trim()
             return cut
 
-    def _options(self, image: Image, overrides: Mapping[str, Any]) -> Options:
+    def options(self, image: Image, overrides: Mapping[str, Any]) -> Options:
         return self.cutter.with_detail(self._defaults | self.cutter.checked(overrides), image.detail)
 
     def _layout(self, image: Image, size: tuple[int, int], options: Options) -> str:

@@ -26,6 +26,10 @@ class ImageUnit:
         digest.update(self.pixels.data)
         self.key = digest.digest()
 
+    @property
+    def nbytes(self) -> int:
+        return self.pixels.nbytes
+
     def tower_input(self) -> Array:
         channels = [levels.take(self.pixels[:, channel]) for channel, levels in enumerate(self.levels)]
         return np.stack(channels, axis=1)

@@ -1,7 +1,7 @@
 """Turns a request into what the engine runs, or says what is wrong with it. It needs no weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from vlm.configs.settings import Settings
@@ -32,6 +32,7 @@ class PreparedRequest:
     bad_token_runs: tuple[tuple[int, ...], ...] = ()
     grammar: Grammar | None = None
     pooler: Pooler | None = None
+    resumed: dict[int, list[int]] = field(default_factory=dict)  # by answer, what another replica had generated
 
 
 class Processor:
@@ -88,6 +89,9 @@ class Processor:
         spellings = (text for word in sampling.bad_words for text in (word, " " + word.lstrip()))
         bad_runs = {tuple(self.tokenizer.encode(text)) for text in spellings} - {()}
         return PreparedRequest(request.id, prompt, sampling, tuple(bad_runs), grammar, pooler)
+
+    def with_grammar(self, request: PreparedRequest) -> PreparedRequest:
+        return replace(request, grammar=self._grammars.compile(request.sampling))
 
     def _pooler(self, request: Request) -> Pooler | None:
         width = self._architecture.config.get_text_config().hidden_size

@@ -1,5 +1,6 @@
 """transformers' own vision tower, with its matrix products and attention moved onto the device's kernels."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -8,11 +9,12 @@ from transformers import AttentionInterface
 
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Activation, Linear
+from vlm.devices.transfer import upload
 from vlm.models.architecture import Vision
 from vlm.models.checkpoint import Checkpoint
 from vlm.models.prepared import ImageUnit
 
-_ATTENTION = "vlm_vision"
+_ATTENTION = "vlm_flash_vision"  # by that word, towers hand over all their windows in one call
 _FUSABLE: dict[str, Activation] = {
     "SiLU": "silu",
     "SiLUActivation": "silu",
@@ -22,9 +24,24 @@ _FUSABLE: dict[str, Activation] = {
 }
 
 
-def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, scaling: float, **_: Any) -> Any:
+def _attend(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: None,
+    scaling: float,
+    cu_seq_lens_q: Any = None,
+    **_: Any,
+) -> Any:
     assert attention_mask is None, "units are encoded alone, so nothing is padded"
-    return module.vlm_kernels.vision_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scaling), None
+    images, _heads, tokens, _size = q.shape
+    if cu_seq_lens_q is not None and not hasattr(cu_seq_lens_q, "vlm_lengths"):
+        # Every layer gets the same tensor, and reading it waits for the device.
+        cu_seq_lens_q.vlm_lengths = tuple(end - start for start, end in pairwise(cu_seq_lens_q.tolist()) if end > start)
+    lengths = (tokens,) * images if cu_seq_lens_q is None else cu_seq_lens_q.vlm_lengths
+    packed = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    return module.vlm_kernels.vision_attention(*packed, lengths, scaling).unflatten(0, (images, tokens)), None
 
 
 AttentionInterface.register(_ATTENTION, _attend)
@@ -84,11 +101,19 @@ def _load(module: Any, checkpoint: Checkpoint, kernels: Kernels) -> nn.Module:
     return module  # type: ignore[no-any-return]
 
 
+def _encoder(skeleton: Any, vision: Vision) -> Any:
+    return skeleton.model.vision_model if vision == "tiles" else skeleton.model.visual
+
+
+def vision_head_size(skeleton: Any, vision: Vision | None) -> int | None:
+    modules = _encoder(skeleton, vision).modules() if vision else ()
+    return next((int(module.head_dim) for module in modules if hasattr(module, "head_dim")), None)
+
+
 class Tower:
     def __init__(self, skeleton: Any, vision: Vision, checkpoint: Checkpoint, kernels: Kernels) -> None:
         self._kernels = kernels
-        body = skeleton.model
-        encoder = body.vision_model if vision == "tiles" else body.visual
+        body, encoder = skeleton.model, _encoder(skeleton, vision)
         encoder.config._attn_implementation = _ATTENTION
         self._merge = getattr(encoder, "spatial_merge_size", 1)
         self._encoder = _load(encoder, checkpoint, kernels)
@@ -96,7 +121,7 @@ class Tower:
 
     def encode(self, unit: ImageUnit) -> Tensor:
         """[unit.tokens, the decoder's width]"""
-        pixels = torch.from_numpy(unit.tower_input()).to(self._kernels.dtype).to(self._kernels.device)
+        pixels = upload(unit.tower_input(), self._kernels.device).to(self._kernels.dtype)
         if self._connector:
             features: Tensor = self._connector(self._encoder(pixel_values=pixels).last_hidden_state)[0]
         else:

@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import VlmError
-from vlm.core.events import EngineStats, Listener, ModelFacts
+from vlm.core.events import EngineFacts, EngineStats, Listener, ModelFacts
 from vlm.core.requests import Request
-from vlm.devices.spec import parse_device
+from vlm.devices.spec import wanted_devices
 
 
 class EngineClient(Protocol):
@@ -40,6 +40,9 @@ class EngineClient(Protocol):
     def describe(self) -> str:
         """The model, device, dtype and kernels in use."""
 
+    def engines(self) -> list[EngineFacts]:
+        """One for each replica."""
+
     def stats(self) -> EngineStats: ...
 
     def load_tokenizer(self) -> Any:
@@ -50,12 +53,12 @@ class EngineClient(Protocol):
 
 
 def open_client(settings: Settings) -> EngineClient:
-    """Picks the device and reads the model's small files, but no weights."""
-    spec = parse_device(settings.devices)
-    # torch and transformers take seconds to import. The device comes first: it decides what transformers may find.
-    from vlm.devices.select import select_device
+    """Picks the devices and reads the model's small files, but no weights."""
+    wanted_devices(settings)
+    # torch and transformers take seconds to import. The devices come first: they decide what transformers may find.
+    from vlm.devices.select import select_devices
 
-    device = select_device(spec, settings.cpu_fallback)
+    selection = select_devices(settings)
     from vlm.runners.local import LocalClient
 
-    return LocalClient(settings.for_device(device.kind), device)
+    return LocalClient(settings, selection)

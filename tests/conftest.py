@@ -9,6 +9,13 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
+if "TEST_DEVICE" not in os.environ:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, and transformers may import Triton
+
+from vlm.devices.npu.device import import_torch_npu  # noqa: E402
+
+import_torch_npu()
+
 from tests.support import tiny  # noqa: E402
 from vlm import LLM  # noqa: E402
 from vlm.cli.main import run  # noqa: E402

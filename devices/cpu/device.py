@@ -5,20 +5,34 @@ from pathlib import Path
 
 import torch
 
+from vlm.configs.settings import Settings
 from vlm.devices.base import Device, StepLimits
+from vlm.devices.check import Shapes
 from vlm.devices.cpu.kernels import CompiledKernels
 from vlm.devices.cpu.library import Library, compiled_versions, openmp_fork
-from vlm.devices.host import Memory, host_memory, trim_heap, usable_cores
+from vlm.devices.host import Memory, host_memory, keep_to_share, trim_heap, usable_cores
 from vlm.devices.kernels import Kernels
+from vlm.devices.ranks import Ranks
 
 
 class Cpu(Device):
     kind = "cpu"
     shares_host_memory = True
     limits = StepLimits(sequences=32, tokens=512, image_tokens=64)
+    collectives = "gloo"
+    relative_speed = 1
+
+    def __init__(self, index: int = 0, shares: int = 1) -> None:
+        """One of so many equal shares of the cores and the memory."""
+        super().__init__(index)
+        self._shares = shares
 
     def __str__(self) -> str:
-        return "cpu"
+        return "cpu" if self._shares == 1 else f"cpu:{self.index}"
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device("cpu")
 
     @classmethod
     def count(cls) -> int:
@@ -31,7 +45,13 @@ class Cpu(Device):
         return f"{model or platform.machine()}, {usable_cores()} cores"
 
     def memory(self) -> Memory:
-        return host_memory()
+        memory = host_memory()
+        return Memory(memory.free // self._shares, memory.total // self._shares)
+
+    def activate(self, threads: int | None) -> None:
+        super().activate(threads or max(1, usable_cores() // self._shares))
+        if self._shares > 1 and not threads:
+            keep_to_share(self.index, self._shares)
 
     def dtypes(self) -> tuple[str, ...]:
         return ("float32", "float16", "bfloat16")
@@ -49,10 +69,13 @@ class Cpu(Device):
             return "this torch has no OpenMP runtime to share, so the CPU kernels use one thread"
         return None
 
-    def kernels(self, name: str, dtype: str, checkpoint_dtype: str | None) -> Kernels:
-        name = self._check_kernels(name)
+    def kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
+        name, dtype = self._kernel_name(settings.kernels), settings.dtype
         # 16-bit weights widen exactly, so float32 needs no wider copy of them.
         weight_dtype = None if dtype in ("auto", "float32") else getattr(torch, dtype)
         if name == "reference":
             return Kernels(self.torch_device, torch.float32, grow_cache=True, weight_dtype=weight_dtype)
         return CompiledKernels(Library(name), weight_dtype)
+
+    def check_kernels(self, kernels: Kernels, settings: Settings, shapes: Shapes, ranks: Ranks) -> None:
+        """The test suite has run these on real hardware."""

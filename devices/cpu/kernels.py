@@ -1,20 +1,21 @@
 """The kernel seam on the compiled CPU kernels. Weights keep their 16 bits, and all arithmetic is float32."""
 
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from vlm.core.plan import Span
 from vlm.devices.cpu import abi
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.linear import ACTIVATIONS, PackedLinear
 from vlm.devices.cpu.memory import Arena, untouched_bytes
-from vlm.devices.kernels import Kernels, LayerStack
-from vlm.devices.layers import DecoderLayer, Heads, Linear, Norm
+from vlm.devices.kernels import Kernels
+from vlm.devices.layers import DecoderLayer, Heads, Linear, Norm, PoolShape
+from vlm.devices.stack import LayerStack, Reduce
 
 
 def _layer_floats(heads: Heads, block_size: int) -> int:
@@ -41,9 +42,10 @@ class _Batch:
 
 class _CompiledStack:
     def __init__(
-        self, library: Library, layers: Sequence[DecoderLayer], heads: Heads, blocks: int, block_size: int
+        self, library: Library, layers: Sequence[DecoderLayer], heads: Heads, pool: PoolShape, reduce: Reduce | None
     ) -> None:
-        self._library, self._layers, self._blocks = library, layers, blocks
+        blocks, block_size = pool.blocks, pool.block_size
+        self._library, self._layers, self._blocks, self._reduce = library, layers, blocks, reduce
         self._heads = abi.Heads(heads.query, heads.kv, heads.size, heads.size**-0.5)
         table = b"".join(bytes(self._layer_struct(layer)) for layer in layers)
         self._table = torch.frombuffer(bytearray(table), dtype=torch.uint8)
@@ -74,7 +76,12 @@ class _CompiledStack:
             batch=batch.struct,
             cache=self._cache,
         )
-        self._library.call("decoder", arguments)
+        halves = 2 * len(self._layers)
+        arguments.partial = bool(self._reduce and distributed.get_rank())
+        for arguments.first_half, arguments.end_half in pairwise(range(halves + 1) if self._reduce else (0, halves)):
+            self._library.call("decoder", arguments)
+            if self._reduce:
+                self._reduce(hidden)
         return hidden
 
     def _layer_struct(self, layer: DecoderLayer) -> Any:
@@ -101,16 +108,16 @@ class CompiledKernels(Kernels):
         placed_bias = None if bias is None else self.place(bias)
         return PackedLinear(self._library, self._arena, self._rounded(weight), placed_bias, gated)
 
-    def vision_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        if not q.shape == k.shape == v.shape or q.dtype != torch.float32:
-            return super().vision_attention(q, k, v, scale)
-        images, tokens, head_count, size = q.shape
+    def vision_attention(self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
+        if not q.shape == k.shape == v.shape or q.dtype != torch.float32 or sum(lengths) != len(q):
+            return super().vision_attention(q, k, v, lengths, scale)
+        (_, head_count, size), tokens = q.shape, max(lengths)
         address = self._library.address
-        rows = [(x if x.stride(-1) == 1 else x.contiguous()).flatten(0, 1) for x in (q, k, v)]
+        rows = [x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v)]
         # Each image is a sequence with one block, in a cache that lasts for this call.
         floats = _layer_floats(Heads(head_count, head_count, size), tokens)
-        cache, out = q.new_empty(images * floats), q.new_empty(q.shape)
-        batch = _Batch(self._library, [Span(0, tokens, [image]) for image in range(images)])
+        cache, out = q.new_empty(len(lengths) * floats), q.new_empty(q.shape)
+        batch = _Batch(self._library, [Span(0, length, [image]) for image, length in enumerate(lengths)])
         arguments = abi.AttentionArguments(
             *(abi.HeadRows(address(x), x.stride(0), x.stride(1)) for x in rows),
             out=address(out),
@@ -124,5 +131,7 @@ class CompiledKernels(Kernels):
     def block_bytes(self, layers: int, heads: Heads, block_size: int) -> int:
         return 4 * layers * _layer_floats(heads, block_size)
 
-    def layer_stack(self, layers: Sequence[DecoderLayer], heads: Heads, blocks: int, block_size: int) -> LayerStack:
-        return _CompiledStack(self._library, layers, heads, blocks, block_size)
+    def layer_stack(
+        self, layers: Sequence[DecoderLayer], heads: Heads, pool: PoolShape, reduce: Reduce | None = None
+    ) -> LayerStack:
+        return _CompiledStack(self._library, layers, heads, pool, reduce)

@@ -66,6 +66,10 @@ def _rewrite(random: Random) -> list[ChatPrompt]:
     return [_user(f"{shared} {_words(random, 26)}.") for _ in range(32)]
 
 
+def _batch(random: Random) -> list[ChatPrompt]:
+    return [_user(f"{_words(random, 4)}: write a story about these.") for _ in range(32)]
+
+
 def _ask(random: Random) -> list[ChatPrompt]:
     strip = _strip(random)
     return [_user(strip, f"Is there any {word} in these pictures?") for word in random.sample(_WORDS, 16)]
@@ -98,5 +102,16 @@ WORKLOADS = {
     "ask": Workload(_ask, new_tokens=32, at_once=16),
     "caption": Workload(_caption, new_tokens=32, at_once=4),
     "agent": Workload(_agent, new_tokens=16, at_once=1),
+    "batch": Workload(_batch, new_tokens=128, at_once=32, needs_images=False),
 }
+USUAL = ("single", "rewrite", "ask", "caption", "agent")
+
+
+def sample_texts() -> list[str]:
+    prompts = (prompt for workload in WORKLOADS.values() for prompt in workload.make(Random(0)))
+    return [
+        part for prompt in prompts for message in prompt.messages for part in message.parts if isinstance(part, str)
+    ]
+
+
 WARM_UP = Workload(_single, new_tokens=8, at_once=1, needs_images=False)

@@ -1,5 +1,6 @@
 """Puts the routes together."""
 
+import httpx
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -14,7 +15,7 @@ from vlm.runners.serve.responses import handle_error
 from vlm.runners.serve.service import Service
 
 
-def create_app(service: Service) -> ASGIApp:
+async def create_app(service: Service) -> ASGIApp:
     # FastAPI's own pages load their scripts from a CDN.
     app = FastAPI(title="vlm", version=version(), docs_url=None, redoc_url=None)
     app.state.service = service
@@ -22,6 +23,9 @@ def create_app(service: Service) -> ASGIApp:
         app.include_router(module.router)
     for kind in (HTTPException, RequestValidationError, VlmError, Exception):
         app.add_exception_handler(kind, handle_error)
+    # FastAPI builds its routes at the first request, which would then stall the loop.
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://vlm") as client:
+        await client.get("/warm-up")
     gated = Gate(app, service.options)
     if not service.options.allowed_origins:
         return gated

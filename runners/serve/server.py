@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import sys
 
 import uvicorn
 
@@ -23,13 +24,15 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that
 def run_server(client: EngineClient, settings: Settings, options: ServerSettings, listener: socket.socket) -> None:
     if options.log_level != "info":
         logging.getLogger("vlm").setLevel(options.log_level.upper())
+    # The loop gives up the GIL at every socket call, and each thread that decodes an image may then keep it this long.
+    sys.setswitchinterval(0.0005)
     asyncio.run(_serve(Service(client, settings, options), listener))
 
 
 async def _serve(service: Service, listener: socket.socket) -> None:
     options = service.options
     config = uvicorn.Config(
-        create_app(service),
+        await create_app(service),
         log_config=None,
         access_log=False,
         lifespan="off",

@@ -16,7 +16,7 @@ def test_xllm_style(tiny_qwen):
     assert [line.split(":")[0] for line in lines] == ["Prompt", "Answer"] * 2
     assert [line.count("<|image_pad|>") for line in lines[::2]] == [1, 2]
     assert "请描述这张图片" in lines[0]
-    assert "enable_shm" in done.stderr
+    assert "No npu device" in done.stderr
 
 
 def test_vllm_style(old_llama, tmp_path):

@@ -138,14 +138,14 @@ def test_finish_or_forgetting_ends_the_engine(tiny_text):
         llm.generate("x")
 
 
-def test_argument_parser(capsys, caplog):
+def test_argument_parser(capsys):
     parser = ArgumentParser()
     assert set(vars(parser.parse_args([])).values()) == {None}
     words = "--max_num_seqs 4 --devices=npu:0 --disable_prefix_cache --enable-chunked-prefill false -tp 1 --enable_shm"
     settings = load_settings(vars(parser.parse_args(words.split())), {})
     assert (settings.max_seqs_per_batch, settings.devices) == (4, "npu:0")
     assert (settings.enable_prefix_cache, settings.enable_chunked_prefill) == (False, False)
-    assert "enable_shm=True has no effect" in caplog.text
+    assert (settings.enable_shm, settings.tensor_parallel_size) == (True, 1)
     assert "--disable-prefix-cache" in parser.format_help()
     for words, message in [("--block_sise 1", "did you mean --block-size"), ("--block_size x", "whole number")]:
         with pytest.raises(SystemExit, match="2"):

@@ -89,7 +89,7 @@ def test_flag_spellings(generate, monkeypatch):
         "enable_chunked_prefill": False,
         "enable_encoder_cache": True,
         "tensor_parallel_size": "1",
-        "enable_shm": "true",
+        "enable_shm": True,
     }
 
 

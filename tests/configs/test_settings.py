@@ -150,9 +150,7 @@ def test_other_engines_settings_map_warn_or_fail(caplog):
         limit_mm_per_prompt={"image": 3},
         max_encoder_cache_size=2,
         dtype="half",
-        tensor_parallel_size=1,
-        enforce_eager=True,
-        enable_shm=False,
+        pipeline_parallel_size=1,
     )
     assert not caplog.records
     assert settings == Settings(
@@ -163,7 +161,7 @@ def test_other_engines_settings_map_warn_or_fail(caplog):
         encoder_cache_size=2 * 1024**2,
         dtype="float16",
     )
-    load({"VLM_OF_ANOTHER_PROGRAM": "1"}, swap_space=4, enable_shm=True)
+    load({"VLM_OF_ANOTHER_PROGRAM": "1"}, swap_space=4, enable_graph=True)
     assert len(caplog.records) == 3
     for keywords, message in [
         ({"quantization": "awq"}, "does not support quantisation"),

@@ -15,7 +15,7 @@ from vlm.devices.cpu import memory
 from vlm.devices.cpu.kernels import CompiledKernels
 from vlm.devices.cpu.library import Library, compiled_versions, openmp_fork
 from vlm.devices.kernels import Kernels
-from vlm.devices.layers import DecoderLayer, Heads, Norm
+from vlm.devices.layers import DecoderLayer, Heads, Norm, PoolShape
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32, grow_cache=True)
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -95,12 +95,13 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(kernels):
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1, 2), (2, 17, 3, 20), (1, 50, 2, 72), (3, 33, 1, 80), (1, 1030, 1, 8)])
-def test_vision_attention(kernels, shape):
-    images, tokens, heads, size = shape
-    q, k, v = (2 * torch.randn(images, heads, tokens, 3 * size)).transpose(1, 2).chunk(3, dim=-1)  # not contiguous
-    expected = REFERENCE.vision_attention(q, k, v, 0.11)
-    assert_close(kernels.vision_attention(q, k, v, 0.11), expected, atol=5e-5, rtol=5e-5)
+@pytest.mark.parametrize(
+    ("lengths", "heads", "size"), [([1], 1, 2), ([17, 17], 3, 20), ([50], 2, 72), ([33, 4, 64], 1, 80), ([1030], 1, 8)]
+)
+def test_vision_attention(kernels, lengths, heads, size):
+    q, k, v = (2 * torch.randn(heads, sum(lengths), 3 * size)).transpose(0, 1).chunk(3, dim=-1)  # not contiguous
+    expected = REFERENCE.vision_attention(q, k, v, lengths, 0.11)
+    assert_close(kernels.vision_attention(q, k, v, lengths, 0.11), expected, atol=5e-5, rtol=5e-5)
 
 
 def make_stack(kernels, heads, block_size, window, blocks):
@@ -125,7 +126,7 @@ def make_stack(kernels, heads, block_size, window, blocks):
         )
         for index in range(2)
     ]
-    return kernels.layer_stack(layers, heads, blocks, block_size)
+    return kernels.layer_stack(layers, heads, PoolShape(blocks, block_size, 8, blocks * block_size))
 
 
 def run_in_chunks(kernels, heads, block_size, window, lengths, seed):

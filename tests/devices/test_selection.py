@@ -10,18 +10,21 @@ import torch
 
 from tests.support.helpers import VLM, greedy, run_process
 from vlm import LLM, DeviceError, SettingsError
-from vlm.devices import host, npu
+from vlm.configs.settings import Settings
+from vlm.devices import host
 from vlm.devices.cpu import library
 from vlm.devices.cpu.device import Cpu
-from vlm.devices.cuda import Cuda
+from vlm.devices.cuda.device import Cuda
 from vlm.devices.host import Memory
 from vlm.devices.mps import Mps
-from vlm.devices.select import select_device, survey
-from vlm.devices.spec import DeviceSpec, parse_device, parse_devices
+from vlm.devices.npu import device as npu
+from vlm.devices.select import select_devices, survey
+from vlm.devices.spec import DeviceSpec, parse_devices
 
 
 def choose(text, cpu_fallback=True):
-    return select_device(parse_device(text), cpu_fallback)
+    (device,) = select_devices(Settings(devices=text, cpu_fallback=cpu_fallback)).devices
+    return device
 
 
 @pytest.fixture(autouse=True)
@@ -54,10 +57,9 @@ def test_parsing():
         ("cuda,", "Unknown device"),
         ("auto,cpu", "part of a list"),
         ("cpu,cpu:0", "twice"),
-        ("cuda:0,cuda:1", "one device"),
     ]:
         with pytest.raises(SettingsError, match=message):
-            parse_device(text)
+            parse_devices(text)
 
 
 def test_auto_takes_the_first_kind_that_is_present(monkeypatch):
@@ -83,6 +85,42 @@ def test_a_missing_kind_falls_back_and_a_wrong_index_never_does(monkeypatch, cap
         choose("npu:3")
 
 
+@pytest.mark.parametrize(
+    ("settings", "if_it_fits", "if_not"),
+    [
+        ({"devices": "npu:1,npu:3"}, "npu:1 npu:3", "npu:1+npu:3"),
+        ({"tensor_parallel_size": 2, "dp_size": 2}, "npu:0+npu:1 npu:2+npu:3", None),
+        ({"devices": "npu", "dp_size": 2}, "npu:0 npu:1", None),
+        ({"devices": "npu:0,npu:1,npu:2,npu:3", "dp_size": 2}, "npu:0+npu:1 npu:2+npu:3", None),
+        ({"devices": "npu:0,npu:1", "tensor_parallel_size": 1}, "npu:0 npu:1", None),
+        ({"devices": "npu:0,cpu"}, "npu:0 cpu", None),
+        ({"devices": "cpu", "tensor_parallel_size": 2}, "cpu:0+cpu:1", None),
+        ({"devices": "cuda:0,cuda:1", "tensor_parallel_size": 2}, "cpu", None),
+        ({"devices": "cuda:0,cpu"}, "cpu", None),
+    ],
+)
+def test_replicas_and_ranks(monkeypatch, settings, if_it_fits, if_not):
+    add_npus(monkeypatch, count=4)
+    selection = select_devices(Settings(**settings))
+    plans = [" ".join("+".join(map(str, group)) for group in selection.replicas(fits)) for fits in (True, False)]
+    assert plans == [if_it_fits, if_not or if_it_fits]
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "cause"),
+    [
+        ({"devices": "npu:0", "tensor_parallel_size": 2}, SettingsError, "List 2 devices"),
+        ({"devices": "npu:0,cpu", "tensor_parallel_size": 2}, SettingsError, "one kind"),
+        ({"tensor_parallel_size": 4}, DeviceError, "no npu:2"),
+        ({"devices": "cpu:1"}, DeviceError, "cpu:0,cpu:1"),
+    ],
+)
+def test_impossible_arrangements(monkeypatch, settings, error, cause):
+    add_npus(monkeypatch)
+    with pytest.raises(error, match=cause):
+        select_devices(Settings(**settings))
+
+
 def test_survey(monkeypatch):
     add_npus(monkeypatch, soc=202)
     found = survey()
@@ -104,16 +142,16 @@ def test_survey(monkeypatch):
 )
 def test_dtype_choice(monkeypatch, capability, wanted, checkpoint, chosen):
     add_gpu(monkeypatch, capability)
-    assert Cuda().kernels("auto", wanted, checkpoint).dtype == chosen
-    assert Cpu().kernels("auto", wanted, checkpoint).dtype == torch.float32
+    assert Cuda().kernels(Settings(dtype=wanted), checkpoint).dtype == chosen
+    assert Cpu().kernels(Settings(dtype=wanted), checkpoint).dtype == torch.float32
 
 
 def test_what_a_device_lacks_is_refused(monkeypatch):
     add_gpu(monkeypatch, (7, 5))
     with pytest.raises(SettingsError, match="has no bfloat16"):
-        Cuda().kernels("auto", "bfloat16", None)
+        Cuda().kernels(Settings(dtype="bfloat16"), None)
     with pytest.raises(SettingsError, match="'avx2' cannot run on mps:0"):
-        Mps().kernels("avx2", "auto", None)
+        Mps().kernels(Settings(kernels="avx2"), None)
 
 
 def test_without_compiled_kernels_the_reference_runs_and_says_so(tiny_text, text_llm, monkeypatch, caplog):

@@ -98,8 +98,8 @@ def test_the_pool_sizes_itself(shared, settings, blocks, idle_limit):
     device = SimpleNamespace(
         memory=lambda: Memory(6_000_100, 10_000_000), shares_host_memory=shared, limits=StepLimits(256, 512, 64)
     )
-    size = size_pool(Settings(**settings), device, block_bytes=1000, context=1024)
-    assert (size.blocks, size.idle_limit) == (blocks, idle_limit)
+    size = size_pool(Settings(**settings), device, lambda _: 1000, context=1024)
+    assert (size.shape.blocks, size.idle_limit) == (blocks, idle_limit)
 
 
 @pytest.fixture

@@ -48,7 +48,9 @@ def test_a_uniform_number_maps_to_the_filtered_distribution(seed, temperature, m
     answers = [
         SimpleNamespace(sampling=sampling, random=SimpleNamespace(random=lambda u=u: float(u))) for u in uniforms
     ]
-    tokens = sampler._draw((logits - logits.max()).repeat(len(answers), 1), answers)
+    tokens = sampler._draw(
+        (logits - logits.max()).repeat(len(answers), 1), logits.argmax().repeat(len(answers)), answers
+    )
     expected = expected_distribution(logits, **fields)
     for uniform, token in zip(uniforms, tokens, strict=True):
         assert expected[token] > 0

@@ -1,11 +1,13 @@
 """Real weights against plain transformers. Split images take minutes on a CPU, so they wait for `make test-full`."""
 
+import threading
 from functools import cache
 
 import PIL.Image
+import psutil
 import pytest
 
-from tests.support.helpers import SMOLVLM, greedy, user
+from tests.support.helpers import SMOLVLM, greedy, user, wait_until
 from tests.support.reference import assert_same_answer, reference
 from vlm import LLM
 from vlm.inputs.samples import SAMPLE_PHOTOS
@@ -50,9 +52,10 @@ def test_smolvlm_with_no_one_and_two_images():
 
 
 def test_smolvlm_in_a_pool_small_enough_to_preempt():
-    with LLM(SMOLVLM, max_cache_size=12 * BLOCK_BYTES) as llm:
-        check(llm, UNSPLIT, split=False)
+    with LLM(SMOLVLM, max_cache_size=13 * BLOCK_BYTES) as llm:
+        check(llm, UNSPLIT[1:3], split=False)  # both prompts fit, and both answers do not
         assert llm.stats().preemptions > 0
+        check(llm, UNSPLIT, split=False)
 
 
 ENGINES = {
@@ -76,8 +79,9 @@ def test_smolvlm_matrix(settings):
 @pytest.mark.full
 def test_split_images_in_a_pool_small_enough_to_preempt():
     with LLM(SMOLVLM, max_cache_size=45 * BLOCK_BYTES) as llm:
-        check(llm, SPLIT, split=True)
+        check(llm, SPLIT[:2], split=True)  # both prompts fit, and both answers do not
         assert llm.stats().preemptions > 0
+        check(llm, SPLIT, split=True)
 
 
 @pytest.mark.full
@@ -102,3 +106,15 @@ def test_smollm2():
     with LLM(model) as llm:
         (result,) = llm.chat(messages, greedy(64, logprobs=5))
     assert_same_answer(result, inputs, plain.greedy(inputs, 64), tolerance=2e-3)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("enable_shm", [False, True])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_smolvlm_on_two_devices(ranks, enable_shm):
+    with LLM(SMOLVLM, devices="cpu:0,cpu:1", tensor_parallel_size=ranks, enable_shm=enable_shm) as llm:
+        check(llm, UNSPLIT, split=False)
+        if enable_shm:
+            threading.Timer(1, psutil.Process().children()[-1].kill).start()
+            check(llm, UNSPLIT * 4, split=False)
+            wait_until(lambda: llm.stats().restarts == 1)

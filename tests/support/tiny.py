@@ -82,17 +82,23 @@ def make_text_model(folder, model_type, dtype=torch.bfloat16, **overrides):
     return _save(folder, randomised(transformers.AutoModelForCausalLM, config, dtype), tokenizer)
 
 
-def make_qwen_vl(folder, model_type="qwen2_5_vl"):
+def make_qwen_vl(folder, model_type="qwen2_5_vl", **overrides):
+    decoder = DECODER | overrides
+    width, third = decoder["hidden_size"], decoder["hidden_size"] // decoder["num_attention_heads"] // 6
     tokenizer = byte_tokenizer(QWEN_SPECIALS, "<|im_end|>", QWEN_TEMPLATE)
     if model_type == "qwen2_5_vl":
-        vision = {"hidden_size": 40, "intermediate_size": 52, "out_hidden_size": 96}
+        vision = {"hidden_size": 40, "intermediate_size": 52, "out_hidden_size": width}
         vision |= {"window_size": 56, "fullatt_block_indexes": [1]}
     else:
-        vision = {"embed_dim": 40, "hidden_size": 96}
-    rope = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [4, 4, 4]}
+        vision = {"embed_dim": 40, "hidden_size": width}
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 1000.0,
+        "mrope_section": [width // decoder["num_attention_heads"] // 2 - 2 * third, third, third],
+    }
     config = transformers.AutoConfig.for_model(
         model_type,
-        text_config=DECODER | {"rope_parameters": rope},
+        text_config=decoder | {"rope_parameters": rope},
         vision_config=vision | {"depth": 2, "num_heads": 2},
         **{
             f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{token}|>")
@@ -103,11 +109,11 @@ def make_qwen_vl(folder, model_type="qwen2_5_vl"):
     return _save(folder, model, tokenizer, {"min_pixels": 56 * 56, "max_pixels": 168 * 168})
 
 
-def make_smolvlm(folder):
+def make_smolvlm(folder, **overrides):
     tokenizer = byte_tokenizer(SMOL_SPECIALS, "<end_of_utterance>", SMOL_TEMPLATE, bos_token="<|im_start|>")
     vision = {"hidden_size": 40, "intermediate_size": 72, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.Idefics3Config(
-        text_config=DECODER | {"model_type": "llama"},
+        text_config=DECODER | overrides | {"model_type": "llama"},
         vision_config=vision | {"image_size": 48, "patch_size": 8},
         scale_factor=2,
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),

@@ -86,6 +86,8 @@ struct Layer {
 struct DecoderArguments {
   const Layer* layers;
   i64 layer_count;
+  i64 first_half, end_half;  // what to run: half 2i is layer i's attention, and half 2i + 1 its MLP
+  i64 partial;               // leave the half's output in `hidden`, without the residual that another rank adds
   float* hidden;  // updated in place
   Heads heads;
   Activation activation;

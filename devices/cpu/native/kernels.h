@@ -39,17 +39,21 @@ void decoder(const DecoderArguments& args, const Threads& threads) {
       v{k.data + heads.kv * heads.size, qkv_width, heads.size};
 
   run_team(threads, [&](Worker& worker) {
-    Cache cache = args.cache;
-    for (i64 i = 0; i < args.layer_count; ++i, cache.data += cache.layer_stride) {
-      const Layer& layer = args.layers[i];
+    for (i64 half = args.first_half; half < args.end_half; ++half) {
+      const Layer& layer = args.layers[half / 2];
+      if (half % 2) {
+        run_linear(worker, {layer.gate_up, layer.mlp_norm, args.activation, args.hidden, inner, tokens, false}, packed);
+        run_linear(worker, {layer.down, {}, {}, inner, args.hidden, tokens, !args.partial}, packed);
+        continue;
+      }
+      Cache cache = args.cache;
+      cache.data += half / 2 * cache.layer_stride;
       run_linear(worker, {layer.qkv, layer.attention_norm, {}, args.hidden, qkv, tokens, false}, packed);
       run_attention(
           worker,
           {q, k, v, inner, heads, layer.q_norm, layer.k_norm, args.cos, args.sin, args.batch, cache, true, layer.window},
           plan);
-      run_linear(worker, {layer.out, {}, {}, inner, args.hidden, tokens, true}, packed);
-      run_linear(worker, {layer.gate_up, layer.mlp_norm, args.activation, args.hidden, inner, tokens, false}, packed);
-      run_linear(worker, {layer.down, {}, {}, inner, args.hidden, tokens, true}, packed);
+      run_linear(worker, {layer.out, {}, {}, inner, args.hidden, tokens, !args.partial}, packed);
     }
   });
 }

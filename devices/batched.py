@@ -1,0 +1,125 @@
+"""Attention as a few batched SDPA calls, within what MPS gets right and can afford.
+
+Tensors are 4-D and contiguous, masks are explicit, and score matrices are small. Sizes come from a short list, because
+MPS compiles and keeps a graph for each shape that it meets.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vlm.core.plan import Span
+from vlm.devices.paged import Indices, slots_of
+from vlm.devices.transfer import upload
+
+_MOST_QUERIES = 512
+_MOST_SCORES = 2**22  # of one head in one call
+_MOST_KEYS = 2**16  # gathered for one call
+_FEWEST_KEYS = 64
+
+
+def bucket(size: int, per_doubling: int = 2) -> int:
+    step = max(1, (1 << (size - 1).bit_length()) // (2 * per_doubling))
+    return size + -size % step
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Some queries of one sequence, and the keys that they may need."""
+
+    rows: Indices
+    slots: Indices
+    newest: Indices  # for each query, the index in `slots` of the last key that it sees
+
+
+@dataclass(frozen=True)
+class _Call:
+    rows: Tensor
+    slots: Tensor
+    visible: Tensor  # [pieces, 1, queries, keys]
+
+
+def _padded(columns: Sequence[Indices], count: int, length: int) -> Indices:
+    """Padding repeats real entries: a query is then computed twice, and a key is hidden by the mask."""
+    filled = [column[np.minimum(np.arange(length), len(column) - 1)] for column in columns]
+    return np.stack(filled + filled[-1:] * (count - len(filled)))
+
+
+def _plan(pieces: Sequence[_Piece], window: int | None, device: torch.device) -> list[_Call]:
+    alike: dict[tuple[int, int], list[_Piece]] = defaultdict(list)
+    for piece in pieces:
+        alike[bucket(len(piece.rows)), bucket(max(_FEWEST_KEYS, len(piece.slots)))].append(piece)
+    calls = []
+    for (queries, keys), group in alike.items():
+        at_once = max(1, min(_MOST_SCORES // (queries * keys), _MOST_KEYS // keys))
+        for some in (group[start : start + at_once] for start in range(0, len(group), at_once)):
+            count = bucket(len(some))
+            rows = _padded([piece.rows for piece in some], count, queries)
+            slots = _padded([piece.slots for piece in some], count, keys)
+            newest = upload(_padded([piece.newest for piece in some], count, queries), device)
+            age = newest[:, None, :, None] - torch.arange(keys, device=device)
+            visible = (age >= 0) & (age < (window or keys))
+            calls.append(_Call(upload(rows.ravel(), device), upload(slots.ravel(), device), visible))
+    return calls
+
+
+def _run(calls: Sequence[_Call], q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """keys and values are [slots, heads, size]."""
+    heads, kv_heads = q.shape[1], keys.shape[1]
+    out = q.new_empty(len(q), heads, values.shape[2])
+    for call in calls:
+        count, _, length, _ = call.visible.shape
+        queries = q.index_select(0, call.rows).unflatten(0, (count, length)).transpose(1, 2)
+        k, v = (x.index_select(0, call.slots).unflatten(0, (count, -1)).transpose(1, 2) for x in (keys, values))
+        if length == 1:
+            # The heads that share a key pose as its queries, so a decode step copies no key twice.
+            queries = queries.reshape(count, kv_heads, heads // kv_heads, -1)
+        elif heads != kv_heads:
+            k, v = (x.repeat_interleave(heads // kv_heads, dim=1) for x in (k, v))
+        queries, k, v = (x.contiguous() for x in (queries, k, v))
+        visible = call.visible.expand(-1, -1, queries.shape[2], -1).contiguous()
+        attended = functional.scaled_dot_product_attention(queries, k, v, visible, scale=scale)
+        out.index_copy_(0, call.rows, attended.reshape(count, heads, length, -1).transpose(1, 2).flatten(0, 1))
+    return out
+
+
+class BatchedAttention:
+    def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
+        self._spans, self._block_size = spans, block_size
+        self._calls: dict[int | None, list[_Call]] = {}
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+        if window not in self._calls:
+            self._calls[window] = _plan(self._pieces(window), window, q.device)
+        return _run(self._calls[window], q, keys.flatten(0, 1), values.flatten(0, 1), scale)
+
+    def _pieces(self, window: int | None) -> list[_Piece]:
+        pieces = []
+        for span, end_row in zip(self._spans, accumulate(map(len, self._spans)), strict=True):
+            for start in range(span.start, span.end, _MOST_QUERIES):
+                positions = np.arange(start, min(span.end, start + _MOST_QUERIES))
+                oldest = max(0, start + 1 - window) if window else 0
+                slots = slots_of(span, np.arange(oldest, positions[-1] + 1), self._block_size)
+                pieces.append(_Piece(positions + end_row - span.end, slots, positions - oldest))
+        return pieces
+
+
+@lru_cache(maxsize=2)  # a tower's layers alternate between windows and the whole image
+def _plan_within(lengths: tuple[int, ...], device: torch.device) -> list[_Call]:
+    pieces = []
+    for length, end in zip(lengths, accumulate(lengths), strict=True):
+        own = np.arange(end - length, end)
+        for rows in np.split(own, range(_MOST_QUERIES, length, _MOST_QUERIES)):
+            pieces.append(_Piece(rows, own, np.full(1, length - 1)))
+    return _plan(pieces, None, device)
+
+
+def attend_within(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
+    return _run(_plan_within(tuple(lengths), q.device), q, k, v, scale)

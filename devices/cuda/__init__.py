@@ -1,0 +1,1 @@
+"""NVIDIA GPUs and their Triton kernels."""

@@ -1,0 +1,193 @@
+"""One Triton attention kernel: paged and causal for the decoder, packed and unmasked for vision towers.
+
+A program takes a tile: a few tokens of one sequence, with all the query heads that share one KV head, so that each key
+is read once. Lengths and tables live in a device buffer, which lets a recorded graph run on new ones.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, chain
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vlm.core.plan import Span
+from vlm.devices.cuda.elementwise import dense_heads
+from vlm.devices.paged import Indices
+from vlm.devices.transfer import overwrite, upload
+
+_TILE_FIELDS = tl.constexpr(5)  # first row of q, tokens, first position, keys, and the table's or first key's offset
+_DECODE_ROWS, _PROMPT_ROWS = 16, 64  # 16 is the least that tl.dot takes
+_BUSY_PROGRAMS = 512  # with fewer, a large GPU is idle in part, so decode splits the keys
+_MOST_SPLITS = 32
+_NO_WINDOW = 2**30
+
+
+@triton.jit(do_not_specialize=["window"])
+def _attend(
+    q, keys, values, out, log_totals, plan, q_stride, k_stride, v_stride, scale, window,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr,
+):  # fmt: skip
+    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    fields = plan + tile * _TILE_FIELDS
+    first_row, tokens, position = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
+    end, offset = tl.load(fields + 3), tl.load(fields + 4)
+    start = tl.maximum(position + 1 - window, 0)
+    if SPLIT:
+        share = tl.cdiv(tl.cdiv(end - start, tl.num_programs(2)), KEYS) * KEYS
+        start += split * share
+        end = tl.minimum(end, start + share)
+
+    token, head = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
+    row, columns = (first_row + token).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    is_real = (token < tokens)[:, None] & (columns < SIZE)
+    queries = tl.load(q + (row * q_stride + head * SIZE)[:, None] + columns, mask=is_real, other=0.0)
+    best = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row which sees no key makes no NaN
+    total = tl.zeros([ROWS], tl.float32)
+    attended = tl.zeros([ROWS, PADDED], tl.float32)
+    for first_key in range(start, end, KEYS):
+        key = first_key + tl.arange(0, KEYS)
+        inside = key < end
+        if BLOCK_SIZE > 0:
+            block = tl.load(plan + offset + key // BLOCK_SIZE, mask=inside, other=0)
+            slot = block.to(tl.int64) * BLOCK_SIZE + key % BLOCK_SIZE
+            age = (position + token)[:, None] - key[None, :]
+            visible = inside[None, :] & (age >= 0) & (age < window)
+        else:
+            slot = (offset + key).to(tl.int64)
+            visible = inside[None, :]
+        wanted = inside[:, None] & (columns < SIZE)
+        k = tl.load(keys + (slot * k_stride + kv_head * SIZE)[:, None] + columns, mask=wanted, other=0.0)
+        v = tl.load(values + (slot * v_stride + kv_head * SIZE)[:, None] + columns, mask=wanted, other=0.0)
+        scores = tl.where(visible, tl.dot(queries, tl.trans(k), input_precision="ieee") * scale, float("-inf"))
+        new_best = tl.maximum(best, tl.max(scores, axis=1))
+        weights, fading = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
+        total = total * fading + tl.sum(weights, axis=1)
+        attended = tl.dot(weights.to(v.dtype), v, attended * fading[:, None], input_precision="ieee")
+        best = new_best
+
+    total = tl.maximum(total, 1e-30)
+    target = row * HEADS + head
+    if SPLIT:
+        target = (tile * HEADS + head).to(tl.int64) * tl.num_programs(2) + split
+        tl.store(log_totals + target, best + tl.log(total), mask=token < tokens)
+    tl.store(out + target[:, None] * SIZE + columns, attended / total[:, None], mask=is_real)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _join_splits(
+    parts,
+    log_totals,
+    plan,
+    out,
+    splits,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    MOST: tl.constexpr,
+):
+    tile, head = tl.program_id(0), tl.program_id(1)
+    split, columns = tl.arange(0, MOST), tl.arange(0, PADDED)
+    source = (tile * HEADS + head).to(tl.int64) * splits + split
+    logs = tl.load(log_totals + source, mask=split < splits, other=float("-inf"))
+    weights = tl.exp(logs - tl.max(logs, axis=0))
+    wanted = (split < splits)[:, None] & (columns < SIZE)[None, :]
+    attended = tl.load(parts + source[:, None] * SIZE + columns[None, :], mask=wanted, other=0.0)
+    joined = tl.sum(attended * weights[:, None], axis=0) / tl.sum(weights, axis=0)
+    row = tl.load(plan + tile * _TILE_FIELDS).to(tl.int64)
+    tl.store(out + (row * HEADS + head) * SIZE + columns, joined, mask=columns < SIZE)
+
+
+def _launch(
+    q: Tensor, keys: Tensor, values: Tensor, out: Tensor, plan: Tensor, tiles: int,
+    scale: float, window: int | None, block_size: int, rows: int, splits: int = 1,
+) -> None:  # fmt: skip
+    """keys and values are [slots, heads, size]."""
+    _, heads, size = q.shape
+    kv_heads, padded = keys.shape[1], max(16, triton.next_power_of_2(size))
+    parts = log_totals = out
+    if splits > 1:
+        parts = q.new_empty(tiles, heads, splits, size, dtype=torch.float32)
+        log_totals = q.new_empty(tiles, heads, splits, dtype=torch.float32)
+    # Within the 99 KiB of shared memory that consumer cards have.
+    keys_at_once = max(16, min(64, 16384 // (padded * q.itemsize)))
+    _attend[(tiles, kv_heads, splits)](
+        q, keys, values, parts, log_totals, plan, q.stride(0), keys.stride(0), values.stride(0), scale,
+        window or _NO_WINDOW, heads, heads // kv_heads, size, padded, block_size, rows, keys_at_once, splits > 1,
+        num_stages=2,
+    )  # fmt: skip
+    if splits > 1:
+        _join_splits[(tiles, heads)](parts, log_totals, plan, out, splits, heads, size, padded, _MOST_SPLITS)
+
+
+def _plan(spans: Sequence[tuple[int, Span]], tokens_per_tile: int, block_size: int) -> tuple[int, Indices]:
+    """The number of tiles; and their fields, then the block tables. Each span comes with its first row."""
+    tiles = sum(-(-len(span) // tokens_per_tile) for _, span in spans)
+    fields: list[int] = []
+    tables: list[int] = []
+    for row, span in spans:
+        offset = tiles * _TILE_FIELDS.value + len(tables)
+        for start in range(span.start, span.end, tokens_per_tile):
+            end = min(span.end, start + tokens_per_tile)
+            fields += (row + start - span.start, end - start, start, end, offset)
+        tables += span.blocks[: -(-span.end // block_size)]
+    return tiles, np.fromiter(chain(fields, tables), np.int32)
+
+
+class TritonAttention:
+    def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
+        self._block_size = block_size
+        placed = list(zip(accumulate(map(len, spans), initial=0), spans, strict=False))
+        self._prompts = [(row, span) for row, span in placed if len(span) > 1]
+        self._prompt_plans: dict[int, tuple[int, Tensor]] = {}
+        self._decodes, plan = _plan([(row, span) for row, span in placed if len(span) == 1], 1, block_size)
+        self._decode_plan = upload(plan, device)
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+        out, group = q.new_empty(q.shape), q.shape[1] // keys.shape[2]
+        tensors = dense_heads(q), keys.flatten(0, 1), values.flatten(0, 1), out
+        if self._decodes:
+            rows = max(_DECODE_ROWS, triton.next_power_of_2(group))
+            splits = max(1, min(_MOST_SPLITS, _BUSY_PROGRAMS // (self._decodes * keys.shape[2])))
+            _launch(*tensors, self._decode_plan, self._decodes, scale, window, self._block_size, rows, splits)
+        if self._prompts:
+            rows = max(_prompt_rows(q), triton.next_power_of_2(group))
+            if (tokens := rows // group) not in self._prompt_plans:
+                tiles, fields = _plan(self._prompts, tokens, self._block_size)
+                self._prompt_plans[tokens] = tiles, upload(fields, q.device)
+            tiles, plan = self._prompt_plans[tokens]
+            _launch(*tensors, plan, tiles, scale, window, self._block_size, rows)
+        return out
+
+    def make_room(self, context: int) -> None:
+        """Before a graph records this decode step: the buffer must hold any later step's tables."""
+        size = self._decodes * (_TILE_FIELDS.value + -(-context // self._block_size))
+        self._decode_plan = torch.cat((self._decode_plan, self._decode_plan.new_zeros(size - len(self._decode_plan))))
+
+    def refill(self, spans: Sequence[Span]) -> None:
+        overwrite(self._decode_plan, _plan(list(enumerate(spans)), 1, self._block_size)[1])
+
+
+def _prompt_rows(q: Tensor) -> int:
+    return _PROMPT_ROWS if q.shape[2] * q.itemsize <= 512 else _DECODE_ROWS
+
+
+@lru_cache(maxsize=2)  # a tower's layers alternate between windows and the whole image
+def _plan_within(lengths: tuple[int, ...], rows: int, device: torch.device) -> Tensor:
+    fields = [
+        (first + start, min(rows, length - start), 0, length, first)
+        for length, first in zip(lengths, accumulate(lengths, initial=0), strict=False)
+        for start in range(0, length, rows)
+    ]
+    return upload(fields, device, np.int32)
+
+
+def attend_within(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
+    rows = _prompt_rows(q)
+    out, plan = q.new_empty(q.shape), _plan_within(tuple(lengths), rows // (q.shape[1] // k.shape[1]), q.device)
+    _launch(dense_heads(q), dense_heads(k), dense_heads(v), out, plan, len(plan), scale, None, 0, rows)
+    return out

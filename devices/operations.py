@@ -1,0 +1,61 @@
+"""The operations that an accelerator may replace one by one, each with its reference in plain torch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vlm.devices.layers import Norm
+from vlm.devices.paged import Attention, PlainAttention, write_kv
+
+# Runs a function once while recording its device work, and returns what replays that work.
+Recorder = Callable[[Callable[[], None]], Callable[[], None]]
+# For each operation, the versions to try before the reference: (name, implementation), fastest first.
+Candidates = dict[str, list[tuple[str, Any]]]
+
+
+def add_and_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    """The RMS norm of x + residual, and that sum."""
+    x = x if residual is None else x + residual
+    wide = x.float()
+    return norm.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)).to(x.dtype), x
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """x is [tokens, heads, size], and the angles are [tokens, size]."""
+    first, second = x.chunk(2, dim=-1)
+    return x * cos[:, None] + torch.cat((-second, first), dim=-1) * sin[:, None]
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return functional.silu(gate) * up
+
+
+def attend_within(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
+    """All are [tokens, heads, size], packed. A token sees every token of its own image or window, and no other."""
+    outputs, start = [], 0
+    for length, run in groupby(lengths):
+        end = start + length * len(list(run))
+        queries, keys, values = (
+            x[start:end].unflatten(0, (-1, length)).transpose(1, 2).contiguous() for x in (q, k, v)
+        )
+        attended = functional.scaled_dot_product_attention(queries, keys, values, scale=scale)
+        outputs.append(attended.transpose(1, 2).flatten(0, 1))
+        start = end
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+@dataclass(frozen=True)
+class Operations:
+    norm: Callable[[Tensor, Tensor | None, Norm], tuple[Tensor, Tensor]] = add_and_norm
+    rotary: Callable[[Tensor, Tensor, Tensor], Tensor] = rotate
+    swiglu: Callable[[Tensor], Tensor] = swiglu
+    kv_write: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None] = write_kv
+    attention: type[Attention] = PlainAttention
+    vision_attention: Callable[[Tensor, Tensor, Tensor, Sequence[int], float], Tensor] = attend_within
+    graphs: Recorder | None = None

@@ -1,0 +1,84 @@
+"""One model split over several processes. Rank 0 runs the engine, and the others run their share of each layer."""
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import torch
+from torch import Tensor, distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from vlm.core.errors import summary
+from vlm.core.plan import Span
+from vlm.devices.stack import LayerStack, Reduce
+
+_LOOPBACK = "127.0.0.1"
+_PATIENCE = timedelta(hours=1)  # ranks load at their own pace. A dead one is noticed by whoever started it
+
+
+class RanksOutOfStep(BaseException):
+    """Not an Exception, which the engine would retry: the other ranks are left waiting in a collective."""
+
+
+class Ranks:
+    """A model that is not split."""
+
+    rank, size = 0, 1
+    reduce: Reduce | None = None
+
+    def lowest(self, value: int) -> int:
+        return value
+
+    def lead(self, stack: LayerStack) -> LayerStack:
+        return stack
+
+
+class SplitRanks(Ranks):
+    def __init__(self, rank: int, size: int, links: Sequence[Connection], backend: str, device: torch.device) -> None:
+        """Rank 0 has a link to each other rank, and they have one to it."""
+        self.rank, self.size, self._links, self._device = rank, size, links, device
+        self.reduce = distributed.all_reduce
+        # Left alone, the store and the collectives would listen on the network.
+        for library in ("GLOO", "NCCL"):
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        if rank == 0:
+            listener = socket.create_server((_LOOPBACK, 0))
+            port = listener.getsockname()[1]
+            for link in links:
+                link.send(port)
+            store = TCPStore(_LOOPBACK, port, size, True, _PATIENCE, master_listen_fd=listener.detach())
+        else:
+            store = TCPStore(_LOOPBACK, links[0].recv(), size, False, _PATIENCE)
+        distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+
+    def lowest(self, value: int) -> int:
+        polled = torch.tensor([value], dtype=torch.int32).to(self._device)
+        distributed.all_reduce(polled, distributed.ReduceOp.MIN)
+        return int(polled)
+
+    def lead(self, stack: LayerStack) -> LayerStack:
+        def run_everywhere(hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span]) -> Tensor:
+            inputs = torch.cat((hidden, cos, sin), dim=1)
+            try:
+                for link in self._links:
+                    link.send((inputs.shape, inputs.dtype, cos.shape[1], spans))
+                return self._run(stack, inputs, cos.shape[1], spans)
+            except Exception as error:
+                raise RanksOutOfStep(summary(error)) from error
+
+        return run_everywhere
+
+    @torch.inference_mode()
+    def follow(self, stack: LayerStack) -> NoReturn:
+        while True:
+            shape, dtype, head_size, spans = self._links[0].recv()
+            self._run(stack, torch.empty(shape, dtype=dtype, device=self._device), head_size, spans)
+
+    def _run(self, stack: LayerStack, inputs: Tensor, head_size: int, spans: Sequence[Span]) -> Tensor:
+        distributed.broadcast(inputs, src=0)
+        hidden, cos, sin = inputs.tensor_split([-2 * head_size, -head_size], dim=1)
+        return stack(hidden.contiguous(), cos.contiguous(), sin.contiguous(), spans)

@@ -1,0 +1,158 @@
+"""Kernels and the engine on an accelerator: the one that `make test-device DEVICE=...` names, or else simulated ones.
+
+test_ascend.py runs this file once more, on a simulated NPU.
+"""
+
+import json
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support import tiny
+from tests.support.helpers import greedy, noise, user
+from tests.support.simulated import Recording, SimulatedCuda, SimulatedMps
+from vlm import LLM, DeviceError, SamplingParams
+from vlm.configs.settings import Settings
+from vlm.devices import check, select
+from vlm.devices.check import Shapes
+from vlm.devices.layers import Heads
+from vlm.devices.ranks import Ranks
+
+REAL = os.environ.get("TEST_DEVICE")
+WIDE_HEADS = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}  # of 64, which every device fuses
+OPENING = "An opening that is long enough to fill even a block of the size that an NPU likes. " * 2
+CONVERSATIONS = [
+    [user("Short.")],
+    [user(OPENING, noise(1, 170, 110), "One?")],
+    [user(OPENING, noise(2), noise(1), "Two?")],
+]
+
+
+@pytest.fixture(params=[REAL] if REAL else ["cuda", "mps"])
+def accelerator(request, monkeypatch):
+    if not REAL:
+        monkeypatch.setattr(select, "KINDS", select.KINDS | {"cuda": SimulatedCuda, "mps": SimulatedMps})
+        if request.param == "cuda":
+            pytest.importorskip("triton")
+            # The interpreter takes its time. test_triton.py has the long sequences.
+            monkeypatch.setattr("vlm.devices.cuda.attention._BUSY_PROGRAMS", 8)
+            monkeypatch.setattr(check, "_LONG", 80)
+    (device,) = select.select_devices(Settings(devices=request.param, cpu_fallback=False)).devices
+    device.activate(None)
+    return device
+
+
+def checked_kernels(device, shapes, **settings):
+    settings = Settings(**{"dtype": "float16"} | settings)
+    kernels = device.kernels(settings, None)
+    device.check_kernels(kernels, settings, replace(shapes, block_size=device.limits.block_size), Ranks())
+    return kernels
+
+
+def on(device, folder, **settings):
+    usual = {"dtype": "float16", "max_seqs_per_batch": 4, "max_cache_size": "8MiB"}
+    return LLM(folder, devices=str(device), cpu_fallback=False, **usual | settings)
+
+
+@pytest.fixture(scope="module", params=["qwen", "smolvlm"])
+def folder(request, tmp_path_factory):
+    make = tiny.make_qwen_vl if request.param == "qwen" else tiny.make_smolvlm
+    return make(tmp_path_factory.mktemp(request.param), **WIDE_HEADS)
+
+
+def assert_near_the_cpu(folder, prompts, results, tolerance):
+    """Up to the first near tie that parts the two."""
+    with LLM(folder) as cpu:
+        for prompt, result in zip(prompts, results, strict=True):
+            assert result.error is None
+            (ours,) = result.outputs
+            (theirs,) = cpu.chat(prompt, greedy(len(ours.token_ids), logprobs=-1))[0].outputs
+            for step, (got, due) in enumerate(zip(ours.logprobs, theirs.logprobs, strict=True)):
+                assert [e.logprob for e in got.values()] == pytest.approx([due[i].logprob for i in got], abs=tolerance)
+                if ours.token_ids[step] != theirs.token_ids[step]:
+                    break
+
+
+@pytest.mark.parametrize(
+    "shapes", [Shapes(200, Heads(7, 1, 128), 0, True, 80), Shapes(576, Heads(3, 3, 64), 0, False, 72)]
+)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_fast_operation_passes_the_start_up_check(accelerator, shapes, dtype, caplog):
+    if dtype not in accelerator.dtypes():
+        dtype = "float32"
+    kernels = checked_kernels(accelerator, shapes, dtype=dtype)
+    assert caplog.text == ""
+    assert kernels.operation_names["attention"] == accelerator.kernel_names()[0]
+
+
+def test_the_engine_matches_the_cpu(accelerator, folder, caplog):
+    replays = Recording.replays
+    with on(accelerator, folder, max_tokens_per_batch=150) as llm:
+        results = llm.chat(CONVERSATIONS, greedy(5, logprobs=5))
+        assert sum(result.num_cached_tokens for result in results) >= 128
+    assert caplog.text == ""
+    assert (Recording.replays > replays + 3) == isinstance(accelerator, SimulatedCuda)
+    assert_near_the_cpu(folder, CONVERSATIONS, results, 0.06)
+
+
+def test_windows_and_head_norms(accelerator, tmp_path):
+    options = {"head_dim": 64, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+    tiny.make_text_model(tmp_path, "qwen3", **options)
+    prompts, replays = [[user("Longer than the window is.")], [user("x")]], Recording.replays
+    with on(accelerator, tmp_path, enforce_eager=True, max_tokens_per_batch=20) as llm:
+        results = llm.chat(prompts, greedy(4, logprobs=5))
+    assert Recording.replays == replays
+    assert_near_the_cpu(tmp_path, prompts, results, 0.06)
+
+
+@pytest.mark.parametrize("kernels", ["sdpa", "reference"])
+def test_the_simpler_kernels_with_every_kind_of_sampling(accelerator, folder, kernels):
+    penalties = {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 1.2, "min_tokens": 2}
+    params = [
+        greedy(6, temperature=0.8, top_p=0.9, seed=1, prompt_logprobs=1, **penalties),
+        greedy(6, temperature=1.2, top_k=5, min_p=0.01, seed=2, logit_bias={5: 3}, allowed_token_ids=list(range(99))),
+        SamplingParams(regex="[a-f]{6}", temperature=1, seed=3),
+    ]
+    with on(accelerator, folder, dtype="float32", kernels=kernels) as llm, LLM(folder) as cpu:
+        ours, theirs = ([r.outputs[0].token_ids for r in engine.chat(CONVERSATIONS, params)] for engine in (llm, cpu))
+        assert ours == theirs
+        ours, theirs = (engine.embed(CONVERSATIONS[1])[0].outputs.data for engine in (llm, cpu))
+        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("accelerator", [REAL or "mps"], indirect=True)
+def test_verify_passes(accelerator, folder, cli):
+    done = cli(
+        "verify", "-m", folder, "-d", accelerator, "--max-cache-size", "8MiB", "--max-seqs-per-batch", 4, "--json"
+    )
+    report = json.loads(done.out)
+    assert (done.code, report["passed"], len(report["inputs"])) == (0, True, 3)
+    assert report["largest_gap"] > 1e-4, "it did run in 16 bits"
+    assert report["devices"][0]["operations"]["attention"] == accelerator.kernel_names()[0]
+
+
+def test_a_wrong_operation_is_replaced_by_the_next(accelerator, monkeypatch, caplog):
+    class ForgetsOldKeys(check.Operations().attention):
+        def __call__(self, q, keys, values, scale, window):
+            return super().__call__(q, keys, values, scale, window or 1024)
+
+    def gate_and_up_swapped(x):
+        return check.Operations().swiglu(x.roll(x.shape[-1] // 2, -1))
+
+    def raises(*_):
+        raise OSError("libatb.so: cannot open shared object file")
+
+    wrong = {"attention": ForgetsOldKeys, "swiglu": gate_and_up_swapped, "norm": raises, "kv_write": lambda *_: None}
+    monkeypatch.setattr(accelerator, "kernel_names", lambda: ("wrong", "sdpa", "reference"))
+    monkeypatch.setattr(
+        accelerator, "_fused_operations", lambda *_: {name: [("wrong", v)] for name, v in wrong.items()}
+    )
+    kernels = checked_kernels(accelerator, Shapes(64, Heads(4, 2, 64), 0))
+    assert (kernels.name, kernels.operation_names["attention"]) == ("sdpa + reference", "sdpa")
+    assert len(caplog.records) == 4
+    assert "libatb.so" in caplog.text
+    monkeypatch.setattr(check, "_TOLERANCE", {torch.float16: 0})
+    with pytest.raises(DeviceError, match=r"norm \(reference\) failed its check"):
+        checked_kernels(accelerator, Shapes(64, Heads(4, 2, 64), 0))

@@ -1,0 +1,97 @@
+"""Routing, sharing out heads, and what the dispatcher does when replicas die. No process is needed."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from tests.support.helpers import wait_until
+from vlm.core.errors import VlmError
+from vlm.core.events import Finished
+from vlm.core.requests import RawPrompt, Request
+from vlm.devices.layers import Heads
+from vlm.models.layers import split_heads
+from vlm.models.prepared import ImageUnit, PlacedUnit, PreparedPrompt
+from vlm.models.processor import PreparedRequest
+from vlm.runners.dispatcher import Dispatcher
+from vlm.runners.routing import Router
+
+
+def prompt(text, image=None):
+    units = () if image is None else (PlacedUnit(ImageUnit(np.full((1, 3, 2), image), np.zeros((3, 256)), 300), 0),)
+    return PreparedPrompt([0] * 300 * len(units) + list(text.encode()), units)
+
+
+def router(**speeds):
+    made = Router()
+    for name, speed in speeds.items():
+        made.add(name, speed)
+    return made
+
+
+def test_requests_follow_their_image_or_prefix_until_that_replica_is_too_busy():
+    routes = router(a=1, b=1)
+    assert "".join(routes.assign(prompt(f"{i}", image=i % 2), 32)[0] for i in range(8)) == "abababab"
+    assert "".join(routes.assign(prompt(f"{i}", image=1), 32)[0] for i in range(8)) == "b" * 8
+    assert "a" in {routes.assign(prompt(f"{i}", image=1), 32)[0] for i in range(200)}
+    routes = router(a=1, b=1)
+    assert "".join(routes.assign(prompt(letter * 900), 32)[0] for letter in "xyyyx") == "abbba"
+
+
+def test_load_is_shared_by_speed_and_released():
+    routes = router(slow=1, fast=9)
+    assigned = [routes.assign(prompt(f"{i:03}"), 32) for i in range(200)]
+    assert 18 <= Counter(name for name, _ in assigned)["slow"] <= 20
+    for name, load in assigned:
+        routes.release(name, load * (name == "slow"))
+    assert routes.assign(prompt("next"), 32)[0] == "slow"
+
+
+@given(st.integers(1, 8), st.integers(1, 8), st.integers(1, 16))
+def test_every_query_head_has_one_rank_which_also_has_its_keys(kv, group, size):
+    assume(size <= kv * group)
+    shares = [split_heads(Heads(kv * group, kv, 64), rank, size) for rank in range(size)]
+    assert [head for queries, _ in shares for head in queries] == list(range(kv * group))
+    for queries, keys in shares:
+        assert [head // group for head in queries] == [key for key in keys for _ in range(len(queries) // len(keys))]
+        assert len(queries) > 0
+
+
+class Recorder:
+    def __init__(self):
+        self.added = []
+
+    def add(self, request):
+        self.added.append(request.id)
+
+    def abort(self, request_id):
+        pass
+
+
+def test_a_request_that_keeps_killing_replicas_fails_and_the_rest_wait_for_the_restart():
+    def prepare(request):
+        return PreparedRequest(request.id, prompt("x"), SimpleNamespace(max_tokens=1, n=1))
+
+    dispatcher, replica, heard = Dispatcher(SimpleNamespace(prepare=prepare), 1, 8), Recorder(), {}
+    death = VlmError("signal 11")
+
+    def submit(name):
+        dispatcher.submit(Request(name, RawPrompt("x")), lambda event: heard.update({name: event}))
+
+    submit("poison")
+    submit("abandoned")
+    for lives in range(1, 4):
+        dispatcher.joined(replica, SimpleNamespace(relative_speed=1))
+        wait_until(lambda lives=lives: len(replica.added) == lives + 1)
+        dispatcher.abort("abandoned")
+        dispatcher.lost(replica, death, comes_back=True)
+    submit("later")
+    assert (heard, dispatcher.failure(), dispatcher.waiting()) == (
+        {"poison": Finished(death), "abandoned": Finished(aborted=True)},
+        None,
+        1,
+    )
+    dispatcher.lost(replica, death, comes_back=False)
+    assert (heard["later"], dispatcher.failure(), dispatcher.waiting()) == (Finished(death), death, 0)

@@ -1,0 +1,78 @@
+"""The fused operations as Ascend documents them, with an assertion for each rule. None shares code with vlm."""
+
+from itertools import pairwise
+
+import torch
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+def npu_rms_norm(x, gamma, epsilon=1e-6):
+    assert gamma.dtype == x.dtype and gamma.shape == x.shape[-1:] and x.numel()
+    rstd = (x.float().pow(2).mean(-1, keepdim=True) + epsilon) ** -0.5
+    return (x * rstd * gamma).to(x.dtype), rstd
+
+
+def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    assert (x1.shape, x1.dtype) == (x2.shape, x2.dtype)
+    return (*npu_rms_norm(x1 + x2, gamma, epsilon), x1 + x2)
+
+
+def npu_rotary_mul(x, cos, sin, rotary_mode="half"):
+    batch, tokens, heads, size = x.shape
+    assert cos.shape == sin.shape == (1, tokens, 1, size) and x.dtype == cos.dtype == sin.dtype
+    assert rotary_mode == "half" and size % 2 == 0 and size < 896 and max(batch, heads) < 1000
+    return x * cos + torch.cat((-x[..., size // 2 :], x[..., : size // 2]), -1) * sin
+
+
+def npu_swiglu(x, dim=-1):
+    gate, up = x.chunk(2, dim)
+    return gate * gate.sigmoid() * up
+
+
+def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, cache_mode="PA_NZ"):
+    assert cache_mode == "Norm" and slot_mapping.dtype in (torch.int32, torch.int64)
+    slots = slot_mapping.tolist()
+    assert len(set(slots)) == len(slots) == len(key) and min(slots) >= 0
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        assert new.is_contiguous() and cache.is_contiguous() and new.dtype == cache.dtype and cache.ndim == 4
+        cache.view(-1, *new.shape[1:])[slots] = new
+
+
+def npu_fused_infer_attention_score(
+    query, key, value, atten_mask=None, actual_seq_lengths=None, actual_seq_lengths_kv=None, block_table=None,
+    num_heads=1, scale=1.0, pre_tokens=2**31 - 1, next_tokens=2**31 - 1, input_layout="BSH", num_key_value_heads=0,
+    sparse_mode=0, block_size=0,
+):  # fmt: skip
+    tokens, heads, size = query.shape
+    kv_heads = num_key_value_heads or heads
+    assert input_layout == "TND" and size in (64, 128, 192)
+    assert query.dtype == key.dtype == value.dtype and query.dtype in HALF
+    assert all(x.is_contiguous() for x in (query, key, value))
+    assert heads == num_heads <= 256 and heads % kv_heads == 0 and heads // kv_heads <= 64
+    assert actual_seq_lengths[0] > 0 and actual_seq_lengths[-1] == tokens
+    assert len(actual_seq_lengths) == len(actual_seq_lengths_kv) <= 4096
+    if block_table is None:
+        assert key.shape[1:] == (kv_heads, size) and actual_seq_lengths_kv[-1] == len(key)
+        stores = [(key[a:b], value[a:b]) for a, b in pairwise([0, *actual_seq_lengths_kv])]
+    else:
+        assert block_size in (128, 256, 384, 512) and key.shape[1:] == (block_size, kv_heads * size)
+        assert block_table.dtype == torch.int32 and max(actual_seq_lengths_kv) <= block_table.shape[1] * block_size
+        pairs = zip(block_table, actual_seq_lengths_kv, strict=True)
+        stores = [[x[blocks].view(-1, kv_heads, size)[:length] for x in (key, value)] for blocks, length in pairs]
+    if sparse_mode:
+        assert sparse_mode in (3, 4) and atten_mask.dtype in (torch.bool, torch.int8, torch.uint8)
+        assert torch.equal(atten_mask.bool(), torch.ones(2048, 2048, dtype=torch.bool).triu(1))
+    else:
+        assert atten_mask is None
+    outputs = []
+    for (a, b), (k, v) in zip(pairwise([0, *actual_seq_lengths]), stores, strict=True):
+        k, v = (x.float().repeat_interleave(heads // kv_heads, 1) for x in (k, v))
+        scores = torch.einsum("qhd,khd->hqk", query[a:b].float(), k) * scale
+        back = torch.arange(len(k) - (b - a), len(k))[:, None] - torch.arange(len(k))
+        if sparse_mode:
+            scores.masked_fill_(
+                back < 0 if sparse_mode == 3 else (back > pre_tokens) | (-back > next_tokens), -torch.inf
+            )
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+    return torch.cat(outputs).to(query.dtype), torch.empty(0)

@@ -1,0 +1,90 @@
+"""An `npu:0` in pure Python. Its tensors wrap CPU ones, and refuse float64 and the company of other devices."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import torch
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+aten = torch.ops.aten
+calls = Counter()  # by operation. "read" counts those that would wait for the device
+_MOVES = ("copy_", "_to_copy", "_has_compatible_shallow_copy_type")
+_TAKE_HOST_INDICES = ("index", "index_put_")
+_WAIT = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "unique_consecutive", "masked_select")
+_libraries = []
+
+
+class NpuTensor(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, inner):
+        if inner.dtype == torch.float64:
+            raise TypeError("float64 on the NPU")
+        with torch.inference_mode(inner.is_inference()):
+            layout = {"strides": inner.stride(), "storage_offset": inner.storage_offset(), "dtype": inner.dtype}
+            wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, device="npu:0", **layout)
+        wrapper.held = inner
+        return wrapper
+
+    def __repr__(self):
+        return f"npu({self.held})"
+
+    def tolist(self):
+        calls["read"] += 1
+        return self.held.tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), function.overloadpacket.__name__
+        if name in ("to", "type_as"):  # inference mode hands these over whole
+            return function.decompose(*args, **kwargs)
+        checked = (args[0], args[2:]) if name in _TAKE_HOST_INDICES else (args, kwargs)
+        if name not in _MOVES and any(type(leaf) is torch.Tensor and leaf.ndim for leaf in tree_leaves(checked)):
+            raise RuntimeError(f"{function} mixes npu:0 and the CPU")
+        leaves = getattr(kwargs.get("device"), "type", "npu") == "cpu" or (
+            name == "copy_" and type(args[0]) is torch.Tensor
+        )
+        calls[name] += 1
+        calls["read"] += leaves or name in _WAIT
+        if kwargs.get("device") is not None:
+            kwargs["device"] = torch.device("cpu")
+        inner_args, inner_kwargs = tree_map(lambda x: x.held if isinstance(x, cls) else x, (args, kwargs))
+        result = function(*inner_args, **inner_kwargs)
+        if result is None or leaves:
+            return result
+        if name.endswith("_") and torch.Tag.inplace_view not in function.tags and not name.startswith("__"):
+            return args[0]
+        wrapped = tree_map(lambda x: cls(x) if isinstance(x, torch.Tensor) else x, result)
+        is_reshaped = torch.Tag.inplace_view in function.tags
+        return return_and_correct_aliasing(function, args, kwargs, wrapped) if is_reshaped else wrapped
+
+
+def _on_cpu(factory):
+    def make(*args, **options):
+        return NpuTensor(factory(*args, **options | {"device": torch.device("cpu")}))
+
+    return make
+
+
+def install(**functions):
+    seeds = {"manual_seed_all": lambda seed: None, "_is_in_bad_fork": lambda: False, "is_initialized": lambda: True}
+    _setup_privateuseone_for_python_backend("npu", SimpleNamespace(**functions, **seeds))
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    for factory in (
+        aten.empty.memory_format,
+        aten.empty_strided.default,
+        aten.arange.default,
+        aten.arange.start,
+        aten.arange.start_step,
+    ):
+        library.impl(factory, _on_cpu(factory), "PrivateUse1")
+
+    def copy_from(source, target, non_blocking=False):
+        getattr(target, "held", target).copy_(getattr(source, "held", source))
+        return target
+
+    library.impl("_copy_from", copy_from, "PrivateUse1")

@@ -1,0 +1,85 @@
+"""CUDA's and MPS's code on CPU tensors: Triton in its interpreter, and graphs recorded call by call."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from vlm.devices.cuda.device import Cuda
+from vlm.devices.host import Memory
+from vlm.devices.mps import Mps
+
+
+class _OnCpu:
+    torch_device = torch.device("cpu")
+
+    @classmethod
+    def count(cls):
+        return 1
+
+    def name(self):
+        return "simulated"
+
+    def memory(self):
+        return Memory(2**25, 2**25)
+
+    def capacity(self):
+        return 2**25
+
+    def dtypes(self):
+        return ("float32", "float16")  # the interpreter's bfloat16 arithmetic is wrong
+
+    def activate(self, threads):
+        pass
+
+    def release_memory(self):
+        pass
+
+
+class SimulatedMps(_OnCpu, Mps):
+    pass
+
+
+class SimulatedCuda(_OnCpu, Cuda):
+    def _recorder(self):
+        return Recording.of
+
+
+class Recording(TorchDispatchMode):
+    """Like a CUDA graph, a replay repeats the same calls on the same tensors, and runs none of the Python between."""
+
+    replays = 0
+
+    @classmethod
+    def of(cls, work):
+        from triton.runtime.interpreter import InterpretedFunction
+
+        recording, launch = cls(), InterpretedFunction.run
+        recording.calls = []
+
+        def record_launch(*args, **kwargs):
+            recording.calls.append((launch, args, kwargs, None))
+            with _disable_current_modes():
+                launch(*args, **kwargs)
+
+        InterpretedFunction.run = record_launch
+        try:
+            with recording:
+                work()
+        finally:
+            InterpretedFunction.run = launch
+        return recording.replay
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        assert name not in ("item", "_local_scalar_dense", "is_nonzero", "lift_fresh"), "a graph cannot touch the host"
+        result = function(*args, **kwargs or {})
+        if "empty" not in name:
+            self.calls.append((function, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        Recording.replays += 1
+        for function, args, kwargs, recorded in self.calls:
+            for old, new in zip(tree_leaves(recorded), tree_leaves(function(*args, **kwargs)), strict=True):
+                if old is not None and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
