@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard devices/cpu/n
 LINKS := build/links
 FOLDERS := cli configs core devices engine inputs models runners
 
-.PHONY: install demo test test-full test-device test-neon lint format docs clean
+.PHONY: install demo test test-full test-sweep test-device test-neon lint format docs clean
 
 install:
 	@$(INSTALL)
@@ -36,8 +36,19 @@ build/fastchat/.installed:
 	build/fastchat/bin/pip install --quiet fschat==0.2.36 pydantic-settings tiktoken
 	@touch $@
 
-test-full: $(VENV)/.developing build/fastchat/.installed
+# PyPI's torchvision needs PyPI's own build of torch, whatever the main environment has.
+build/sweep/.installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv build/sweep
+	grep -v '^torch==\|^triton==' constraints.txt > build/sweep/constraints.txt
+	build/sweep/bin/pip install --quiet -c build/sweep/constraints.txt -e '.[dev]' torch==2.14.1 torchvision==0.29.1 \
+		sentence-transformers bitsandbytes
+	@touch $@
+
+test-full: test-sweep $(VENV)/.developing build/fastchat/.installed
 	$(BIN)/pytest -m full $(TESTS)
+
+test-sweep: build/sweep/.installed
+	build/sweep/bin/pytest -m sweep
 
 test-device: $(VENV)/.developing
 	@test -n "$(DEVICE)" || { echo "Name one: make test-device DEVICE=cuda:0"; exit 2; }
@@ -61,6 +72,7 @@ format: $(VENV)/.developing
 
 docs: $(VENV)/.installed
 	$(BIN)/python scripts/flag_reference.py > docs/flags.md
+	$(BIN)/python scripts/model_table.py
 
 clean:
 	rm -rf build dist *.egg-info devices/cpu/*.so $(VENV)

@@ -19,6 +19,7 @@ class Foreign:
     refused: bool = False
     is_switch: bool = False
     short: str | None = None
+    sets: dict[str, Any] | None = None  # a switch that stands for settings of ours
 
 
 def _each(names: str, setting: Foreign) -> dict[str, Foreign]:
@@ -63,12 +64,10 @@ FOREIGN: dict[str, Foreign] = {
     "ep_size": _refused("expert parallelism", 1),
     "nnodes": _refused("several machines", 1),
     "node_rank": _refused("several machines", 0),
-    "quantization": _refused("quantisation"),
-    "load_in_8bit": _refused("quantisation", False, short="-8"),
-    "load_in_4bit": _refused("quantisation", False, short="-4"),
+    "load_in_8bit": Foreign("it sets quantization", is_switch=True, short="-8", sets={"quantization": "int8"}),
+    "load_in_4bit": Foreign("it sets quantization", is_switch=True, short="-4", sets={"quantization": "int4"}),
     "kv_cache_dtype": _refused("a quantised KV cache", "auto"),
     "cpu_offload_gb": _refused("offloading weights", 0),
-    **_each("prompt_format format", _refused("named prompt formats; pass a chat_template")),
     **_each(
         "task runner convert",
         _refused("tasks other than generation and embedding", "generate", "embed", "pooling", "auto", "none"),
@@ -97,13 +96,16 @@ CONVERTED: dict[str, Callable[[object], dict[str, Any]]] = {
 }
 
 
-def accept_foreign(name: str, value: object) -> None:
+def accept_foreign(name: str, value: object) -> dict[str, Any]:
     """Warn about a setting that changes nothing here, or raise a ValueError for one that we cannot honour."""
     setting = FOREIGN[name]
     if setting.is_switch:
         value = BOOLEAN.parse(value)
+    if setting.sets:
+        return setting.sets if value else {}
     if str(value).lower().removesuffix(".0") in {str(neutral).lower() for neutral in setting.neutral}:
-        return
+        return {}
     if setting.refused:
         raise ValueError(f"cannot be {value!r}: {setting.note}")
     logger.warning("%s=%r has no effect: %s.", name, value, setting.note)
+    return {}

@@ -45,8 +45,7 @@ def _translate(name: str, value: object, declared: type) -> dict[str, Any]:
         return {own_name: not parsed if negated else parsed}
     if name in CONVERTED:
         return CONVERTED[name](value)
-    accept_foreign(name, value)
-    return {}
+    return accept_foreign(name, value)
 
 
 def read_keywords(keywords: Mapping[str, object], declared: type = Settings) -> dict[str, Any]:

@@ -7,6 +7,12 @@ from vlm.core.options import option
 from vlm.core.values import BOOLEAN, MAPPING, SIZE, TEXT, choice, integer, number
 
 DEVICE_KINDS = ("cuda", "npu", "mps", "cpu")  # in the order that `auto` tries them
+PROMPT_FORMATS = (
+    *("bare", "chatml", "falcon", "florence", "fuyu", "gemma", "glm4v", "llama2", "llama3", "mistral", "phi15", "phi3"),
+    *("phintern", "pixtral", "vicuna", "vicuna0"),
+)
+# vLLM's names for what a checkpoint already is.
+_PREQUANTISED = dict.fromkeys(("awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "compressed-tensors"), "checkpoint")
 DEFAULT_PROMPT = "Describe this image."
 MIB = 1024**2
 
@@ -22,9 +28,16 @@ class Settings:
     )
     config: str | None = option(TEXT, None, "A YAML file or shipped config to apply to the model.")
     revision: str | None = option(TEXT, None, "The Hub branch, tag or commit.")
-    trust_remote_code: bool = option(BOOLEAN, False, "Let the model's config and tokenizer run their own code.")
+    trust_remote_code: bool = option(BOOLEAN, False, "Let the model run its own code.")
     tokenizer: str | None = option(TEXT, None, "A folder or Hub id to take the tokenizer from.", "tokenizer_path")
     chat_template: str | None = option(TEXT, None, "A Jinja chat template, or a file of one, to replace the model's.")
+    prompt_format: str | None = option(
+        choice(*PROMPT_FORMATS),
+        None,
+        "A named prompt format, such as vicuna or chatml, in place of a chat template.",
+        "format",
+        short="-f",
+    )
     mm_processor_kwargs: dict[str, Any] | None = option(MAPPING, None, "Settings for the model's image processor.")
 
     devices: str = option(
@@ -51,6 +64,14 @@ class Settings:
         choice("auto", "float32", "float16", "bfloat16", float="float32", half="float16"),
         "auto",
         "auto, float32, float16 or bfloat16. On the CPU it applies to the weights; arithmetic is float32.",
+    )
+    quantization: str | None = option(
+        choice("int8", "int4", "checkpoint", bitsandbytes="int4", **_PREQUANTISED),
+        None,
+        "int8 or int4: round the language model's weights as they load.",
+    )
+    route: str = option(
+        choice("auto", "fused", "paged", "plain"), "auto", "auto, or the route to take: fused, paged or plain."
     )
     kernels: str = option(
         choice("auto", "reference", "triton", "ascend", "sdpa", "avx512", "avx2", "neon", "portable"),

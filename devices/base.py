@@ -1,7 +1,7 @@
 """What the engine needs from any device."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -9,10 +9,12 @@ import torch
 from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError
 from vlm.devices import batched
-from vlm.devices.check import Shapes, choose_operations
+from vlm.devices.check import choose_operations
 from vlm.devices.host import Memory, usable_cores
 from vlm.devices.kernels import Kernels
+from vlm.devices.layers import Shapes
 from vlm.devices.operations import Candidates
+from vlm.devices.quantised import multiply_packed
 from vlm.devices.ranks import Ranks
 
 
@@ -35,6 +37,7 @@ class Device(ABC):
     limits: ClassVar[StepLimits] = StepLimits(sequences=256, tokens=8192, image_tokens=4096)
     collectives: ClassVar[str | None] = None  # its torch.distributed back end
     needs_few_shapes: ClassVar[bool] = False
+    has_packed_products: ClassVar[bool] = False  # torch's int8 and int4 kernels
     # A rough guess, used only to share requests between replicas of different kinds. Their queues correct it.
     relative_speed: ClassVar[float] = 50
 
@@ -69,6 +72,10 @@ class Device(ABC):
     def activate(self, threads: int | None) -> None:
         """Called first on the thread that will own the device."""
         torch.set_num_threads(threads or usable_cores())
+        self.make_current()
+
+    def make_current(self) -> None:  # noqa: B027 (not every kind has the notion)
+        """Kernels launch on the thread's current device."""
 
     def release_memory(self) -> None:  # noqa: B027 (not every device holds any back)
         """Hand freed tensors back to the system."""
@@ -83,6 +90,11 @@ class Device(ABC):
 
     def kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
         """On the reference operations, until `check_kernels` has chosen."""
+        kernels = self._kernels(settings, checkpoint_dtype)
+        kernels.bits = {"int8": 8, "int4": 4}.get(settings.quantization or "")
+        return kernels
+
+    def _kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
         self._kernel_name(settings.kernels)
         dtype = getattr(torch, self._choose_dtype(settings.dtype, checkpoint_dtype))
         return Kernels(self.torch_device, dtype, self.shares_host_memory, few_shapes=self.needs_few_shapes)
@@ -95,11 +107,14 @@ class Device(ABC):
         if "sdpa" in allowed:
             candidates.setdefault("attention", []).append(("sdpa", batched.BatchedAttention))
             candidates.setdefault("vision_attention", []).append(("sdpa", batched.attend_within))
+            if self.has_packed_products:
+                candidates["quantised_linear"] = [("packed", multiply_packed)]
         # A collective inside a graph can hang, which no check could report.
         if settings.enforce_eager or ranks.size > 1:
             candidates.pop("graphs", None)
+        kernels.checked = shapes = replace(shapes, bits=kernels.bits)
         kernels.operations, chosen = choose_operations(candidates, shapes, kernels.dtype, kernels.device, ranks.lowest)
-        kernels.name = " + ".join(name for name in (*names, "graphs") if name in chosen.values())
+        kernels.name = " + ".join(name for name in (*names, "packed", "graphs") if name in chosen.values())
         kernels.operation_names = chosen
 
     def _fused_operations(self, shapes: Shapes, dtype: torch.dtype) -> Candidates:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 from vlm.core.errors import DeviceError, summary
 from vlm.core.plan import Span
 from vlm.devices.kernels import PlainLinear
-from vlm.devices.layers import DecoderLayer, Heads, Norm, PoolShape
+from vlm.devices.layers import DecoderLayer, Heads, Norm, PoolShape, Shapes
 from vlm.devices.operations import Candidates, Operations
+from vlm.devices.quantised import GROUP, quantise
 from vlm.devices.stack import TensorStack
 from vlm.devices.transfer import upload
 
@@ -22,17 +23,6 @@ logger = logging.getLogger(__name__)
 # Of the largest expected value. The reference starts from the same rounded inputs.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 8e-3, torch.bfloat16: 4e-2}
 _LONG = 1100  # several back ends go wrong only past 1,024 keys
-
-
-@dataclass(frozen=True)
-class Shapes:
-    """What the model will ask of the operations."""
-
-    width: int
-    heads: Heads
-    block_size: int
-    has_windows: bool = False
-    vision_head_size: int | None = None
 
 
 TYPICAL = Shapes(3584, Heads(28, 4, 128), 16, has_windows=True, vision_head_size=80)
@@ -97,6 +87,15 @@ class Trial:
         q, k, v = self._random(sum(lengths), 3, 2, size, spread=1.4).unbind(1)
         return [operations.vision_attention(q, k, v, lengths, size**-0.5)]
 
+    def quantised_linear(self, operations: Operations) -> list[Tensor]:
+        weight, results = torch.randn(64, 256, generator=self._generator), []
+        for bits in sorted({8, self._shapes.bits or 8}):  # the output layer always has 8
+            multiply = operations.quantised_linear(
+                quantise(weight, bits, 256 if bits == 8 else GROUP), self._dtype, self._device
+            )
+            results += [multiply(self._random(rows, 256)) for rows in (1, 5, 40)]
+        return results
+
     def graphs(self, operations: Operations) -> list[Tensor]:
         """Decode steps of one layer, with new inputs, tables and batch sizes each time."""
         heads, block_size, width = self._shapes.heads, self._shapes.block_size, 64
@@ -139,7 +138,7 @@ def choose_operations(
     """The fastest version of each that passes on every rank, and their names. `lowest` polls the ranks."""
     reference, chosen, names = Operations(), Operations(), {}
     for operation, plain in vars(reference).items():
-        if operation == "vision_attention" and not shapes.vision_head_size:
+        if not {"vision_attention": shapes.vision_head_size, "quantised_linear": shapes.bits}.get(operation, True):
             continue
         versions: list[tuple[str, Any]] = [*candidates.get(operation, ()), ("reference", plain)]
         if operation == "graphs" and (len(versions) == 1 or not hasattr(chosen.attention, "refill")):

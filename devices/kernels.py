@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.core.errors import summary
-from vlm.devices.layers import Activation, DecoderLayer, Heads, Linear, Norm, PoolShape
+from vlm.devices.layers import Activation, DecoderLayer, Heads, Linear, Norm, PoolShape, Shapes
 from vlm.devices.operations import Operations
+from vlm.devices.quantised import GROUP, Multiply, quantise
 from vlm.devices.stack import LayerStack, Reduce, TensorStack
 
 logger = logging.getLogger(__name__)
@@ -23,25 +24,45 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _activated(y: Tensor, activation: Activation | None, swiglu: Callable[[Tensor], Tensor] | None) -> Tensor:
+    """`swiglu` is given if the matrix is gated."""
+    if swiglu and activation == "silu":
+        return swiglu(y)
+    y, up = y.chunk(2, dim=-1) if swiglu else (y, None)
+    y = _ACTIVATIONS[activation](y) if activation else y
+    return y if up is None else y * up
+
+
 @dataclass(frozen=True)
 class PlainLinear:
     weight: Tensor
     bias: Tensor | None
-    swiglu: Callable[[Tensor], Tensor] | None  # if it is gated
+    swiglu: Callable[[Tensor], Tensor] | None
 
     def __call__(self, x: Tensor, activation: Activation | None = None) -> Tensor:
-        y = functional.linear(x, self.weight, self.bias)
-        if self.swiglu and activation == "silu":
-            return self.swiglu(y)
-        y, up = y.chunk(2, dim=-1) if self.swiglu else (y, None)
-        y = _ACTIVATIONS[activation](y) if activation else y
-        return y if up is None else y * up
+        return _activated(functional.linear(x, self.weight, self.bias), activation, self.swiglu)
 
     def rows(self, indices: Tensor) -> Tensor:
         return functional.embedding(indices, self.weight)
 
 
+@dataclass(frozen=True)
+class _QuantisedLinear:
+    multiply: Multiply
+    bias: Tensor | None
+    swiglu: Callable[[Tensor], Tensor] | None
+
+    def __call__(self, x: Tensor, activation: Activation | None = None) -> Tensor:
+        y = self.multiply(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
+        return _activated(y if self.bias is None else y + self.bias, activation, self.swiglu)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        raise NotImplementedError("an embedding is not quantised")
+
+
 class Kernels:
+    packs_weights = False  # whether its `linear` is better than torch's own
+
     def __init__(
         self,
         device: torch.device,
@@ -52,14 +73,28 @@ class Kernels:
     ) -> None:
         self.device = device
         self.dtype = dtype  # of activations
+        self.weight_dtype = weight_dtype  # weights are rounded to this first
+        self.bits: int | None = None  # of the language model's matrices, if they are quantised
         self.name = "reference"
         self.operations, self.operation_names = Operations(), dict[str, str]()
-        self._grow_cache, self._few_shapes = grow_cache, few_shapes
-        self._weight_dtype = weight_dtype  # weights are rounded to this first
+        self.checked: Shapes | None = None  # what the operations were tried on, if they had to be
+        self.grows_cache, self._few_shapes = grow_cache, few_shapes
+
+    @property
+    def head_bits(self) -> int | None:
+        """The output layer suffers most from rounding."""
+        return self.bits and 8
+
+    @property
+    def checked_block_size(self) -> int:
+        return self.checked.block_size if self.checked else 4
+
+    def is_checked_for(self, heads: Heads, has_window: bool) -> bool:
+        return self.checked is None or (self.checked.heads == heads and self.checked.has_windows >= has_window)
 
     @property
     def precision(self) -> str:
-        return str(self._weight_dtype or self.dtype).removeprefix("torch.")
+        return f"int{self.bits}" if self.bits else str(self.weight_dtype or self.dtype).removeprefix("torch.")
 
     def place(self, weight: Tensor) -> Tensor:
         return self._rounded(weight).to(dtype=self.dtype).contiguous().to(self.device)
@@ -68,10 +103,16 @@ class Kernels:
         """What one weight of a matrix takes in memory, given its type in the checkpoint."""
         return self.dtype.itemsize
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Linear:
+    def linear(
+        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
+    ) -> Linear:
         """A gated weight is the gate's rows, then the up projection's."""
         placed_bias = None if bias is None else self.place(bias)
-        return PlainLinear(self.place(weight), placed_bias, self.operations.swiglu if gated else None)
+        swiglu = self.operations.swiglu if gated else None
+        if not bits:
+            return PlainLinear(self.place(weight), placed_bias, swiglu)
+        rounded = quantise(weight, bits, weight.shape[1] if bits == 8 else GROUP)
+        return _QuantisedLinear(self.operations.quantised_linear(rounded, self.dtype, self.device), placed_bias, swiglu)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self.operations.norm(x, None, norm)[0]
@@ -86,7 +127,7 @@ class Kernels:
         self, layers: Sequence[DecoderLayer], heads: Heads, pool: PoolShape, reduce: Reduce | None = None
     ) -> LayerStack:
         """With `reduce`, the layers are one rank's share, and their attention and MLP outputs are partial sums."""
-        stack = TensorStack(layers, heads, pool, self.operations, reduce, self._grow_cache, self._few_shapes)
+        stack = TensorStack(layers, heads, pool, self.operations, reduce, self.grows_cache, self._few_shapes)
         try:
             stack.record_graphs()
         except Exception as error:
@@ -95,4 +136,4 @@ class Kernels:
         return stack
 
     def _rounded(self, weight: Tensor) -> Tensor:
-        return weight.to(self._weight_dtype) if self._weight_dtype else weight
+        return weight.to(self.weight_dtype) if self.weight_dtype else weight

@@ -50,3 +50,15 @@ class PoolShape:
     block_size: int
     sequences: int  # the most in a step
     context: int
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """What the model will ask of the operations."""
+
+    width: int
+    heads: Heads
+    block_size: int
+    has_windows: bool = False
+    vision_head_size: int | None = None
+    bits: int | None = None

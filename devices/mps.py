@@ -13,6 +13,7 @@ class Mps(Device):
     shares_host_memory = True
     limits = StepLimits(sequences=32, tokens=512, image_tokens=256)
     needs_few_shapes = True
+    has_packed_products = True
     relative_speed = 5
 
     @classmethod

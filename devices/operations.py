@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from vlm.devices.layers import Norm
 from vlm.devices.paged import Attention, PlainAttention, write_kv
+from vlm.devices.quantised import Multiply, Quantised, expand_each_time
 
 # Runs a function once while recording its device work, and returns what replays that work.
 Recorder = Callable[[Callable[[], None]], Callable[[], None]]
@@ -58,4 +59,5 @@ class Operations:
     kv_write: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None] = write_kv
     attention: type[Attention] = PlainAttention
     vision_attention: Callable[[Tensor, Tensor, Tensor, Sequence[int], float], Tensor] = attend_within
+    quantised_linear: Callable[[Quantised, torch.dtype, torch.device], Multiply] = expand_each_time
     graphs: Recorder | None = None

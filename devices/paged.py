@@ -63,16 +63,25 @@ class PlainAttention:
         slots = np.concatenate([slots_of(span, np.arange(span.end), block_size) for span in spans])
         self._slots = upload(slots, device).split([span.end for span in spans])
 
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
-        group, outputs = q.shape[1] // keys.shape[2], []
-        for span, slots, queries in zip(self._spans, self._slots, q.split(list(map(len, self._spans))), strict=True):
+    def __call__(
+        self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None,
+        reach: Tensor | None = None, softcap: float | None = None,
+    ) -> Tensor:  # fmt: skip
+        """`reach` is [tokens, 2]: the first and last position that each sees, in place of the causal window."""
+        group, outputs, row = q.shape[1] // keys.shape[2], [], 0
+        for span, slots in zip(self._spans, self._slots, strict=True):
+            rows, row = slice(row, row + len(span)), row + len(span)
             k, v = (x.flatten(0, 1).index_select(0, slots).repeat_interleave(group, dim=1) for x in (keys, values))
             positions = torch.arange(span.end, device=q.device)
-            distance = positions[span.start :, None] - positions
+            last = positions[span.start :, None] if reach is None else reach[rows, 1:]
+            first = last - (window or span.end) + 1 if reach is None else reach[rows, :1]
             # An explicit boolean mask is the one form that every back end aligns and fuses correctly.
-            visible = (distance >= 0) & (distance < (window or span.end))
-            queries, k, v = (x.transpose(0, 1)[None].contiguous() for x in (queries, k, v))
-            outputs.append(
-                functional.scaled_dot_product_attention(queries, k, v, visible, scale=scale)[0].transpose(0, 1)
-            )
+            visible = (first <= positions) & (positions <= last)
+            queries, k, v = (x.transpose(0, 1)[None].contiguous() for x in (q[rows], k, v))
+            if softcap:
+                scores = ((queries @ k.mT).float() * (scale / softcap)).tanh() * softcap
+                attended = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+            else:
+                attended = functional.scaled_dot_product_attention(queries, k, v, visible, scale=scale)
+            outputs.append(attended[0].transpose(0, 1))
         return torch.cat(outputs)

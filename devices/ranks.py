@@ -61,12 +61,15 @@ class SplitRanks(Ranks):
         return int(polled)
 
     def lead(self, stack: LayerStack) -> LayerStack:
-        def run_everywhere(hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span]) -> Tensor:
-            inputs = torch.cat((hidden, cos, sin), dim=1)
+        def run_everywhere(
+            hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span], additions: Tensor | None = None
+        ) -> Tensor:
+            parts = (hidden, cos, sin, *(() if additions is None else additions))
+            inputs, widths = torch.cat(parts, dim=1), [part.shape[1] for part in parts]
             try:
                 for link in self._links:
-                    link.send((inputs.shape, inputs.dtype, cos.shape[1], spans))
-                return self._run(stack, inputs, cos.shape[1], spans)
+                    link.send((inputs.shape, inputs.dtype, widths, spans))
+                return self._run(stack, inputs, widths, spans)
             except Exception as error:
                 raise RanksOutOfStep(summary(error)) from error
 
@@ -75,10 +78,10 @@ class SplitRanks(Ranks):
     @torch.inference_mode()
     def follow(self, stack: LayerStack) -> NoReturn:
         while True:
-            shape, dtype, head_size, spans = self._links[0].recv()
-            self._run(stack, torch.empty(shape, dtype=dtype, device=self._device), head_size, spans)
+            shape, dtype, widths, spans = self._links[0].recv()
+            self._run(stack, torch.empty(shape, dtype=dtype, device=self._device), widths, spans)
 
-    def _run(self, stack: LayerStack, inputs: Tensor, head_size: int, spans: Sequence[Span]) -> Tensor:
+    def _run(self, stack: LayerStack, inputs: Tensor, widths: list[int], spans: Sequence[Span]) -> Tensor:
         distributed.broadcast(inputs, src=0)
-        hidden, cos, sin = inputs.tensor_split([-2 * head_size, -head_size], dim=1)
-        return stack(hidden.contiguous(), cos.contiguous(), sin.contiguous(), spans)
+        hidden, cos, sin, *additions = (part.contiguous() for part in inputs.split(widths, dim=1))
+        return stack(hidden, cos, sin, spans, torch.stack(additions) if additions else None)

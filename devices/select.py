@@ -27,9 +27,15 @@ class Selection:
     devices: list[Device]
     ranks: int | None  # the devices that one model is split over; None until the model's size decides
 
-    def replicas(self, fits_one: bool) -> list[list[Device]]:
-        size = self.ranks or (1 if fits_one or not _can_split(self.devices) else len(self.devices))
-        return [self.devices[start : start + size] for start in range(0, len(self.devices), size)]
+    def replicas(self, fits_one: bool, is_fused: bool = True) -> list[list[Device]]:
+        """The fused route splits each layer over devices of one kind. The others give whole layers to any devices."""
+        size = self.ranks or (1 if fits_one or (is_fused and not _can_split(self.devices)) else len(self.devices))
+        groups = [self.devices[start : start + size] for start in range(0, len(self.devices), size)]
+        for group in groups:
+            if is_fused and size > 1 and not _can_split(group):
+                remedy = "use one kind of device, or --route paged to spread whole layers"
+                raise SettingsError(f"One model cannot be split over {', '.join(map(str, group))}: {remedy}.")
+        return groups
 
 
 def _can_split(devices: list[Device]) -> bool:
@@ -52,11 +58,7 @@ def select_devices(settings: Settings) -> Selection:
             rest = "the CPU" if specs[0].kind == "cpu" else "the other devices"
             logger.warning("No %s device: %s. Running on %s (--no-cpu-fallback stops instead).", kind, reason, rest)
     shares = sum(spec.kind == "cpu" for spec in specs)
-    selection = Selection([_device(spec, shares) for spec in specs], ranks)
-    for group in selection.replicas(fits_one=True):
-        if len(group) > 1 and not _can_split(group):
-            raise SettingsError(f"One model cannot be split over {', '.join(map(str, group))}: use one kind of device.")
-    return selection
+    return Selection([_device(spec, shares) for spec in specs], ranks)
 
 
 def _device(spec: DeviceSpec, cpu_shares: int) -> Device:

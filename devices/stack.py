@@ -21,8 +21,13 @@ Reduce = Callable[[Tensor], None]
 class LayerStack(Protocol):
     """It owns the KV cache."""
 
-    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span]) -> Tensor:
-        """hidden is [tokens, width], and may be overwritten. The angles are [tokens, head size]."""
+    def __call__(
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span], additions: Tensor | None = None
+    ) -> Tensor:
+        """hidden is [tokens, width], and may be overwritten. The angles are [tokens, head size].
+
+        additions is [layers, tokens, width], each added after one of the first layers.
+        """
 
 
 class TensorStack:
@@ -47,25 +52,36 @@ class TensorStack:
             like = self._layers[0].attention_norm.weight
             self._graphs = DecodeGraphs(self._run, self._operations, self._pool, like, self._heads.size)
 
-    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span]) -> Tensor:
+    def __call__(
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span], additions: Tensor | None = None
+    ) -> Tensor:
         tokens, block_size = len(hidden), self._pool.block_size
-        if self._graphs and tokens == len(spans) <= self._graphs.largest:
+        if self._graphs and additions is None and tokens == len(spans) <= self._graphs.largest:
             return self._graphs.replay(hidden, cos, sin, spans)
         if self._few_shapes and (size := bucket(tokens, per_doubling=4)) > tokens:
             rows = torch.arange(size, device=hidden.device).clamp(max=tokens - 1)
             hidden, cos, sin = (x.index_select(0, rows) for x in (hidden, cos, sin))
+            additions = None if additions is None else additions.index_select(1, rows)
             spans = padded_spans(spans, size - tokens)
         slots = new_slots(spans, block_size)
         needed = int(slots.max()) // block_size + 1
         for cache in self._caches:
             cache.reserve(needed)
         attention = self._operations.attention(spans, block_size, hidden.device)
-        return self._run(hidden, cos, sin, upload(slots, hidden.device), attention)[:tokens]
+        return self._run(hidden, cos, sin, upload(slots, hidden.device), attention, additions)[:tokens]
 
-    def _run(self, hidden: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, attention: Attention) -> Tensor:
+    def _run(
+        self,
+        hidden: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        slots: Tensor,
+        attention: Attention,
+        additions: Tensor | None = None,
+    ) -> Tensor:
         operations, heads = self._operations, self._heads
         residual = None
-        for layer, cache in zip(self._layers, self._caches, strict=True):
+        for index, (layer, cache) in enumerate(zip(self._layers, self._caches, strict=True)):
             hidden, residual = operations.norm(hidden, residual, layer.attention_norm)
             qk, v = layer.qkv(hidden).unflatten(-1, (-1, heads.size)).split([heads.query + heads.kv, heads.kv], dim=1)
             if layer.q_norm and layer.k_norm:
@@ -76,6 +92,8 @@ class TensorStack:
             attended = attention(q, cache.keys, cache.values, heads.size**-0.5, layer.window)
             hidden, residual = operations.norm(self._summed(layer.out(attended.flatten(1))), residual, layer.mlp_norm)
             hidden = self._summed(layer.down(layer.gate_up(hidden, "silu")))
+            if additions is not None and index < len(additions):
+                hidden = hidden + additions[index]
         assert residual is not None
         return hidden + residual
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -20,22 +21,26 @@ from vlm.engine.forward import run_spans
 from vlm.engine.readout import Choice, read_out
 from vlm.engine.scheduler import Scheduler, Step
 from vlm.engine.sizing import scheduler_limits, size_pool
-from vlm.models.model import Model
+from vlm.models.batch import Model
 from vlm.models.processor import PreparedRequest, Processor
 
 logger = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, model: Model, processor: Processor, device: Device, settings: Settings, ranks: Ranks) -> None:
-        self._model, self._processor, self._device, self._seed = model, processor, device, settings.seed
-        size = size_pool(settings, device, model.decoder.block_bytes, processor.context, ranks.lowest)
+    def __init__(
+        self, model: Model, processor: Processor, devices: Sequence[Device], settings: Settings, ranks: Ranks
+    ) -> None:
+        self._model, self._processor, self._devices, self._seed = model, processor, devices, settings.seed
+        device = devices[0]
+        size = size_pool(settings, devices, model.block_bytes, processor.context, ranks.lowest)
         with torch.inference_mode():
-            model.decoder.allocate_cache(size.shape)
+            model.allocate_cache(size.shape)
         processor.context = size.shape.context
-        kernels = model.kernels
+        kernels, dtype = model.kernels, str(model.kernels.dtype).removeprefix("torch.")
         self.facts = EngineFacts(
-            description=f"fused route, {kernels.name} kernels, {str(kernels.dtype).removeprefix('torch.')}",
+            description=f"{model.route} route, {kernels.name} kernels, {dtype}"
+            + f", {kernels.precision} weights" * bool(kernels.bits),
             precision=kernels.precision,
             hardware=device.name(),
             operations=kernels.operation_names,
@@ -45,7 +50,13 @@ class Engine:
         self._stats = EngineStats(kv_blocks=size.shape.blocks)
         self._encoder_cache = EncoderCache(settings.encoder_cache_size, settings.enable_encoder_cache)
         pool = BlockPool(size.shape.blocks, size.idle_limit)
-        self.scheduler = Scheduler(scheduler_limits(settings, device), pool, self._encoder_cache, self._stats)
+        limits = scheduler_limits(settings, device)
+        limits = replace(
+            limits,
+            prefix_cache=limits.prefix_cache and model.reuses_prefixes,
+            sequences=model.most_sequences or limits.sequences,
+        )
+        self.scheduler = Scheduler(limits, pool, self._encoder_cache, self._stats)
         self._unfinished: dict[str, list[Answer]] = {}
 
     @property
@@ -71,6 +82,8 @@ class Engine:
             return
         if not self._unfinished:
             self.scheduler.max_running = self.scheduler.limits.sequences
+        for answer in answers:
+            answer.unbroken = self._model.unbroken(request.prompt)
         self._unfinished[request.id] = answers
         self.scheduler.waiting.extend(answers)
 
@@ -91,8 +104,8 @@ class Engine:
             answer.first_scheduled = answer.first_scheduled or time.monotonic()
         try:
             self._encode_images(step)
-            hidden = run_spans(self._model, step.spans, self._encoder_cache)
-            choices = read_out(spans, hidden, self._model.decoder, self._processor.tokenizer)
+            output = run_spans(self._model, spans, self._encoder_cache)
+            choices = read_out(spans, output, self._processor.tokenizer)
         except Exception as error:
             self._recover(list(spans), error)
             return
@@ -109,12 +122,12 @@ class Engine:
 
     def _encode_images(self, step: Step) -> None:
         for key, (sequence, placed) in step.encodes.items():
-            assert self._model.tower
             listener, units = cast(Answer, sequence).listener, sequence.prompt.units
             done = units.index(placed)
             listener(Encoding(done, len(units)))
-            features = self._model.tower.encode(placed.unit)
-            self._encoder_cache.put(key, features, features.nbytes)
+            features = self._model.encode(placed.unit)
+            # Even an empty entry weighs something, or those would pile up for ever.
+            self._encoder_cache.put(key, features, sum(rows.nbytes for rows in features.values()) or 2**20)
             self._stats.encoded_units += 1
             listener(Encoding(done + 1, len(units)))
 
@@ -149,7 +162,8 @@ class Engine:
         logger.debug("A step of %d sequences failed.", len(suspects), exc_info=True)
         scheduler = self.scheduler
         scheduler.requeue_running()
-        self._device.release_memory()
+        for device in self._devices:
+            device.release_memory()
         if len(suspects) > 1:
             scheduler.max_running = len(suspects) // 2
             return

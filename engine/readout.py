@@ -10,7 +10,7 @@ from vlm.devices.transfer import upload
 from vlm.engine.answer import Answer
 from vlm.engine.sampler import NOT_FINITE, failure, sample
 from vlm.engine.scores import read_scores, score_table
-from vlm.models.decoder import Decoder
+from vlm.models.batch import Output
 from vlm.models.tokenizer import Tokenizer
 
 _SCORED_ROWS = 64  # prompt positions whose logits exist at once
@@ -18,7 +18,7 @@ _SCORED_ROWS = 64  # prompt positions whose logits exist at once
 Choice = tuple[int, TokenLogprobs | None] | Pooled | VlmError
 
 
-def read_out(spans: dict[Answer, Span], hidden: Tensor, decoder: Decoder, tokenizer: Tokenizer) -> dict[Answer, Choice]:
+def read_out(spans: dict[Answer, Span], output: Output, tokenizer: Tokenizer) -> dict[Answer, Choice]:
     """For every sequence that this step brings to its end, or that fails."""
     choices: dict[Answer, Choice] = {}
     last_rows: dict[Answer, int] = {}
@@ -26,17 +26,14 @@ def read_out(spans: dict[Answer, Span], hidden: Tensor, decoder: Decoder, tokeni
     for answer, span in spans.items():
         start, end = end, end + len(span)
         if answer.request.pooler:
-            if pooled := _pool(answer, span, decoder.final_states(hidden[start:end])):
+            if pooled := _pool(answer, span, output.states(slice(start, end))):
                 choices[answer] = pooled
-        elif answer.needs_every_position and not _score_prompt(answer, span, hidden[start:end], decoder, tokenizer):
+        elif answer.needs_every_position and not _score_prompt(answer, span, start, output, tokenizer):
             choices[answer] = VlmError(NOT_FINITE)
         elif span.end == len(answer):
             last_rows[answer] = end - 1
     if last_rows:
-        rows = (
-            hidden if len(last_rows) == end else hidden.index_select(0, upload(list(last_rows.values()), hidden.device))
-        )
-        choices |= _choose(decoder.logits(rows), list(last_rows), tokenizer)
+        choices |= _choose(output.logits(list(last_rows.values())), list(last_rows), tokenizer)
     return choices
 
 
@@ -73,13 +70,13 @@ def _pool(answer: Answer, span: Span, states: Tensor) -> Pooled | VlmError | Non
     return Pooled(pooled.numpy().copy()) if pooled.isfinite().all() else VlmError(NOT_FINITE)
 
 
-def _score_prompt(answer: Answer, span: Span, hidden: Tensor, decoder: Decoder, tokenizer: Tokenizer) -> bool:
+def _score_prompt(answer: Answer, span: Span, first_row: int, output: Output, tokenizer: Tokenizer) -> bool:
     """Adds the log-probabilities of the prompt tokens that these positions predict. False if they are not finite."""
     scores, top = answer.prompt_logprobs, answer.sampling.prompt_logprobs
     assert scores is not None and top is not None
     end = min(span.end, answer.prompt_length - 1)
     while (first := len(scores) - 1) < end:  # a preempted prompt has some already
-        logits = decoder.logits(hidden[first - span.start : min(end, first + _SCORED_ROWS) - span.start])
+        logits = output.logits([first_row + at - span.start for at in range(first, min(end, first + _SCORED_ROWS))])
         if not logits.sum().isfinite():
             return False
         targets = answer.token_ids[first + 1 : first + 1 + len(logits)]

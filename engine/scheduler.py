@@ -45,6 +45,7 @@ class Scheduler:
             self.running.remove(sequence)
             self.pool.release(sequence.blocks)
             sequence.blocks = []
+            sequence.state.clear()
         else:
             self.waiting.remove(sequence)
 
@@ -94,6 +95,8 @@ class Scheduler:
             sequence = self.waiting[passed_over]
             hashes = self._reusable_hashes(sequence)
             cached = self.pool.find(hashes)
+            if sequence.unbroken.start < len(cached) * block_size < sequence.unbroken.stop:
+                cached, hashes = cached[: sequence.unbroken.start // block_size], []
             start = len(cached) * block_size
             end = self._chunk_end(step, sequence, start)
             if not self.limits.chunked_prefill and end < len(sequence):
@@ -134,6 +137,13 @@ class Scheduler:
         return (cut_by_tower and not any(sequence.units_in(start, end))) or end == start
 
     def _chunk_end(self, step: Step, sequence: Sequence, start: int) -> int:
+        end, unbroken = self._affordable_end(step, sequence, start), sequence.unbroken
+        if not max(start, unbroken.start) < end < unbroken.stop:
+            return end
+        # Tokens that see each other may overrun the budget, but only as the step's first prompt.
+        return unbroken.stop if step.prompts == 0 else max(start, unbroken.start)
+
+    def _affordable_end(self, step: Step, sequence: Sequence, start: int) -> int:
         limits = self.limits
         end = min(len(sequence), start + limits.tokens - step.tokens)
         if not limits.chunked_prefill and step.prompts == 0:

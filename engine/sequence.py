@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Iterator
+from typing import Any
 
 from vlm.models.prepared import PlacedUnit, PreparedPrompt
 
@@ -16,6 +17,8 @@ class Sequence:
         self.computed = 0
         self.blocks: list[int] = []
         self.cached_tokens: int | None = None  # as of its first admission
+        self.unbroken = range(0)  # no chunk or cached prefix may end inside these tokens
+        self.state: dict[str, Any] = {}  # what the model keeps for it outside the blocks
         self._hashes: list[bytes] = []
 
     def __len__(self) -> int:

@@ -1,7 +1,7 @@
 """Sizes the KV pool and the steps, once the weights are on the device."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from vlm.configs.settings import Settings
@@ -33,18 +33,26 @@ def scheduler_limits(settings: Settings, device: Device) -> SchedulerLimits:
     )
 
 
+def _budget(settings: Settings, device: Device) -> int:
+    memory, share = device.memory(), settings.max_memory_utilization
+    budget = int(memory.free * share if device.shares_host_memory else memory.free - (1 - share) * memory.total)
+    return max(0, min(budget, settings.max_cache_size or budget))
+
+
 def size_pool(
     settings: Settings,
-    device: Device,
-    bytes_of_block: Callable[[int], int],
+    devices: Sequence[Device],
+    bytes_of_block: Callable[[int], list[int]],
     context: int,
     lowest: Callable[[int], int] = int,
 ) -> PoolSize:
     """`lowest` polls the ranks of a split model, which must all have the same blocks."""
-    memory, share, limits = device.memory(), settings.max_memory_utilization, scheduler_limits(settings, device)
-    block_size, block_bytes = limits.block_size, bytes_of_block(limits.block_size)
-    budget = int(memory.free * share if device.shares_host_memory else memory.free - (1 - share) * memory.total)
-    budget = max(0, min(budget, settings.max_cache_size or budget))
+    limits = scheduler_limits(settings, devices[0])
+    block_size = limits.block_size
+    shares = [
+        (d, _budget(settings, d), max(1, size)) for d, size in zip(devices, bytes_of_block(block_size), strict=True)
+    ]
+    device, budget, block_bytes = min(shares, key=lambda share: share[1] // share[2])
     idle_blocks = -(-_IDLE_TOKENS // block_size)
     blocks = budget // block_bytes
     if not settings.max_cache_size:

@@ -1,8 +1,9 @@
 """Renders messages with the model's chat template."""
 
 import os
-from collections.abc import Collection
-from functools import lru_cache
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,22 @@ from vlm.models.tokenizer import INVISIBLE, Escaper, Tokenizer
 from vlm.models.tool_prompts import spell_out_tools, uses_variable
 
 # These are arguments of the renderer, not variables of a template.
-_RESERVED = frozenset({"chat_template", "conversations", "messages", "return_assistant_tokens_mask"})
+_RESERVED = frozenset(
+    {
+        "chat_template",
+        "conversations",
+        "messages",
+        "return_assistant_tokens_mask",
+        "add_generation_prompt",
+        "continue_final_message",
+    }
+)
+
+
+@dataclass(frozen=True)
+class NamedFormat:
+    template: str
+    image: str
 
 
 def read_template(setting: str) -> str:
@@ -33,10 +49,14 @@ def read_template(setting: str) -> str:
 
 class ChatFormat:
     def __init__(
-        self, tokenizer: Tokenizer, template: str | dict[str, str] | None, image_tokens: Collection[str]
+        self,
+        tokenizer: Tokenizer,
+        template: str | dict[str, str] | None,
+        named: Callable[[], NamedFormat],
+        image_tokens: Collection[str],
     ) -> None:
-        """`image_tokens` are the markers that the processor writes; none for a text model."""
-        self._tokenizer, self._image_tokens = tokenizer, image_tokens
+        """`named` stands in for a missing template. `image_tokens` are the processor's markers, if it has any."""
+        self._tokenizer, self._image_tokens, self._named = tokenizer, image_tokens, cache(named)
         self._template = template.get("default") if isinstance(template, dict) else template
         self._escaper = lru_cache(maxsize=8)(self._make_escaper)
 
@@ -49,20 +69,22 @@ class ChatFormat:
         return uses_variable(self._template or "", "tools")
 
     def render(self, prompt: ChatPrompt) -> str:
-        template = prompt.template or self._template
-        if not template:
-            raise InputError("This model has no chat template. Give it a raw prompt (--raw), or set chat_template.")
+        own = prompt.template or self._template
+        template = own or self._named().template
         if reserved := _RESERVED.intersection(prompt.template_variables):
             raise InputError(f"chat_template_kwargs cannot set '{min(reserved)}'.", "chat_template_kwargs")
         escape, messages = self._escaper(template), spell_out_tools(prompt, template)
+        variables: dict[str, Any] = {
+            "add_generation_prompt": prompt.add_generation_prompt,
+            "continue_final_message": prompt.continue_final_message,
+        }
+        if own:
+            turns = [self._for_template(message, escape) for message in messages]
+        else:
+            turns, variables = self._for_named_format(messages, prompt, escape)
         try:
-            rendered, _ = render_jinja_template(
-                [[self._for_template(message, escape) for message in messages]],
-                chat_template=template,
-                add_generation_prompt=prompt.add_generation_prompt,
-                continue_final_message=prompt.continue_final_message,
-                **self._tokenizer.named_tokens | escape(prompt.template_variables),
-            )
+            given = self._tokenizer.named_tokens | escape(prompt.template_variables) | variables
+            rendered, _ = render_jinja_template([turns], chat_template=template, **given)
         except Exception as error:  # a template can raise anything
             raise InputError(f"The chat template refused these messages: {summary(error)}.") from error
         return str(rendered[0])
@@ -73,6 +95,19 @@ class ChatFormat:
         in_template = [text for text, token in tokenizer.added.items() if token.special and text in template]
         named = [text for text in tokenizer.named_tokens.values() if isinstance(text, str)]
         return Escaper(tokenizer, [*in_template, *named, *self._image_tokens])
+
+    def _for_named_format(
+        self, messages: list[Message], prompt: ChatPrompt, escape: Escaper
+    ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        turns: list[dict[str, Any]] = []
+        for message in messages:
+            texts = [part for part in message.parts if isinstance(part, str)]
+            images = (len(message.parts) - len(texts)) * bool(self._named().image)
+            turns.append({"role": message.role, "content": escape("\n".join(filter(None, texts))), "images": images})
+        last: dict[str, Any] = turns.pop() if prompt.continue_final_message else {"content": "", "images": 0}
+        prefill = self._named().image * last["images"] + last["content"]
+        opens_answer = prompt.add_generation_prompt or prompt.continue_final_message
+        return turns, {"image": self._named().image, "prefill": prefill, "add_generation_prompt": opens_answer}
 
     def _for_template(self, message: Message, escape: Escaper) -> dict[str, Any]:
         content: Any

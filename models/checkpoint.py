@@ -16,6 +16,8 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from vlm.core.errors import SettingsError, summary
 
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
@@ -30,6 +32,7 @@ def _reading(path: Path) -> Iterator[None]:
 class _Stored:
     path: Path
     shape: list[int]
+    dtype: torch.dtype | None  # if it is a usual floating-point one
     read: Callable[[tuple[slice, ...]], Tensor]  # the empty index reads all of it
 
 
@@ -41,14 +44,29 @@ def _open(path: Path) -> dict[str, _Stored]:
         def read(name: str, index: tuple[slice, ...]) -> Any:
             return file.get_slice(name)[index] if index else file.get_tensor(name)
 
-        names = file.keys()
-        return {name: _Stored(path, file.get_slice(name).get_shape(), partial(read, name)) for name in names}
+        headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return {
+            name: _Stored(path, h.get_shape(), _DTYPES.get(h.get_dtype()), partial(read, name))
+            for name, h in headers.items()
+        }
     tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    return {name: _Stored(path, list(x.shape), partial(_copy, x)) for name, x in tensors.items()}
+    return {
+        name: _Stored(path, list(x.shape), x.dtype if x.dtype in _DTYPES.values() else None, partial(_copy, x))
+        for name, x in tensors.items()
+    }
 
 
 def _copy(tensor: Tensor, index: tuple[slice, ...]) -> Tensor:
     return tensor[index].clone()
+
+
+def stored_dtypes(paths: Sequence[Path]) -> set[torch.dtype]:
+    """It also finds a damaged file, before transformers stumbles on it."""
+    dtypes = set()
+    for path in paths:
+        with _reading(path):
+            dtypes |= {stored.dtype for stored in _open(path).values() if stored.dtype}
+    return dtypes
 
 
 class Checkpoint:

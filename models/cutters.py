@@ -45,6 +45,20 @@ _LEVEL_OPTIONS = {
 }
 
 
+def checked_options(options: Mapping[str, Any], known: Mapping[str, ValueType]) -> Options:
+    checked = {}
+    for name, value in options.items():
+        if name not in known:
+            ending = f"{suggestion(str(name), known)} This model takes {', '.join(known) or 'none'}."
+            raise InputError(f"Unknown processor setting '{name}'{ending}", _FIELD)
+        try:
+            if value is not None:
+                checked[name] = known[name].parse(value)
+        except ValueError as error:
+            raise InputError(f"The processor setting {name} {error}.", _FIELD) from None
+    return checked
+
+
 @dataclass(frozen=True)
 class CutImage:
     text: str  # stands in for the image's marker
@@ -60,20 +74,7 @@ class Cutter(ABC):
         self.marker_id: int = processor.image_token_id
 
     def checked(self, options: Mapping[str, Any]) -> Options:
-        known = self.size_options | _LEVEL_OPTIONS | {"resample": integer(0, 5)}
-        checked = {}
-        for name, value in options.items():
-            if name not in known:
-                ending = suggestion(str(name), known)
-                raise InputError(
-                    f"Unknown processor setting '{name}'{ending} This model takes {', '.join(known)}.", _FIELD
-                )
-            try:
-                if value is not None:
-                    checked[name] = known[name].parse(value)
-            except ValueError as error:
-                raise InputError(f"The processor setting {name} {error}.", _FIELD) from None
-        return checked
+        return checked_options(options, self.size_options | _LEVEL_OPTIONS | {"resample": integer(0, 5)})
 
     @abstractmethod
     def with_detail(self, options: Options, detail: Detail | None) -> Options:

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import threading
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,14 +18,26 @@ from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-def
 from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError, VlmError, summary
 from vlm.core.text import decode_text
+from vlm.models.originals import replacement
 
 logger = logging.getLogger(__name__)
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+)
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "*processor_config.json", "chat_template.*", "*.index.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", *_VOCABULARIES),
-    *("modules.json", "[0-9]_Pooling/config.json"),  # how sentence-transformers pools this model
+    *(
+        "modules.json",
+        "[0-9]_Pooling/config.json",
+        "sentence_bert_config.json",
+    ),  # how sentence-transformers pools this model
 )
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may have an index instead
 
@@ -48,6 +61,7 @@ class ModelFiles:
     def __init__(self, name: str, revision: str | None, with_code: bool, tokenizer_only: bool = False) -> None:
         self.name = name
         self._listing: list[str] | None = None  # the Hub's, once it has been asked
+        self._has_asked, self._lock = False, threading.Lock()
         self._is_local = Path(name).expanduser().is_dir()
         if self._is_local:
             self.folder = Path(name).expanduser()
@@ -55,6 +69,13 @@ class ModelFiles:
                 logger.warning("revision=%r has no effect: the model is a local folder.", revision)
         else:
             cached = self._cached_folder(revision, tokenizer_only)
+            if (
+                cached
+                and with_code
+                and read_json(cached / "config.json").get("auto_map")
+                and not any(cached.glob("*.py"))
+            ):
+                cached = None
             self.folder = cached or self._download_small_files(revision, with_code)
         if not tokenizer_only and not (self.folder / "config.json").is_file():
             raise SettingsError(f"'{name}' has no config.json, so it is not a transformers model{self._instead()}")
@@ -72,6 +93,19 @@ class ModelFiles:
             with self._hub_errors(), _bars(shown=sys.stderr.isatty()):
                 hub.hf_hub_download(self.name, name, revision=self.folder.name)
         return [self.folder / name for name in names]
+
+    def with_pooling_files(self) -> Path:
+        """The folder. transformers may have filled the cache, and it leaves out the files that say how to pool."""
+        with self._lock:
+            if not (self._is_local or self._listing or self._has_asked or (self.folder / "modules.json").is_file()):
+                self._has_asked = True
+                try:
+                    self._download_small_files(self.folder.name, with_code=False)
+                except VlmError:
+                    logger.warning(
+                        "The Hub cannot be asked whether '%s' says how to pool, so the default applies.", self.name
+                    )
+        return self.folder
 
     def tokenizer_folder(self, settings: Settings) -> Path:
         if settings.tokenizer in (None, self.name):
@@ -96,7 +130,7 @@ class ModelFiles:
             return ". It holds GGUF files; use the safetensors model that they were made from."
         if "adapter_config.json" in present:
             return ". It holds a LoRA adapter; merge that into its base model first."
-        return "."
+        return "." + replacement(self.name)
 
     def _cached_folder(self, revision: str | None, tokenizer_only: bool) -> Path | None:
         with self._hub_errors():

@@ -1,14 +1,10 @@
-"""Loads transformers' processor without torchvision, and remembers the images it has just cut."""
+"""Cuts images one by one for the towers that we run ourselves, and remembers those it has just cut."""
 
 import hashlib
 import threading
 from collections.abc import Mapping
 from typing import Any
 from weakref import WeakValueDictionary
-
-import transformers
-from transformers.models.auto.image_processing_auto import AutoImageProcessor
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from vlm.configs.settings import MIB, Settings
 from vlm.core.errors import InputError, SettingsError, summary
@@ -19,38 +15,20 @@ from vlm.inputs.sources import file_bytes
 from vlm.models.architecture import Architecture
 from vlm.models.cutters import CutImage, GridCutter, Options, TileCutter
 from vlm.models.files import ModelFiles
+from vlm.models.processors import load_processor
 
 _RECENT_PIXELS = 32 * MIB
 
 
-def load_processor(files: ModelFiles, architecture: Architecture, tokenizer: Any) -> Any:
-    base = getattr(transformers, PROCESSOR_MAPPING_NAMES[architecture.config.model_type])
-
-    class WithoutVideo(transformers.ProcessorMixin):  # type: ignore[misc]
-        """The video half needs torchvision, and stops the whole processor from loading without it."""
-
-        def __init__(self, image_processor: Any, tokenizer: Any, *_: Any, chat_template: Any = None, **__: Any) -> None:
-            super().__init__(image_processor, tokenizer, chat_template=chat_template)
-
-        @classmethod
-        def get_attributes(cls) -> list[str]:
-            return ["image_processor", "tokenizer"]
-
-    stored, _ = base.get_processor_dict(files.folder)
-    # The PIL back end even beside torchvision, whose resizing differs: answers must not depend on what is installed.
-    images = AutoImageProcessor.from_pretrained(files.folder, backend="pil", trust_remote_code=False)
-    kept = {name: stored[name] for name in ("chat_template", "image_seq_len") if name in stored}
-    return type(base.__name__, (base, WithoutVideo), {})(images, tokenizer, video_processor=None, **kept)
-
-
 class ImageProcessor:
+    places_images = needs_image = False
+
     def __init__(self, files: ModelFiles, architecture: Architecture, tokenizer: Any, settings: Settings) -> None:
-        try:
-            processor = load_processor(files, architecture, tokenizer)
-        except Exception as error:
-            raise SettingsError(f"Cannot load the image processor of '{files.name}': {summary(error)}.") from error
+        processor = load_processor(files, architecture, tokenizer)
         self.source, self.chat_template = processor, processor.chat_template
         self.cutter = TileCutter(processor) if architecture.vision == "tiles" else GridCutter(processor)
+        self.marker, self.raw_marker = self.cutter.marker, self.cutter.raw_marker()
+        self.checked, self.control_tokens = self.cutter.checked, self.cutter.control_tokens
         self._settings = settings
         try:
             self._defaults = self.cutter.checked(settings.mm_processor_kwargs or {})

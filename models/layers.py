@@ -40,8 +40,8 @@ class LayerShare:
     kernels: Kernels
     ranks: Ranks
 
-    def block_bytes(self, block_size: int) -> int:
-        return self.kernels.block_bytes(len(self.layers), self.heads, block_size)
+    def block_bytes(self, block_size: int) -> list[int]:
+        return [self.kernels.block_bytes(len(self.layers), self.heads, block_size)]
 
     def stack(self, pool: PoolShape) -> LayerStack:
         return self.kernels.layer_stack(self.layers, self.heads, pool, self.ranks.reduce)
@@ -65,17 +65,19 @@ def load_layers(skeleton: Any, checkpoint: Checkpoint, kernels: Kernels, heads: 
         def stacked(parameter: str) -> torch.Tensor:
             return torch.cat([checkpoint.tensor(module, parameter, rows=rows) for module, rows in parts])
 
-        return kernels.linear(stacked("weight"), None if parts[0][0].bias is None else stacked("bias"), gated)
+        return kernels.linear(
+            stacked("weight"), None if parts[0][0].bias is None else stacked("bias"), gated, kernels.bits
+        )
 
     def by_inputs(module: Any, columns: range) -> Linear:
         # The ranks' outputs are summed, so only one adds the bias.
         bias = checkpoint.tensor(module, "bias") if module.bias is not None and ranks.rank == 0 else None
-        return kernels.linear(checkpoint.tensor(module, columns=columns), bias)
+        return kernels.linear(checkpoint.tensor(module, columns=columns), bias, bits=kernels.bits)
 
     def layer(source: Any) -> DecoderLayer:
         attention, mlp = source.self_attn, source.mlp
         width = mlp.up_proj.out_features
-        inner = _part(width, ranks.rank, ranks.size, unit=32 if width >= 32 * ranks.size else 1)
+        inner = _part(width, ranks.rank, ranks.size, unit=128 if width >= 512 * ranks.size else 1)
         has_head_norms = hasattr(attention, "q_norm")
         return DecoderLayer(
             attention_norm=load_norm(source.input_layernorm, checkpoint, kernels),

@@ -1,86 +1,128 @@
-"""Plain transformers, used as a script would use it. `vlm verify` and `vlm bench` run it beside our engine."""
+"""The plain route: transformers' own `generate` and cache for each request, with the engine choosing the tokens."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from greenlet import getcurrent, greenlet
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
-from transformers.utils.logging import disable_progress_bar
 
-from vlm.configs.settings import Settings
-from vlm.core.errors import DeviceError, VlmError
-from vlm.core.outputs import RequestOutput
-from vlm.core.requests import Image
-from vlm.core.text import format_size
-from vlm.devices.base import Device
-from vlm.inputs.decode import decode_image
-from vlm.models.files import ModelFiles
-from vlm.models.image_processor import ImageProcessor
-from vlm.models.model import Blueprint, auto_class
-from vlm.models.tokenizer import load_transformers_tokenizer
-
-# One of our results, for its formatted prompt, and that prompt's images.
-Case = tuple[RequestOutput, Sequence[Image]]
+from vlm.devices.kernels import Kernels
+from vlm.devices.layers import PoolShape
+from vlm.devices.transfer import upload
+from vlm.models.architecture import Architecture
+from vlm.models.batch import Batch, Features, Member, Model
+from vlm.models.prepared import PreparedPrompt, PromptUnit, Unit
+from vlm.models.pretrained import on_device
 
 
-class PlainModel:
-    def __init__(self, settings: Settings, device: Device, dtype: torch.dtype = torch.float32) -> None:
-        """It checks that the model would fit, and leaves the weights to `load`."""
-        self._settings, self._device, self._dtype = settings, device, dtype
-        self._files = files = ModelFiles(settings.model, settings.revision, settings.trust_remote_code)
-        blueprint = Blueprint(files, settings)
-        self._architecture = architecture = blueprint.architecture
-        if (need := blueprint.parameters * dtype.itemsize) > (free := device.capacity()):
-            raise DeviceError(
-                f"Plain transformers needs {format_size(need)} on {device}, which has {format_size(free)}."
-            )
-        self._tokenizer = tokenizer = load_transformers_tokenizer(
-            files.tokenizer_folder(settings), settings.trust_remote_code
-        )
-        tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
-        self._images = ImageProcessor(files, architecture, tokenizer, settings) if architecture.vision else None
+def neutral_generation(model: Any) -> Any:
+    """Greedy, with no end token, beams or penalties of the checkpoint's own."""
+    stored = model.generation_config
+    starts = {name: getattr(stored, name, None) for name in ("bos_token_id", "decoder_start_token_id")}
+    return GenerationConfig(**starts, pad_token_id=stored.pad_token_id or 0)
 
-    def load(self) -> None:
-        self._device.activate(self._settings.threads)
-        disable_progress_bar()
-        model = auto_class(self._architecture).from_pretrained(self._files.folder, dtype=self._dtype)
-        self._model = model.to(self._device.torch_device)
-        self._model.generation_config = GenerationConfig(pad_token_id=self._tokenizer.pad_token_id)  # greedy, no EOS
 
-    @torch.inference_mode()
-    def generate(self, cases: Sequence[Case], new_tokens: int) -> list[list[int]]:
-        """The answers' token ids, for one static batch."""
-        outputs = self._model.generate(**self._inputs(cases), max_new_tokens=new_tokens)
-        return list(outputs[:, -new_tokens:].tolist())
+@dataclass(frozen=True)
+class _Output:
+    scores: dict[int, Tensor] = field(default_factory=dict)  # by row
+    hidden: dict[int, Tensor] = field(default_factory=dict)  # by each member's first row
 
-    @torch.inference_mode()
-    def logprobs(self, case: Case) -> Tensor:
-        """[tokens, vocabulary], at each step of our answer."""
-        answer = case[0].outputs[0].token_ids
-        forced = iter(answer)
-        output = self._model.generate(
-            **self._inputs([case]),
-            max_new_tokens=len(answer),
-            prefix_allowed_tokens_fn=lambda *_: [next(forced)],
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        return torch.cat(output.logits).float().log_softmax(-1)
+    def logits(self, rows: Sequence[int]) -> Tensor:
+        return torch.stack([self.scores[row] for row in rows]).float()
 
-    def _inputs(self, cases: Sequence[Case]) -> Any:
-        texts, ours = [result.prompt or "" for result, _ in cases], [result.prompt_token_ids for result, _ in cases]
-        starts_alone = self._tokenizer.encode(texts[0], add_special_tokens=False)[:2] == ours[0][:2]
-        options = {"padding": True, "return_tensors": "pt", "add_special_tokens": not starts_alone}
-        if self._images and cases[0][1]:
-            pictures = [[decode_image(image, self._settings) for image in images] for _, images in cases]
-            inputs = self._images.source(
-                text=texts, images=pictures, **options, **self._images.options(cases[0][1][0], {})
-            )
-        else:
-            inputs = self._tokenizer(texts, **options)
-        if [
-            ids[mask.bool()].tolist() for ids, mask in zip(inputs["input_ids"], inputs["attention_mask"], strict=True)
-        ] != ours:
-            raise VlmError("transformers tokenises a prompt differently, so the two cannot be compared.")
-        return inputs.to(self._model.device)
+    def states(self, rows: slice) -> Tensor:
+        return self.hidden[rows.start]
+
+
+def _ask_the_engine(_: Tensor, scores: Tensor) -> Tensor:
+    """A logits processor that pauses `generate`. Greenlets share the thread, so the device keeps its one owner."""
+    engine: Any = getcurrent().parent
+    token_id = engine.switch(scores[0])
+    return torch.full_like(scores, -torch.inf).index_fill_(1, upload([token_id], scores.device), 0)
+
+
+class PlainModel(Model):
+    route = "plain"
+    reuses_prefixes = False
+
+    def __init__(self, model: Any, architecture: Architecture, kernels: Kernels, devices: int) -> None:
+        self._model, self._architecture, self.kernels, self._devices = model, architecture, kernels, devices
+        if architecture.generates:
+            model.generation_config = neutral_generation(model)
+        # Code that we have not read may keep a request's state on the model.
+        self.most_sequences = 1 if architecture.is_remote and architecture.generates else None
+        self._stateful = [module for module in model.modules() if hasattr(module, "rope_deltas")]
+
+    def block_bytes(self, block_size: int) -> list[int]:
+        """transformers allocates the caches. Counting them as blocks keeps their total within the budget."""
+        shape = self._architecture
+        return [
+            Kernels.block_bytes(self.kernels, -(-shape.layers // self._devices), shape.heads, block_size)
+        ] * self._devices
+
+    def allocate_cache(self, pool: PoolShape) -> None:
+        self._context = pool.context
+
+    def unbroken(self, prompt: PreparedPrompt) -> range:
+        return range(len(prompt.token_ids))
+
+    def encode(self, unit: Unit) -> Features:
+        return {}  # the model's own forward pass does
+
+    def forward(self, batch: Batch) -> _Output:
+        output = _Output()
+        if not self._architecture.generates:
+            self._encode_texts(batch.members, output)
+            return output
+        for member in batch.members:
+            if member.span.start == 0 and (member.is_pooled or member.needs_every_position):
+                whole = self._model(**self._inputs(member), use_cache=False, output_hidden_states=member.is_pooled)
+                if member.is_pooled:
+                    output.hidden[member.first_row] = whole.hidden_states[-1][0]
+                    continue
+                output.scores.update(enumerate(whole.logits[0], start=member.first_row))
+            output.scores[member.rows.stop - 1] = self._advance(member)
+        return output
+
+    def _inputs(self, member: Member) -> dict[str, Any]:
+        for placed in member.prompt.units:
+            assert isinstance(placed.unit, PromptUnit)
+            return on_device(placed.unit.inputs, self.kernels)
+        token_ids = upload([member.prompt.token_ids], self.kernels.device)
+        return {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
+
+    def _advance(self, member: Member) -> Tensor:
+        """The logits after the span. A preempted sequence is fed its earlier tokens again."""
+        state, length = member.state, len(member.prompt.token_ids)
+        for module, deltas in zip(
+            self._stateful, state.get("rope_deltas") or [None] * len(self._stateful), strict=True
+        ):
+            module.rope_deltas = deltas
+        if member.span.start == 0:
+            state["run"] = greenlet(self._model.generate)
+            options = {"max_new_tokens": self._context - length, "logits_processor": [_ask_the_engine]}
+            logits = state["run"].switch(**self._inputs(member), **options)
+        for token_id in member.token_ids[max(length, member.span.start) : member.span.end]:
+            logits = state["run"].switch(token_id)
+        if state["run"].dead:
+            raise RuntimeError("its generate method ended by itself, so the engine cannot drive it")
+        state["rope_deltas"] = [module.rope_deltas for module in self._stateful]
+        return logits  # type: ignore[no-any-return]
+
+    def _encode_texts(self, members: Sequence[Member], output: _Output) -> None:
+        """Texts of like length share a padded batch."""
+        alike: dict[int, list[Member]] = {}
+        for member in members:
+            alike.setdefault(len(member.span).bit_length(), []).append(member)
+        for group in alike.values():
+            texts = [torch.tensor(member.token_ids) for member in group]
+            token_ids = pad_sequence(texts, True, getattr(self._model.config, "pad_token_id", None) or 0)
+            mask = pad_sequence(list(map(torch.ones_like, texts)), True)
+            hidden = self._model(
+                input_ids=token_ids.to(self.kernels.device), attention_mask=mask.to(self.kernels.device)
+            )[0]
+            output.hidden.update({m.first_row: states[: len(m.span)] for m, states in zip(group, hidden, strict=True)})

@@ -35,9 +35,40 @@ class ImageUnit:
         return np.stack(channels, axis=1)
 
 
+@dataclass(eq=False)
+class PromptUnit:
+    """All of a prompt's images, and the text between them, for a model that builds its decoder's inputs itself."""
+
+    inputs: dict[str, Any]  # the processor's output for the whole prompt
+    start: int
+    tokens: int
+    is_tied_to_place: bool  # its features hold positions
+    key: bytes = field(init=False)
+    nbytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        # The text before and after stays out of the key, so that other questions can share the features.
+        own = slice(self.start, self.start + self.tokens)
+        digest, self.nbytes = hashlib.sha256(repr(self.start * self.is_tied_to_place).encode()), 0
+        for name, value in self.inputs.items():
+            follows_text = isinstance(value, np.ndarray) and value.shape[:2] == self.inputs["input_ids"].shape
+            for leaf in _leaves(value[:, own] if follows_text and value.dtype.kind != "f" else value):
+                array = np.ascontiguousarray(leaf)
+                digest.update(repr((name, array.shape)).encode() + array.tobytes())
+                self.nbytes += array.nbytes
+        self.key = digest.digest()
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, list | tuple) else [value]
+
+
+Unit = ImageUnit | PromptUnit
+
+
 @dataclass(frozen=True)
 class PlacedUnit:
-    unit: ImageUnit
+    unit: Unit
     start: int
 
     @property
@@ -58,7 +89,7 @@ def grid_positions(length: int, units: tuple[PlacedUnit, ...]) -> Array:
     positions = np.empty((3, length), dtype=np.int64)
     index = position = 0
     for placed in units:
-        assert placed.unit.grid
+        assert isinstance(placed.unit, ImageUnit) and placed.unit.grid
         positions[:, index : placed.start] = position + np.arange(placed.start - index)
         position += placed.start - index
         positions[:, placed.start : placed.end] = position + np.indices((1, *placed.unit.grid)).reshape(3, -1)

@@ -1,8 +1,11 @@
 """Turns a request into what the engine runs, or says what is wrong with it. It needs no weights."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from pathlib import Path
+from typing import Any
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, SettingsError
@@ -11,8 +14,9 @@ from vlm.core.requests import ChatPrompt, Request
 from vlm.core.sampling import Sampling, resolve_sampling
 from vlm.core.text import count
 from vlm.inputs.messages import check_image_count
+from vlm.inputs.prompt_formats import format_template, guess_format
 from vlm.models.architecture import Architecture
-from vlm.models.chat import ChatFormat, read_template
+from vlm.models.chat import ChatFormat, NamedFormat, read_template
 from vlm.models.cutters import CutImage
 from vlm.models.files import ModelFiles
 from vlm.models.grammar import Grammar, GrammarCompiler
@@ -20,6 +24,9 @@ from vlm.models.image_processor import ImageProcessor
 from vlm.models.pooling import Pooler, choose_pooler
 from vlm.models.prepared import ImageUnit, PlacedUnit, PreparedPrompt, grid_positions
 from vlm.models.tokenizer import Tokenizer, load_transformers_tokenizer, visible
+from vlm.models.whole_prompt import BLANK, WholePromptProcessor
+
+logger = logging.getLogger(__name__)
 
 _LONGEST_TOKEN = 256  # characters; it lets a huge prompt be refused before it is tokenised
 
@@ -35,31 +42,44 @@ class PreparedRequest:
     resumed: dict[int, list[int]] = field(default_factory=dict)  # by answer, what another replica had generated
 
 
+def load_image_side(
+    files: ModelFiles, architecture: Architecture, tokenizer: Any, settings: Settings
+) -> ImageProcessor | WholePromptProcessor | None:
+    kind = WholePromptProcessor if architecture.vision == "whole" else ImageProcessor
+    return kind(files, architecture, tokenizer, settings) if architecture.vision else None
+
+
 class Processor:
     def __init__(self, files: ModelFiles, architecture: Architecture, settings: Settings) -> None:
         self._files, self._architecture, self._settings = files, architecture, settings
         self.context = architecture.context  # lowered later if the KV cache turns out to hold less
         self.tokenizer_folder = files.tokenizer_folder(settings)
         source = load_transformers_tokenizer(self.tokenizer_folder, settings.trust_remote_code)
-        self._images = ImageProcessor(files, architecture, source, settings) if architecture.vision else None
-        if settings.mm_processor_kwargs and not self._images:
+        self._vision = vision = load_image_side(files, architecture, source, settings)
+        self._images = vision if isinstance(vision, ImageProcessor) else None
+        if settings.mm_processor_kwargs and not vision:
             raise SettingsError(f"mm_processor_kwargs is set, but '{files.name}' is a text model.")
         self.tokenizer = Tokenizer(source)
-        own_template = (self._images and self._images.chat_template) or source.chat_template
+        own_template = None if settings.prompt_format else (vision and vision.chat_template) or source.chat_template
         template = read_template(settings.chat_template) if settings.chat_template else own_template
-        self._chat = ChatFormat(self.tokenizer, template, self._images.cutter.control_tokens() if self._images else ())
+        self._chat = ChatFormat(self.tokenizer, template, self._named_format, vision.control_tokens() if vision else ())
+        self._warnings: dict[str, object] = {}
         # The first is the usual end of an answer.
         eos = (self.tokenizer.eos_token_id, *architecture.eos_token_ids)
         self.eos_token_ids = tuple(dict.fromkeys(i for i in eos if i is not None and 0 <= i < architecture.vocab_size))
         self._grammars = GrammarCompiler(self.tokenizer, architecture.vocab_size, self.eos_token_ids)
 
     def facts(self) -> ModelFacts:
-        marker = self._images.cutter.raw_marker() if self._images else None
-        return ModelFacts(self.context, marker, self._chat.has_template, self._chat.carries_tools)
+        has_format = self._chat.has_template or bool(self._settings.prompt_format)
+        return ModelFacts(
+            self.context, self._vision.raw_marker if self._vision else None, has_format, self._chat.carries_tools
+        )
 
     def tokenize(self, request: Request) -> list[int]:
-        """The prompt's tokens, however many, without resizing any image."""
+        """The prompt's tokens, however many, and where possible without resizing any image."""
         content, overrides = self._content(request), request.processor_kwargs
+        if whole := self._whole_prompt(request, content):
+            return whole.token_ids
         layouts = [self._images.layout(image, overrides) for image in request.prompt.images] if self._images else []
         return self._token_ids(request, content, layouts)
 
@@ -75,16 +95,12 @@ class Processor:
 
     def prepare(self, request: Request) -> PreparedRequest:
         sampling, pooler, content = self._sampling(request), self._pooler(request), self._content(request)
-        grammar, images, overrides = self._grammars.compile(sampling), request.prompt.images, request.processor_kwargs
-        cuts: list[CutImage] = []
-        for image in images:
-            assert self._images
-            cuts.append(self._images.cut(image, overrides, self.context))
-            self._check_length(sum(unit.tokens for cut in cuts for unit in cut.units), request, "at least ")
-        token_ids = self._fitted(self._token_ids(request, content, [cut.text for cut in cuts]), request)
-        units = self._place(token_ids, [unit for cut in cuts for unit in cut.units])
-        positions = grid_positions(len(token_ids), units) if units and self._architecture.vision == "grid" else None
-        prompt = PreparedPrompt(token_ids, units, visible(content) if isinstance(content, str) else None, positions)
+        grammar, prompt = self._grammars.compile(sampling), self._whole_prompt(request, content)
+        if prompt:
+            self._fitted(prompt.token_ids, request)
+        prompt = replace(
+            prompt or self._cut_prompt(request, content), text=visible(content) if isinstance(content, str) else None
+        )
         # A word is tokenised differently after a space.
         spellings = (text for word in sampling.bad_words for text in (word, " " + word.lstrip()))
         bad_runs = {tuple(self.tokenizer.encode(text)) for text in spellings} - {()}
@@ -93,11 +109,63 @@ class Processor:
     def with_grammar(self, request: PreparedRequest) -> PreparedRequest:
         return replace(request, grammar=self._grammars.compile(request.sampling))
 
+    def _cut_prompt(self, request: Request, content: str | tuple[int, ...]) -> PreparedPrompt:
+        cuts: list[CutImage] = []
+        for image in request.prompt.images:
+            assert self._images
+            cuts.append(self._images.cut(image, request.processor_kwargs, self.context))
+            self._check_length(sum(unit.tokens for cut in cuts for unit in cut.units), request, "at least ")
+        token_ids = self._fitted(self._token_ids(request, content, [cut.text for cut in cuts]), request)
+        units = self._place(token_ids, [unit for cut in cuts for unit in cut.units])
+        positions = grid_positions(len(token_ids), units) if units and self._architecture.vision == "grid" else None
+        return PreparedPrompt(token_ids, units, rope_positions=positions)
+
+    def _whole_prompt(self, request: Request, content: str | tuple[int, ...]) -> PreparedPrompt | None:
+        vision, images = self._vision, request.prompt.images
+        if not isinstance(vision, WholePromptProcessor) or not (images or vision.needs_image):
+            return None
+        text = content if isinstance(content, str) else self.detokenize(content)
+        self._check_length(len(text) // _LONGEST_TOKEN, request, "at least ")
+        if not images:
+            self._warn_once("This model needs an image, so a prompt without one gets a black square.")
+            text, images = vision.raw_marker + text, (BLANK,)
+        add_start = self._adds_start(request)
+        add_start = self.tokenizer.lacks_start(text) if add_start is None else add_start
+        return vision.prepare(text, images, request.processor_kwargs, add_start, self.tokenizer)
+
+    def _named_format(self) -> NamedFormat:
+        name, vision = self._settings.prompt_format, self._vision
+        if not name:
+            usual = "bare" if vision and vision.places_images else "vicuna"
+            name = guess_format(Path(self._files.name).name, self._architecture.config.model_type) or usual
+            self._warn_once(f"This model has no chat template, so prompt_format '{name}' is a guess. --raw uses none.")
+        return NamedFormat(format_template(name), vision.raw_marker if vision else "")
+
+    def _warn_once(self, message: str) -> None:
+        if self._warnings.setdefault(message, mine := object()) is mine:  # several threads prepare requests
+            logger.warning("%s", message)
+
+    def _adds_start(self, request: Request) -> bool | None:
+        add_start = (self._settings.sampling | request.params.given()).get("add_special_tokens")
+        if (
+            add_start is None
+            and isinstance(request.prompt, ChatPrompt)
+            and not self._vision
+            and self._chat.has_template
+        ):
+            return False  # as in transformers, a text model's template writes its own
+        return add_start
+
     def _pooler(self, request: Request) -> Pooler | None:
-        width = self._architecture.config.get_text_config().hidden_size
+        config = self._architecture.config
+        width = getattr(config.get_text_config(), "hidden_size", 0)
+        if request.pooling is None and not self._architecture.generates:
+            raise InputError(f"'{self._settings.model}' is an embedding model, and cannot generate.", "model")
+        if config.is_encoder_decoder and (request.pooling or request.params.prompt_logprobs is not None):
+            raise InputError("An encoder-decoder model has no hidden states or log-probabilities for its prompt.")
         if request.pooling is None:
             return None
-        return choose_pooler(request.pooling, self._settings.pooling, self._files.folder, width)
+        return choose_pooler(request.pooling, self._settings.pooling, self._files.with_pooling_files(), width)
 
     def _sampling(self, request: Request) -> Sampling:
         config = {} if request.pooling else self._settings.sampling
@@ -121,17 +189,16 @@ class Processor:
         """The formatted prompt, with one marker for each image."""
         prompt, images = request.prompt, len(request.prompt.images)
         check_image_count(images, self._settings)
-        if self._images:
-            self._images.cutter.checked(request.processor_kwargs)
+        if self._vision:
+            self._vision.checked(request.processor_kwargs)
         elif images or request.processor_kwargs:
             raise InputError(f"'{self._settings.model}' is a text model, and takes no images or processor settings.")
         content = self._chat.render(prompt) if isinstance(prompt, ChatPrompt) else prompt.content
-        if self._images:
-            cutter = self._images.cutter
-            markers = content.count(cutter.marker) if isinstance(content, str) else content.count(cutter.marker_id)
-            if markers != images:
+        if self._vision and (marker := self._vision.marker):
+            markers = (content if isinstance(content, str) else self.detokenize(content)).count(marker)
+            if markers != images and (markers or not self._vision.places_images):
                 writer = "The chat template wrote" if isinstance(prompt, ChatPrompt) else "The prompt has"
-                found = count(markers, f"{cutter.marker} marker")
+                found = count(markers, f"{marker} marker")
                 raise InputError(f"{writer} {found} for {count(images, 'image')}. Each image needs exactly one.")
         return content
 
@@ -145,10 +212,7 @@ class Processor:
             content = content[:longest] if request.pooling else content[-longest:]
         pieces = content.split(self._images.cutter.marker) if self._images else [content]
         text = "".join(chain.from_iterable(zip(pieces, [*layouts, ""], strict=True)))
-        add_start = (self._settings.sampling | request.params.given()).get("add_special_tokens")
-        if add_start is None and isinstance(request.prompt, ChatPrompt) and not self._images:
-            add_start = False  # as in transformers, a text model's template writes its own
-        return self.tokenizer.encode(text, add_start)
+        return self.tokenizer.encode(text, self._adds_start(request))
 
     def _fitted(self, token_ids: list[int], request: Request) -> list[int]:
         if (keep := request.truncate) is not None:
@@ -157,7 +221,9 @@ class Processor:
                 raise InputError(f"{field} must be -1, or from 1 to the context's {self.context}, not {keep}.", field)
             keep = self._room(request) if keep == -1 else min(keep, self._room(request))
             kept = token_ids[:keep] if request.pooling else token_ids[-keep:]
-            if self._images and kept.count(marker := self._images.cutter.marker_id) < token_ids.count(marker):
+            if not self._architecture.generates and token_ids and token_ids[-1] in self.tokenizer.special_ids:
+                kept[-1] = token_ids[-1]  # an encoder expects its closing token
+            if self._cuts_an_image(request, token_ids, kept):
                 raise InputError(f"{field} would cut into an image: the prompt has {len(token_ids):,} tokens.", field)
             token_ids = kept
         if not token_ids:
@@ -165,6 +231,11 @@ class Processor:
         self._check_length(len(token_ids), request)
         self._check_token_ids("The prompt", token_ids)
         return token_ids
+
+    def _cuts_an_image(self, request: Request, token_ids: list[int], kept: list[int]) -> bool:
+        if self._images:
+            return kept.count(self._images.cutter.marker_id) < token_ids.count(self._images.cutter.marker_id)
+        return bool(self._vision and (request.prompt.images or self._vision.needs_image)) and kept != token_ids
 
     def _room(self, request: Request) -> int:
         return self.context if request.pooling else self.context - 1

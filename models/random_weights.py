@@ -17,7 +17,7 @@ from vlm.core.errors import VlmError
 from vlm.core.text import format_size
 from vlm.models.architecture import read_architecture
 from vlm.models.files import ModelFiles
-from vlm.models.model import build_skeleton
+from vlm.models.pretrained import build_skeleton
 
 _TEXT_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 # These need no download at all. The last two numbers are the vocabulary, and whether the embedding is tied.
@@ -77,16 +77,18 @@ def write_small_files(settings: Settings, folder: Path, corpus: Iterable[str]) -
 
 
 def write_weights(settings: Settings, folder: Path, most_layers: int | None) -> None:
-    architecture = read_architecture(ModelFiles(str(folder), None, False), replace(settings, model=str(folder)))
+    architecture = read_architecture(
+        files := ModelFiles(str(folder), None, False), replace(settings, model=str(folder))
+    )
     if most_layers:
         _cut_layers(architecture.config, most_layers)
         architecture.config.save_pretrained(folder)
-    shapes = {name: weight.shape for name, weight in build_skeleton(architecture).named_parameters()}
+    shapes = {name: weight.shape for name, weight in build_skeleton(files, architecture).named_parameters()}
     dtype = getattr(torch, architecture.checkpoint_dtype or "bfloat16")
     if (need := sum(shape.numel() for shape in shapes.values()) * dtype.itemsize) > shutil.disk_usage(folder).free:
         raise VlmError(f"The random weights need {format_size(need)} in {folder}. Point TMPDIR at a larger disk.")
     pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(0))
-    files: dict[str, str] = {}
+    shards: dict[str, str] = {}
     shard: dict[str, torch.Tensor] = {}
     for number, (name, shape) in enumerate(shapes.items(), start=1):
         if len(shape) == 1:
@@ -96,8 +98,8 @@ def write_weights(settings: Settings, folder: Path, most_layers: int | None) -> 
             shard[name] = values.repeat(-(-shape.numel() // _POOL))[: shape.numel()].view(shape).clone()
         if number == len(shapes) or sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
             save_file(shard, folder / f"model-{number}.safetensors", {"format": "pt"})
-            files, shard = files | dict.fromkeys(shard, f"model-{number}.safetensors"), {}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+            shards, shard = shards | dict.fromkeys(shard, f"model-{number}.safetensors"), {}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
 
 
 def _cut_layers(config: Any, most: int) -> None:

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from vlm.core.errors import InputError, SettingsError, summary
+from vlm.models.packages import missing_package
 
 # Unicode non-characters. One of them inside a control token's text stops the match, and is then removed: by the
 # normaliser, or, for tokens that are matched after the normaliser has run, by the pre-tokenizer.
@@ -22,7 +23,9 @@ def load_transformers_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
-        raise SettingsError(f"Cannot load the tokenizer in {folder}: {summary(error)}.") from error
+        raise SettingsError(
+            f"Cannot load the tokenizer in {folder}. {missing_package(error) or summary(error) + '.'}"
+        ) from error
     # Without its vocabulary file, transformers quietly builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 3:
         raise SettingsError(f"{folder} has no tokenizer files. Add them, or name another tokenizer with --tokenizer.")
@@ -52,11 +55,14 @@ class Tokenizer:
         self.named_tokens: dict[str, str] = dict(source.special_tokens_map)
         self.eos_token_id: int | None = source.eos_token_id
 
+    def lacks_start(self, text: str) -> bool:
+        start = self.named_tokens.get("bos_token")
+        return not (start and text.startswith(start))
+
     def encode(self, text: str, add_special_tokens: bool | None = False) -> list[int]:
         """None adds the start token unless the text begins with it."""
         if add_special_tokens is None:
-            start = self.named_tokens.get("bos_token")
-            add_special_tokens = not (start and text.startswith(start))
+            add_special_tokens = self.lacks_start(text)
         try:
             text.encode()
         except UnicodeEncodeError as error:

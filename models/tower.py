@@ -10,9 +10,10 @@ from transformers import AttentionInterface
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Activation, Linear
 from vlm.devices.transfer import upload
-from vlm.models.architecture import Vision
+from vlm.models.batch import DEEPSTACK, EMBEDDINGS, Features
 from vlm.models.checkpoint import Checkpoint
 from vlm.models.prepared import ImageUnit
+from vlm.models.routes import Vision
 
 _ATTENTION = "vlm_flash_vision"  # by that word, towers hand over all their windows in one call
 _FUSABLE: dict[str, Activation] = {
@@ -47,16 +48,17 @@ def _attend(
 AttentionInterface.register(_ATTENTION, _attend)
 
 
-class _Projection(nn.Module):
-    def __init__(self, linear: Linear, activation: Activation | None = None) -> None:
+class Projection(nn.Module):
+    def __init__(self, linear: Linear, kernels: Kernels, activation: Activation | None = None) -> None:
         super().__init__()
         self._linear, self._activation = linear, activation
+        self.weight = torch.empty(0, dtype=kernels.dtype).to(kernels.device)  # models read its dtype and device
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._linear(x, self._activation)
+        return self._linear(x.to(self.weight.dtype), self._activation)
 
 
-class _PatchProjection(nn.Module):
+class PatchProjection(nn.Module):
     """A convolution whose stride is its kernel, as the linear layer that it is. Conv3d is slow or missing on NPUs."""
 
     def __init__(self, linear: Linear, kernel: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -76,13 +78,13 @@ class _PatchProjection(nn.Module):
 def _load(module: Any, checkpoint: Checkpoint, kernels: Kernels) -> nn.Module:
     """Fill an empty module with weights, or return the one to take its place."""
 
-    def projection(*layers: nn.Module, activation: Activation | None = None) -> _Projection:
-        return _Projection(kernels.linear(*checkpoint.stacked(*layers), gated=len(layers) == 2), activation)
+    def projection(*layers: nn.Module, activation: Activation | None = None) -> Projection:
+        return Projection(kernels.linear(*checkpoint.stacked(*layers), gated=len(layers) == 2), kernels, activation)
 
     if isinstance(module, nn.Linear):
         return projection(module)
     if isinstance(module, nn.Conv2d | nn.Conv3d) and module.stride == module.kernel_size:
-        return _PatchProjection(kernels.linear(*checkpoint.stacked(module)), module.kernel_size, kernels.dtype)
+        return PatchProjection(kernels.linear(*checkpoint.stacked(module)), module.kernel_size, kernels.dtype)
     children = dict(module.named_children())
     activation = next(
         (_FUSABLE[name] for child in children.values() if (name := type(child).__name__) in _FUSABLE), None
@@ -101,12 +103,12 @@ def _load(module: Any, checkpoint: Checkpoint, kernels: Kernels) -> nn.Module:
     return module  # type: ignore[no-any-return]
 
 
-def _encoder(skeleton: Any, vision: Vision) -> Any:
+def _encoder(skeleton: Any, vision: Vision | None) -> Any:
     return skeleton.model.vision_model if vision == "tiles" else skeleton.model.visual
 
 
 def vision_head_size(skeleton: Any, vision: Vision | None) -> int | None:
-    modules = _encoder(skeleton, vision).modules() if vision else ()
+    modules = _encoder(skeleton, vision).modules() if vision in ("tiles", "grid") else ()
     return next((int(module.head_dim) for module in modules if hasattr(module, "head_dim")), None)
 
 
@@ -119,15 +121,18 @@ class Tower:
         self._encoder = _load(encoder, checkpoint, kernels)
         self._connector = _load(body.connector, checkpoint, kernels) if vision == "tiles" else None
 
-    def encode(self, unit: ImageUnit) -> Tensor:
-        """[unit.tokens, the decoder's width]"""
+    def encode(self, unit: ImageUnit) -> Features:
+        deeper: Features = {}
         pixels = upload(unit.tower_input(), self._kernels.device).to(self._kernels.dtype)
         if self._connector:
             features: Tensor = self._connector(self._encoder(pixel_values=pixels).last_hidden_state)[0]
         else:
             assert unit.grid
             grid = torch.tensor([[1, *(size * self._merge for size in unit.grid)]], device=pixels.device)
-            features = self._encoder(pixels.flatten(1), grid_thw=grid).pooler_output
+            encoded = self._encoder(pixels.flatten(1), grid_thw=grid)
+            features = encoded.pooler_output
+            if layers := getattr(encoded, "deepstack_features", None):
+                deeper[DEEPSTACK] = torch.stack(layers, dim=1)
         if len(features) != unit.tokens:
             raise ValueError(f"the vision tower gave {len(features)} rows where the processor placed {unit.tokens}")
-        return features
+        return {EMBEDDINGS: features, **deeper}

@@ -33,6 +33,10 @@ logger = logging.getLogger(__name__)
 _ROOM_FOR_CACHE = 0.9  # weights that take more of the budget than this do not count as fitting one device
 
 
+def _by_rank(group: list[Device], blueprint: Blueprint) -> list[list[Device]]:
+    return [[device] for device in group] if blueprint.is_fused else [group]
+
+
 class LocalClient:
     def __init__(self, settings: Settings, selection: Selection) -> None:
         self._given, self._selection = settings, selection
@@ -42,7 +46,7 @@ class LocalClient:
         self._dispatcher: Dispatcher | None = None
         self._replicas: list[Replica] = []
         self._earlier = EngineStats()  # the counters outlive a reload
-        self._in_process = len(selection.devices) == 1 and not settings.enable_shm
+        self._in_process = False
         self._description = settings.model
 
     def facts(self) -> ModelFacts:
@@ -63,6 +67,9 @@ class LocalClient:
     def start(self) -> None:
         blueprint = Blueprint(self._files, self._settings)
         groups = self._plan(blueprint)
+        self._in_process = (
+            len(groups) == 1 and not self._settings.enable_shm and (len(groups[0]) == 1 or not blueprint.is_fused)
+        )
         self._files.weights()  # only now that they are known to fit
         window = sum(scheduler_limits(self._given.for_device(group[0].kind), group[0]).sequences for group in groups)
         preparers = min(8 * len(groups), max(2, (self._settings.threads or usable_cores()) // 2))
@@ -117,21 +124,23 @@ class LocalClient:
             self._dispatcher.end(Finished(aborted=True))
         if self._replicas and self._in_process:
             gc.collect()  # torch modules hold reference cycles
-            self._selection.devices[0].release_memory()
+            for device in self._selection.devices:
+                device.release_memory()
 
     def _plan(self, blueprint: Blueprint) -> list[list[Device]]:
         budget = self._settings.max_memory_utilization * _ROOM_FOR_CACHE
         fits_one = all(blueprint.weight_bytes(d) <= d.capacity() * budget for d in self._selection.devices)
-        groups = self._selection.replicas(fits_one)
+        groups = self._selection.replicas(fits_one, blueprint.is_fused)
         for group in groups:
-            for rank, device in enumerate(group):
-                blueprint.check_fit(device, device.capacity(), rank, len(group))
+            ranks = _by_rank(group, blueprint)
+            for rank, devices in enumerate(ranks):
+                blueprint.check_fit(devices, sum(device.capacity() for device in devices), rank, len(ranks))
         return groups
 
     def _start_replicas(self, blueprint: Blueprint, groups: list[list[Device]], dispatcher: Dispatcher) -> None:
         def build() -> Engine:
-            groups[0][0].activate(self._settings.threads)
-            return build_engine(blueprint, self._processor, self._settings, groups[0][0], Ranks())
+            groups[0][0].activate(self._settings.threads or usable_cores())
+            return build_engine(blueprint, self._processor, self._settings, groups[0], Ranks())
 
         if self._in_process:
             self._replicas.append(EngineThread(build, dispatcher))
@@ -142,7 +151,7 @@ class LocalClient:
         said: set[str] = set()
         for group in groups:
             settings = replace(self._given.for_device(group[0].kind), **pinned, chat_template=None)
-            self._replicas.append(WorkerGroup(settings, group, dispatcher, said))
+            self._replicas.append(WorkerGroup(settings, _by_rank(group, blueprint), dispatcher, said))
 
     def _replica_stats(self) -> EngineStats:
         return sum((replica.stats() for replica in self._replicas), self._earlier)

@@ -29,7 +29,7 @@ def table(declaration: type) -> str:
 
 def foreign_table() -> str:
     lines = ["| Settings | Accepted quietly | Any other value |", "|---|---|---|"]
-    for setting, group in groupby(FOREIGN, key=FOREIGN.__getitem__):
+    for setting, group in groupby((name for name in FOREIGN if not FOREIGN[name].sets), key=FOREIGN.__getitem__):
         quiet = ", ".join(f"`{value}`" for value in setting.neutral)
         outcome = f"{'Error' if setting.refused else 'Warning'}: {setting.note}"
         lines.append(f"| {', '.join(f'`{name}`' for name in group)} | {quiet} | {outcome} |")
@@ -59,5 +59,6 @@ For `vlm serve`. Each is also a key under `server:` and an environment variable,
 ## Other engines' settings
 
 `limit_mm_per_prompt` sets `max_images_per_prompt`, and `max_encoder_cache_size` (MiB) sets `encoder_cache_size`.
+`load_in_8bit` (`-8`) and `load_in_4bit` (`-4`) set `quantization`.
 
 {foreign_table()}""")

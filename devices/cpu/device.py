@@ -7,11 +7,11 @@ import torch
 
 from vlm.configs.settings import Settings
 from vlm.devices.base import Device, StepLimits
-from vlm.devices.check import Shapes
 from vlm.devices.cpu.kernels import CompiledKernels
 from vlm.devices.cpu.library import Library, compiled_versions, openmp_fork
 from vlm.devices.host import Memory, host_memory, keep_to_share, trim_heap, usable_cores
 from vlm.devices.kernels import Kernels
+from vlm.devices.layers import Shapes
 from vlm.devices.ranks import Ranks
 
 
@@ -69,7 +69,7 @@ class Cpu(Device):
             return "this torch has no OpenMP runtime to share, so the CPU kernels use one thread"
         return None
 
-    def kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
+    def _kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
         name, dtype = self._kernel_name(settings.kernels), settings.dtype
         # 16-bit weights widen exactly, so float32 needs no wider copy of them.
         weight_dtype = None if dtype in ("auto", "float32") else getattr(torch, dtype)

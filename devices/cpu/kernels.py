@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, distributed
 
 from vlm.core.plan import Span
+from vlm.devices.batched import BatchedAttention
 from vlm.devices.cpu import abi
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.linear import ACTIVATIONS, PackedLinear
 from vlm.devices.cpu.memory import Arena, untouched_bytes
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import DecoderLayer, Heads, Linear, Norm, PoolShape
+from vlm.devices.operations import Operations
 from vlm.devices.stack import LayerStack, Reduce
 
 
@@ -54,7 +56,9 @@ class _CompiledStack:
         self._memory = untouched_bytes(4 * floats * len(layers) * blocks)
         self._cache = abi.Cache(library.address(self._memory), block_size, floats * len(layers), floats)
 
-    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span]) -> Tensor:
+    def __call__(
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span], additions: Tensor | None = None
+    ) -> Tensor:
         batch, address = _Batch(self._library, spans), self._library.address
         hidden, cos, sin = (x.float().contiguous() for x in (hidden, cos, sin))
         # The kernels trust their arguments, so a mistake must stop here.
@@ -78,10 +82,14 @@ class _CompiledStack:
         )
         halves = 2 * len(self._layers)
         arguments.partial = bool(self._reduce and distributed.get_rank())
-        for arguments.first_half, arguments.end_half in pairwise(range(halves + 1) if self._reduce else (0, halves)):
+        after = {} if additions is None else {2 * layer + 2: rows for layer, rows in enumerate(additions)}
+        pauses = range(halves + 1) if self._reduce else sorted({0, *after, halves})
+        for arguments.first_half, arguments.end_half in pairwise(pauses):
             self._library.call("decoder", arguments)
             if self._reduce:
                 self._reduce(hidden)
+            if arguments.end_half in after:
+                hidden += after[arguments.end_half]
         return hidden
 
     def _layer_struct(self, layer: DecoderLayer) -> Any:
@@ -95,18 +103,23 @@ class _CompiledStack:
 
 
 class CompiledKernels(Kernels):
+    packs_weights = True
+
     def __init__(self, library: Library, weight_dtype: torch.dtype | None = None) -> None:
         super().__init__(torch.device("cpu"), torch.float32, grow_cache=True, weight_dtype=weight_dtype)
         self.name = library.version
         self._library = library
         self._arena = Arena()
+        self.operations = Operations(attention=BatchedAttention)  # for the paged route, whose cache is torch's
 
     def weight_bytes(self, stored: torch.dtype) -> int:
-        return (self._weight_dtype or stored).itemsize
+        return (self.weight_dtype or stored).itemsize
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Linear:
+    def linear(
+        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
+    ) -> Linear:
         placed_bias = None if bias is None else self.place(bias)
-        return PackedLinear(self._library, self._arena, self._rounded(weight), placed_bias, gated)
+        return PackedLinear(self._library, self._arena, self._rounded(weight), placed_bias, gated, bits)
 
     def vision_attention(self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
         if not q.shape == k.shape == v.shape or q.dtype != torch.float32 or sum(lengths) != len(q):

@@ -10,9 +10,11 @@ from vlm.devices.cpu import abi
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.memory import Arena
 from vlm.devices.layers import Activation
+from vlm.devices.quantised import Quantised, quantise
 
 _HALF = abi.PANEL_COLUMNS // 2
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_CODE_FORMATS = {8: 3, 4: 4}
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
 ACTIVATIONS = {
     None: abi.Activation(0, 0),
@@ -32,25 +34,52 @@ def _panel_halves(rows: Tensor, gated: bool) -> tuple[Tensor, ...]:
     return tuple(grouped(part, _HALF) for part in rows.chunk(2)) if gated else grouped(rows, 2 * _HALF).chunk(2, dim=1)
 
 
+def _pack_floats(weight: Tensor, gated: bool, arena: Arena) -> tuple[Tensor, Tensor]:
+    """The panels, and a view of them as [panel, half, column, input], whichever way the halves are interleaved."""
+    halves, inputs = _panel_halves(weight, gated), weight.shape[1]
+    panels = arena.zeros(2 * halves[0].numel(), weight.dtype)
+    if weight.dtype == torch.bfloat16:
+        view = panels.view(-1, inputs, _HALF, 2).permute(0, 3, 2, 1)
+    else:
+        view = panels.view(-1, inputs, 2, _HALF).permute(0, 2, 3, 1)
+    for index, half in enumerate(halves):
+        view[:, index] = half
+    return panels, view
+
+
+def _pack_codes(weight: Quantised, bits: int, gated: bool, arena: Arena) -> Tensor:
+    def paired(rows: Tensor) -> Tensor:
+        """[outputs, groups, n] as [panel, group, n, column, half]"""
+        halves = torch.stack(_panel_halves(rows.flatten(1), gated), dim=-1)
+        return torch.unflatten(halves, 2, rows.shape[1:]).permute(0, 2, 3, 1, 4)
+
+    numbers = weight.scales if weight.offsets is None else torch.cat((weight.scales, weight.offsets), dim=-1)
+    header = paired(numbers.bfloat16()).contiguous().view(torch.uint8).flatten(2)
+    codes = paired(weight.codes).view(torch.uint8)
+    if bits == 4:
+        codes = (codes[..., :1] & 15) | (codes[..., 1:] << 4)
+    # A column's 32-bit word holds both halves of two inputs, or of four.
+    words = torch.unflatten(codes, 2, (-1, 16 // bits)).transpose(3, 4).flatten(2)
+    panels = arena.zeros(header.numel() + words.numel(), torch.uint8)
+    torch.cat((header, words), dim=2, out=panels.view(*header.shape[:2], -1))
+    return panels
+
+
 class PackedLinear:
-    def __init__(self, library: Library, arena: Arena, weight: Tensor, bias: Tensor | None, gated: bool) -> None:
+    def __init__(
+        self, library: Library, arena: Arena, weight: Tensor, bias: Tensor | None, gated: bool, bits: int | None
+    ) -> None:
         weight = weight if weight.dtype in _FORMATS else weight.float()
         self._library = library
         self._outputs, self._inputs = len(weight) // (2 if gated else 1), weight.shape[1]
-        halves = _panel_halves(weight, gated)
-        panels = arena.zeros(2 * halves[0].numel(), weight.dtype)
-        # A view as [panel, half, column, input], whichever way the halves are interleaved.
-        if weight.dtype == torch.bfloat16:
-            self._weights = panels.view(-1, self._inputs, _HALF, 2).permute(0, 3, 2, 1)
+        if bits:
+            panels, format = _pack_codes(quantise(weight, bits), bits, gated, arena), _CODE_FORMATS[bits]
         else:
-            self._weights = panels.view(-1, self._inputs, 2, _HALF).permute(0, 2, 3, 1)
-        for index, half in enumerate(halves):
-            self._weights[:, index] = half
+            (panels, self._weights), format = _pack_floats(weight, gated, arena), _FORMATS[weight.dtype]
+        self._panels = panels
         self._bias = None if bias is None else torch.cat(_panel_halves(bias[:, None], gated), dim=1).contiguous()
         bias_address = None if self._bias is None else library.address(self._bias)
-        self.matrix = abi.Matrix(
-            library.address(panels), bias_address, self._inputs, self._outputs, _FORMATS[weight.dtype], gated
-        )
+        self.matrix = abi.Matrix(library.address(panels), bias_address, self._inputs, self._outputs, format, gated)
 
     def __call__(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         if x.shape[-1] != self._inputs or x.dtype != torch.float32:

@@ -11,8 +11,8 @@ import torch
 
 from vlm.core.errors import summary
 from vlm.devices.base import Device, Missing
-from vlm.devices.check import Shapes
 from vlm.devices.host import Memory
+from vlm.devices.layers import Shapes
 from vlm.devices.operations import Candidates, Recorder
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ class _GraphRecorder:
 class Cuda(Device):
     kind = "cuda"
     collectives = "nccl"
+    has_packed_products = True
 
     @classmethod
     def count(cls) -> int:
@@ -71,8 +72,7 @@ class Cuda(Device):
     def capacity(self) -> int:
         return int(torch.cuda.get_device_properties(self.index).total_memory)
 
-    def activate(self, threads: int | None) -> None:
-        super().activate(threads)
+    def make_current(self) -> None:
         torch.cuda.set_device(self.index)
 
     def release_memory(self) -> None:

@@ -11,8 +11,8 @@ import torch
 
 from vlm.core.errors import summary
 from vlm.devices.base import Device, Missing, StepLimits
-from vlm.devices.check import Shapes
 from vlm.devices.host import Memory
+from vlm.devices.layers import Shapes
 from vlm.devices.npu import operations
 from vlm.devices.operations import Candidates
 
@@ -70,8 +70,10 @@ class Npu(Device):
 
     def activate(self, threads: int | None) -> None:
         super().activate(threads)
-        _npu().set_device(self.index)
         _npu().set_compile_mode(jit_compile=False)  # or every new shape is compiled
+
+    def make_current(self) -> None:
+        _npu().set_device(self.index)
 
     def release_memory(self) -> None:
         _npu().empty_cache()

@@ -64,7 +64,7 @@ def measure(settings: Settings, names: Sequence[str], runs: int, beside_transfor
     settings = replace(settings, sampling={})  # the workloads are greedy, whatever the config says
     client, random = open_client(settings), Random(settings.seed)
     chosen = list(dict.fromkeys(names)) or [
-        name for name in USUAL if client.facts().image_marker or not WORKLOADS[name].needs_images
+        name for name in USUAL if client.facts().image_marker is not None or not WORKLOADS[name].needs_images
     ]
     for name in chosen:
         client.check(Request("", WORKLOADS[name].make(random)[-1]))
@@ -115,11 +115,11 @@ def _add_transformers(
     rows: list[dict[str, Any]], ours: dict[str, list[_Run]], settings: Settings, warm_up: _Run
 ) -> None:
     from vlm.devices.select import select_devices
-    from vlm.models.plain import PlainModel
+    from vlm.models.reference import ReferenceModel
 
     device = select_devices(settings).devices[0]
     settings = settings.for_device(device.kind)
-    plain = PlainModel(settings, device, device.kernels(settings, "bfloat16").dtype)  # float32 on the CPU
+    plain = ReferenceModel(settings, device, device.kernels(settings, "bfloat16").dtype)  # float32 on the CPU
     plain.load()
     plain.generate(warm_up.cases, WARM_UP.new_tokens)
     for row in rows:

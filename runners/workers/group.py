@@ -33,7 +33,7 @@ _STDERR = 2
 
 class _Worker:
     def __init__(self, assignment: Assignment, links: Sequence[socket.socket]) -> None:
-        settings, self.device = assignment.settings, assignment.device
+        settings, self.device = assignment.settings, assignment.devices[0]
         inputs = outputs = None
         if settings.enable_shm and assignment.rank == 0:
             inputs = create_segment(settings.input_shm_size * MIB)
@@ -83,8 +83,8 @@ class _Worker:
 
 
 class WorkerGroup:
-    def __init__(self, settings: Settings, devices: Sequence[Device], owner: Owner, said: set[str]) -> None:
-        """`said` has the warnings that any group has passed on, so that each is shown once."""
+    def __init__(self, settings: Settings, devices: Sequence[Sequence[Device]], owner: Owner, said: set[str]) -> None:
+        """`devices` has each rank's. `said` has the warnings that any group has passed on, so that each shows once."""
         self._settings, self._devices, self._owner, self._said = settings, devices, owner, said
         self._workers: list[_Worker] = []
         self._earlier, self._stats = EngineStats(), EngineStats()
@@ -126,7 +126,7 @@ class WorkerGroup:
                 error = self._listen()
             except Exception as problem:
                 logger.debug("A replica failed.", exc_info=True)
-                error = VlmError(f"The worker on {self._devices[0]} failed: {summary(problem)}.")
+                error = VlmError(f"The worker on {self._devices[0][0]} failed: {summary(problem)}.")
             for worker in self._workers:
                 worker.stop()
             self._earlier, self._stats, self._workers = self.stats().counters(), EngineStats(), []
@@ -150,8 +150,8 @@ class WorkerGroup:
             with self._launching:
                 if self._closing.is_set():
                     raise VlmError("it was closed")
-                for rank, device in enumerate(self._devices):
-                    assignment = Assignment(self._settings, device, rank, len(links), logger.getEffectiveLevel())
+                for rank, devices in enumerate(self._devices):
+                    assignment = Assignment(self._settings, devices, rank, len(links), logger.getEffectiveLevel())
                     self._workers.append(_Worker(assignment, links[rank]))
         finally:
             for link in (link for own in links for link in own):

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -29,7 +30,7 @@ logger = logging.getLogger("vlm")
 @dataclass(frozen=True)
 class Assignment:
     settings: Settings
-    device: Device
+    devices: Sequence[Device]  # several if it spreads the layers
     rank: int
     ranks: int
     log_level: int
@@ -87,7 +88,7 @@ def work(channel: Channel, links: list[int]) -> NoReturn:
 
 
 def _serve(assignment: Assignment, channel: Channel, reporter: _Reporter, links: list[Connection]) -> NoReturn:
-    settings, device = assignment.settings, assignment.device
+    settings, device = assignment.settings, assignment.devices[0]
     files = ModelFiles(settings.model, None, settings.trust_remote_code)
     blueprint = Blueprint(files, settings)
     join = partial(SplitRanks, assignment.rank, assignment.ranks, links, device.collectives or "", device.torch_device)
@@ -99,7 +100,7 @@ def _serve(assignment: Assignment, channel: Channel, reporter: _Reporter, links:
 
     def build() -> Engine:
         device.activate(settings.threads)
-        return build_engine(blueprint, processor, settings, device, join() if links else Ranks())
+        return build_engine(blueprint, processor, settings, assignment.devices, join() if links else Ranks())
 
     engine = EngineThread(build, reporter, reporter.report)
     engine.ready.result()

@@ -32,7 +32,7 @@ def test_devices(cli):
 
 
 def test_models(cli):
-    assert [row["name"] for row in json.loads(cli("models", "--json").out)] == ["qwen2.5-vl-7b", "smolvlm-256m"]
+    assert {row["name"] for row in json.loads(cli("models", "--json").out)} > {"qwen2.5-vl-7b", "smolvlm-256m"}
     assert SMOLVLM in cli("models").out
     resolved = yaml.safe_load(cli("models", "qwen2.5-vl-7b").out)
     assert (resolved["processor"], resolved["engine"]["enable_prefix_cache"]) == ({"max_pixels": 1003520}, True)

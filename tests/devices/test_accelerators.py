@@ -12,12 +12,13 @@ import torch
 
 from tests.support import tiny
 from tests.support.helpers import greedy, noise, user
+from tests.support.recipes import RECIPES
 from tests.support.simulated import Recording, SimulatedCuda, SimulatedMps
+from tests.support.sweep import Case
 from vlm import LLM, DeviceError, SamplingParams
 from vlm.configs.settings import Settings
 from vlm.devices import check, select
-from vlm.devices.check import Shapes
-from vlm.devices.layers import Heads
+from vlm.devices.layers import Heads, Shapes
 from vlm.devices.ranks import Ranks
 
 REAL = os.environ.get("TEST_DEVICE")
@@ -156,3 +157,30 @@ def test_a_wrong_operation_is_replaced_by_the_next(accelerator, monkeypatch, cap
     monkeypatch.setattr(check, "_TOLERANCE", {torch.float16: 0})
     with pytest.raises(DeviceError, match=r"norm \(reference\) failed its check"):
         checked_kernels(accelerator, Shapes(64, Heads(4, 2, 64), 0))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl", "mllama"])
+@pytest.mark.parametrize("accelerator", [REAL or "mps"], indirect=True)
+def test_other_routes_and_mechanisms(accelerator, name, tmp_path):
+    settings = {"devices": str(accelerator), "cpu_fallback": False, "dtype": "float32", "max_cache_size": "8MiB"}
+    description, error = Case(tmp_path, name).run(**settings)
+    assert f"{RECIPES[name]['route']} route" in description
+    assert error < 2e-3
+
+
+@pytest.mark.parametrize("route", ["paged", "plain"])
+@pytest.mark.parametrize("accelerator", [REAL or "mps"], indirect=True)
+def test_layers_spread_over_the_accelerator_and_the_cpu(accelerator, folder, route, monkeypatch):
+    monkeypatch.setattr("vlm.models.pretrained.spread", lambda *_: [0, 1])
+    settings = {"dtype": "float16", "max_cache_size": "8MiB", "tensor_parallel_size": 2, "route": route}
+    with LLM(folder, devices=f"{accelerator},cpu", **settings) as llm:
+        results = llm.chat(CONVERSATIONS, greedy(5, logprobs=5))
+    assert_near_the_cpu(folder, CONVERSATIONS, results, 0.1)
+
+
+@pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.4), ("int4", 3)])
+@pytest.mark.parametrize("accelerator", [REAL or "mps"], indirect=True)
+def test_quantisation(accelerator, folder, quantization, tolerance):
+    with on(accelerator, folder, quantization=quantization) as llm:
+        results = llm.chat(CONVERSATIONS, greedy(3, logprobs=5))
+    assert_near_the_cpu(folder, CONVERSATIONS, results, tolerance)

@@ -16,6 +16,7 @@ from vlm.devices.cpu.kernels import CompiledKernels
 from vlm.devices.cpu.library import Library, compiled_versions, openmp_fork
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import DecoderLayer, Heads, Norm, PoolShape
+from vlm.devices.quantised import quantise
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32, grow_cache=True)
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -58,6 +59,21 @@ def test_linear(kernels, dtype, rows, inputs, outputs, activation, gated, biased
     bias, x = torch.randn(len(weight)).to(dtype) if biased else None, torch.randn(rows, inputs)
     expected = REFERENCE.linear(weight, bias, gated)(x, activation)
     assert_close(kernels.linear(weight, bias, gated)(x, activation), expected, atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "gated"), [(1, 1, False), (63, 31, True), (130, 97, False), (256, 48, True)]
+)
+def test_quantised_linear(kernels, bits, inputs, outputs, gated):
+    weight, x = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5, torch.randn(29, inputs)
+    rounded, bias = quantise(weight, bits).weights(), torch.randn(len(weight))
+    assert (rounded - weight).norm() <= weight.norm() * {8: 0.01, 4: 0.12}[bits]
+    linear = kernels.linear(weight, bias, gated, bits)
+    whole = linear(x, "silu")
+    assert_close(whole, REFERENCE.linear(rounded, bias, gated)(x, "silu"), atol=2e-5, rtol=2e-5)
+    for rows in range(1, 14):  # few rows read the codes directly, and many expand them first
+        assert torch.equal(linear(x[:rows], "silu"), whole[:rows])
 
 
 def test_linear_in_several_bands(kernels):

@@ -118,7 +118,7 @@ def test_replicas_and_ranks(monkeypatch, settings, if_it_fits, if_not):
 def test_impossible_arrangements(monkeypatch, settings, error, cause):
     add_npus(monkeypatch)
     with pytest.raises(error, match=cause):
-        select_devices(Settings(**settings))
+        select_devices(Settings(**settings)).replicas(fits_one=True)
 
 
 def test_survey(monkeypatch):

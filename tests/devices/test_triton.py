@@ -9,8 +9,8 @@ import torch
 
 from tests.support.helpers import ROOT, run_process
 from tests.support.simulated import Recording, SimulatedCuda
-from vlm.devices.check import Shapes, Trial, choose_operations
-from vlm.devices.layers import Heads
+from vlm.devices.check import Trial, choose_operations
+from vlm.devices.layers import Heads, Shapes
 from vlm.devices.operations import Operations
 
 pytest.importorskip("triton", reason="Triton is for Linux only")

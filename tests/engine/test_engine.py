@@ -13,8 +13,7 @@ from vlm.core.requests import Image, RawPrompt, Request
 from vlm.devices.base import StepLimits
 from vlm.devices.host import Memory
 from vlm.engine.sizing import size_pool
-from vlm.models.decoder import Decoder
-from vlm.models.tower import Tower
+from vlm.models.fused import FusedModel
 from vlm.runners.client import open_client
 from vlm.runners.generate.drive import run_all
 
@@ -98,7 +97,7 @@ def test_the_pool_sizes_itself(shared, settings, blocks, idle_limit):
     device = SimpleNamespace(
         memory=lambda: Memory(6_000_100, 10_000_000), shares_host_memory=shared, limits=StepLimits(256, 512, 64)
     )
-    size = size_pool(Settings(**settings), device, lambda _: 1000, context=1024)
+    size = size_pool(Settings(**settings), [device], lambda _: [1000], context=1024)
     assert (size.shape.blocks, size.idle_limit) == (blocks, idle_limit)
 
 
@@ -150,9 +149,9 @@ def test_a_request_that_breaks_a_step_fails_alone(qwen_llm, monkeypatch):
     prompts = [
         with_images(f"{OPENING}{QWEN_IMAGE}", noise(seed + 50, 56, 84 if seed == 2 else 56)) for seed in range(5)
     ]
-    encode = Tower.encode
+    encode = FusedModel.encode
     with monkeypatch.context() as patch:
-        patch.setattr(Tower, "encode", lambda tower, unit: 1 / 0 if unit.grid == (3, 2) else encode(tower, unit))
+        patch.setattr(FusedModel, "encode", lambda tower, unit: 1 / 0 if unit.grid == (3, 2) else encode(tower, unit))
         results = qwen_llm.generate(prompts, greedy())
     assert "division by zero" in str(results.pop(2).error)
     del prompts[2]
@@ -161,15 +160,15 @@ def test_a_request_that_breaks_a_step_fails_alone(qwen_llm, monkeypatch):
 
 
 def test_running_out_of_memory_retries_with_a_smaller_batch(qwen_llm, monkeypatch):
-    prompts, forward, failures = [f"{OPENING}{i}" for i in range(9)], Decoder.forward, []
+    prompts, forward, failures = [f"{OPENING}{i}" for i in range(9)], FusedModel.forward, []
     expected = [result.outputs for result in qwen_llm.generate(prompts, greedy(50))]
 
-    def cramped(decoder, hidden, positions, spans):
-        if len(spans) > 2:
-            failures.append(len(spans))
+    def cramped(model, batch):
+        if len(batch.members) > 2:
+            failures.append(len(batch.members))
             raise MemoryError
-        return forward(decoder, hidden, positions, spans)
+        return forward(model, batch)
 
-    monkeypatch.setattr(Decoder, "forward", cramped)
+    monkeypatch.setattr(FusedModel, "forward", cramped)
     assert [result.outputs for result in qwen_llm.generate(prompts, greedy(50))] == expected
     assert failures

@@ -118,3 +118,19 @@ def test_smolvlm_on_two_devices(ranks, enable_shm):
             threading.Timer(1, psutil.Process().children()[-1].kill).start()
             check(llm, UNSPLIT * 4, split=False)
             wait_until(lambda: llm.stats().restarts == 1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("route", ["paged", "plain"])
+def test_smolvlm_on_the_other_routes(route):
+    with LLM(SMOLVLM, route=route, max_tokens_per_batch=50) as llm:
+        check(llm, UNSPLIT, split=False)
+
+
+@pytest.mark.full
+def test_gpt2():
+    model, text = "openai-community/gpt2", "The longest river in Europe is"
+    inputs = reference(model).inputs(text)
+    with LLM(model, max_tokens_per_batch=4) as llm:
+        (result,) = llm.generate(text, greedy(48, logprobs=5))
+    assert_same_answer(result, inputs, reference(model).greedy(inputs, 48), tolerance=2e-3)

@@ -34,9 +34,9 @@ def rigged_run(model, spans, *rest):
     return run_spans(model, spans, *rest)
 
 
-def rigged_read_out(spans, hidden, model, tokenizer):
+def rigged_read_out(spans, output, tokenizer):
     tokenizers[:] = [tokenizer]
-    return read_out(spans, hidden, model, tokenizer)
+    return read_out(spans, output, tokenizer)
 
 
 def rigged_sample(logits, answers):

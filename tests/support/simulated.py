@@ -31,6 +31,9 @@ class _OnCpu:
     def activate(self, threads):
         pass
 
+    def make_current(self):
+        pass
+
     def release_memory(self):
         pass
 

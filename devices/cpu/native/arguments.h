@@ -10,10 +10,13 @@ using i64 = std::int64_t;
 constexpr int kPanelColumns = 32;
 constexpr int kPageTokens = 16;
 
-enum Format : i64 { kFloat32, kFloat16, kBfloat16 };
+enum Format : i64 { kFloat32, kFloat16, kBfloat16, kInt8, kInt4 };
 
 // Weights as [panel][input][32 columns], so that a panel is read front to back. bfloat16 stores columns c and c + 16
 // side by side, which a shift and a mask then widen. A gated panel holds 16 gate columns and their 16 up columns.
+//
+// Quantised panels come in groups of 64 inputs: a bfloat16 row of scales, for 4 bits one of offsets, then rows of 16
+// words. Word c holds the signed codes of columns c and c + 16 for one input after another, from the low bits up.
 struct Matrix {
   const void* panels;
   const float* bias;  // [panel][32], or null

@@ -6,13 +6,13 @@
 #include "attention.h"
 #include "linear.h"
 
-inline float* reserve_packed(i64 rows, i64 inputs) {
+inline float* reserve_packed(i64 rows, i64 inputs, const Threads& threads) {
   static thread_local Scratch<float> memory;
-  return memory.reserve(packed_floats(rows, inputs));
+  return memory.reserve(packed_floats(rows, inputs, threads.count));
 }
 
 void linear(const LinearArguments& args, const Threads& threads) {
-  float* packed = reserve_packed(args.rows, args.matrix.inputs);
+  float* packed = reserve_packed(args.rows, args.matrix.inputs, threads);
   run_team(threads, [&](Worker& worker) { run_linear(worker, args, packed); });
 }
 
@@ -33,7 +33,7 @@ void decoder(const DecoderArguments& args, const Threads& threads) {
   }
   float* qkv = memory.reserve(tokens * (qkv_width + widest));
   float* inner = qkv + tokens * qkv_width;  // the attention's output, then the MLP's middle
-  float* packed = reserve_packed(tokens, widest);
+  float* packed = reserve_packed(tokens, widest, threads);
   const AttentionPlan plan(args.batch, heads, args.cache.block_size, threads.count);
   const HeadRows q{qkv, qkv_width, heads.size}, k{q.data + heads.query * heads.size, qkv_width, heads.size},
       v{k.data + heads.kv * heads.size, qkv_width, heads.size};

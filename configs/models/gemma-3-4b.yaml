@@ -1,0 +1,5 @@
+version: 1
+description: General, in many languages. Gated. It overflows in float16.
+model: google/gemma-3-4b-it
+engine:
+  max_model_len: 32768

@@ -1,0 +1,5 @@
+version: 1
+description: General, for small devices.
+model: google/gemma-4-E2B-it
+engine:
+  max_model_len: 32768

@@ -1,0 +1,3 @@
+version: 1
+description: Text only.
+model: Qwen/Qwen3-8B

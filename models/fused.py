@@ -1,0 +1,70 @@
+"""The fused route: one lean decoder for every Llama-shaped language model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from vlm.devices.kernels import Kernels
+from vlm.devices.layers import Heads, Linear, Norm, PoolShape
+from vlm.devices.ranks import Ranks
+from vlm.devices.stack import LayerStack
+from vlm.devices.transfer import upload
+from vlm.models.batch import Batch, Features, Model
+from vlm.models.checkpoint import Checkpoint
+from vlm.models.layers import load_layers, load_norm
+from vlm.models.prepared import Unit
+
+
+@dataclass(frozen=True)
+class _Output:
+    hidden: Tensor
+    kernels: Kernels
+    norm: Norm
+    head: Linear
+
+    def logits(self, rows: Sequence[int]) -> Tensor:
+        hidden = self.hidden
+        wanted = hidden if len(rows) == len(hidden) else hidden.index_select(0, upload(rows, hidden.device))
+        return self.head(self.kernels.rms_norm(wanted, self.norm)).float()
+
+    def states(self, rows: slice) -> Tensor:
+        return self.kernels.rms_norm(self.hidden[rows], self.norm)
+
+
+class FusedModel(Model):
+    route = "fused"
+    tower: Callable[[Any], Features]
+    _stack: LayerStack
+
+    def __init__(self, skeleton: Any, checkpoint: Checkpoint, kernels: Kernels, heads: Heads, ranks: Ranks) -> None:
+        self.kernels = kernels
+        body, head = skeleton.get_decoder(), skeleton.get_output_embeddings()
+        embedding = body.get_input_embeddings()
+        # The largest tensors come first, while there is most room for their passing copies.
+        is_tied = head.weight is embedding.weight and not (checkpoint.has(head) and checkpoint.has(embedding))
+        table = head if is_tied and checkpoint.has(head) else embedding
+        self._head = kernels.linear(*checkpoint.stacked(table if is_tied else head), bits=kernels.head_bits)
+        self.embed = (self._head if is_tied and not kernels.bits else kernels.linear(checkpoint.tensor(table))).rows
+        self._layers = load_layers(skeleton, checkpoint, kernels, heads, ranks)
+        self._final_norm = load_norm(body.norm, checkpoint, kernels)
+        # transformers' own module, so that every RoPE scaling and M-RoPE split is the reference's.
+        self._angles = type(body.rotary_emb)(body.rotary_emb.config).to(kernels.device)
+        self._has_axes = hasattr(skeleton.base_model, "get_rope_index")
+
+    def block_bytes(self, block_size: int) -> list[int]:
+        return self._layers.block_bytes(block_size)
+
+    def allocate_cache(self, pool: PoolShape) -> None:
+        self._stack = self._layers.ranks.lead(self._layers.stack(pool))
+
+    def encode(self, unit: Unit) -> Features:
+        return self.tower(unit)
+
+    def forward(self, batch: Batch) -> _Output:
+        hidden = self.embed(upload(batch.token_ids(), self.kernels.device))
+        deepstack = batch.place_images(hidden)
+        cos, sin = self._angles(hidden, upload(batch.positions(self._has_axes), self.kernels.device))
+        hidden = self._stack(hidden, cos[0], sin[0], batch.spans, deepstack)
+        return _Output(hidden, self.kernels, self._final_norm, self._head)

@@ -1,0 +1,119 @@
+"""The paged route: transformers' own forward pass on a packed batch, with our attention."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlm.core.errors import summary
+from vlm.core.plan import Span
+from vlm.devices.layers import PoolShape
+from vlm.devices.transfer import upload
+from vlm.models.batch import Batch, Features, Member, Model
+from vlm.models.capture import Finished, UnknownMechanism, capture, intercepted, run_until_finished
+from vlm.models.pager import PAGED, Pager
+from vlm.models.prepared import PreparedPrompt, PromptUnit, Unit
+from vlm.models.pretrained import Place, decoder_layers
+from vlm.models.routes import LOOKAHEAD
+
+_PROBE = [[11, 42, 7, 99, 23, 64, 5, 81, 30], [50, 12, 77, 8]]
+_PROBE_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}  # of the largest logit
+
+
+@dataclass(frozen=True)
+class _Output:
+    model: Any
+    decoded: Any  # the decoder's own output object
+
+    def logits(self, rows: Sequence[int]) -> Tensor:
+        """Through the outer model, which may cap or scale what its output layer gives."""
+        hidden = self.decoded.last_hidden_state
+        wanted = type(self.decoded)(last_hidden_state=hidden.index_select(1, upload(rows, hidden.device)))
+        token_ids = torch.zeros(1, len(rows), dtype=torch.int64, device=hidden.device)
+        with intercepted(self.model.get_decoder(), lambda *_, **__: wanted):
+            return self.model(input_ids=token_ids, use_cache=False).logits[0].float()  # type: ignore[no-any-return]
+
+    def states(self, rows: slice) -> Tensor:
+        return self.decoded.last_hidden_state[0, rows]  # type: ignore[no-any-return]
+
+
+class PagedModel(Model):
+    route = "paged"
+
+    def __init__(self, model: Any, places: Sequence[Place]) -> None:
+        """Raises UnknownMechanism, and leaves the model as it was, unless a probe matches the model's own logits."""
+        self._model, self._places, self.kernels = model, places, places[0].kernels
+        self._lookahead = LOOKAHEAD.get(model.config.model_type)
+        self._has_axes = hasattr(model.base_model, "get_rope_index")
+        decoder, device = model.get_decoder(), self.kernels.device
+        with torch.inference_mode():
+            expected = [self._own_logits(upload([ids], device)) for ids in _PROBE]
+            self._pager = Pager(decoder, decoder_layers(model), self.kernels)
+            self.reuses_prefixes = not self._pager.has_mixers
+            usual, decoder.config._attn_implementation_internal = decoder.config._attn_implementation_internal, PAGED
+            try:
+                self._probe(torch.cat(expected))
+            except Exception as error:
+                decoder.config._attn_implementation_internal = usual
+                self._pager.remove()
+                raise UnknownMechanism(summary(error)) from error
+
+    def block_bytes(self, block_size: int) -> list[int]:
+        sizes = self._pager.block_bytes(block_size)
+        return [sizes[place.kernels] for place in self._places]
+
+    def allocate_cache(self, pool: PoolShape) -> None:
+        self._pager.allocate(pool)
+
+    def unbroken(self, prompt: PreparedPrompt) -> range:
+        return range(prompt.units[0].start, prompt.units[-1].end) if self._lookahead and prompt.units else range(0)
+
+    def encode(self, unit: Unit) -> Features:
+        assert isinstance(unit, PromptUnit)
+        return capture(self._model, self.kernels, unit, may_look_ahead=bool(self._lookahead))
+
+    def forward(self, batch: Batch) -> _Output:
+        device = self.kernels.device
+        token_ids, positions = upload([batch.token_ids()], device), upload(batch.positions(self._has_axes), device)
+
+        def decode(forward: Any, **given: Any) -> None:
+            if batch.images:
+                if given.get("inputs_embeds") is None:
+                    given["inputs_embeds"] = self._model.get_input_embeddings()(given.pop("input_ids"))
+                if (deepstack := batch.place_images(given["inputs_embeds"][0])) is not None:
+                    given["visual_pos_masks"] = torch.ones_like(token_ids, dtype=torch.bool)
+                    given["deepstack_visual_embeds"] = list(deepstack)
+            raise Finished(forward(**given | {"attention_mask": None, "position_ids": positions}))
+
+        self._pager.begin(batch)
+        return _Output(
+            self._model, run_until_finished(self._model, decode, input_ids=token_ids, position_ids=positions)
+        )
+
+    def _own_logits(self, token_ids: Tensor) -> Tensor:
+        # Where the prompt attends both ways, the probe must pose as an answer.
+        types = {"token_type_ids": torch.ones_like(token_ids)} if self._lookahead == "prompt" else {}
+        return self._model(input_ids=token_ids, use_cache=False, **types).logits[0].float()  # type: ignore[no-any-return]
+
+    def _probe(self, expected: Tensor) -> None:
+        """Two sequences in shuffled blocks: a prompt in two chunks, the second packed with another prompt."""
+        block_size = self.kernels.checked_block_size
+        count = -(-len(_PROBE[0]) // block_size)
+        self._pager.allocate(PoolShape(2 * count, block_size, 2, len(_PROBE[0])))
+        tables, states = [list(range(index, 2 * count, 2)) for index in (1, 0)], [{}, {}]  # type: ignore[var-annotated]
+
+        def member(index: int, start: int, end: int, first_row: int) -> Member:
+            span = Span(start, end, tables[index])
+            return Member(PreparedPrompt(_PROBE[index]), _PROBE[index], span, first_row, states[index], False, False)
+
+        steps = [[member(0, 0, 5, 0)], [member(0, 5, 9, 0), member(1, 0, 4, 4)]]
+        logits = torch.cat([self.forward(Batch(step, [])).logits(range(step[-1].rows.stop)) for step in steps])
+        if len(self._pager.shapes) != self._pager.attending_layers:
+            raise UnknownMechanism("not all of its layers use transformers' attention interface")
+        if (
+            not (gap := float((logits - expected).abs().max() / expected.abs().max()))
+            <= _PROBE_TOLERANCE[self.kernels.dtype]
+        ):
+            raise UnknownMechanism(f"its logits differ by {gap:.1%} when it is paged")

@@ -1,0 +1,91 @@
+"""Plain transformers, used as a script would use it. `vlm verify` and `vlm bench` run it beside our engine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlm.configs.settings import Settings
+from vlm.core.errors import DeviceError, VlmError
+from vlm.core.outputs import RequestOutput
+from vlm.core.requests import Image
+from vlm.core.text import format_size
+from vlm.devices.base import Device
+from vlm.inputs.decode import decode_image
+from vlm.models.files import ModelFiles
+from vlm.models.model import Blueprint
+from vlm.models.plain import neutral_generation
+from vlm.models.pretrained import load_options, loading
+from vlm.models.processor import load_image_side
+from vlm.models.tokenizer import load_transformers_tokenizer
+from vlm.models.whole_prompt import BLANK
+
+# One of our results, for its formatted prompt, and that prompt's images.
+Case = tuple[RequestOutput, Sequence[Image]]
+
+
+class ReferenceModel:
+    def __init__(self, settings: Settings, device: Device, dtype: torch.dtype = torch.float32) -> None:
+        """It checks that the model would fit, and leaves the weights to `load`."""
+        self._settings, self._device, self._dtype = settings, device, dtype
+        self._files = files = ModelFiles(settings.model, settings.revision, settings.trust_remote_code)
+        blueprint = Blueprint(files, settings)
+        self._architecture = architecture = blueprint.architecture
+        if (need := blueprint.parameters * dtype.itemsize) > (free := device.capacity()):
+            raise DeviceError(
+                f"Plain transformers needs {format_size(need)} on {device}, which has {format_size(free)}."
+            )
+        self._tokenizer = tokenizer = load_transformers_tokenizer(
+            files.tokenizer_folder(settings), settings.trust_remote_code
+        )
+        tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
+        self._images = load_image_side(files, architecture, tokenizer, settings)
+
+    def load(self) -> None:
+        self._device.activate(self._settings.threads)
+        with loading(self._files, self._architecture):
+            options = load_options(self._architecture)
+            model = self._architecture.auto_class.from_pretrained(self._files.folder, dtype=self._dtype, **options)
+        self._model = model.to(self._device.torch_device)
+        self._model.generation_config = neutral_generation(model)
+
+    @torch.inference_mode()
+    def generate(self, cases: Sequence[Case], new_tokens: int) -> list[list[int]]:
+        """The answers' token ids, for one static batch."""
+        outputs = self._model.generate(**self._inputs(cases), max_new_tokens=new_tokens)
+        return list(outputs[:, -new_tokens:].tolist())
+
+    @torch.inference_mode()
+    def logprobs(self, case: Case) -> Tensor:
+        """[tokens, vocabulary], at each step of our answer."""
+        answer = case[0].outputs[0].token_ids
+        forced = iter(answer)
+        output = self._model.generate(
+            **self._inputs([case]),
+            max_new_tokens=len(answer),
+            prefix_allowed_tokens_fn=lambda *_: [next(forced)],
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return torch.cat(output.logits).float().log_softmax(-1)
+
+    def _inputs(self, cases: Sequence[Case]) -> Any:
+        texts, ours = [result.prompt or "" for result, _ in cases], [result.prompt_token_ids for result, _ in cases]
+        # A processor may add a start token by itself, or only when asked, or the text may have one.
+        for options in ({"add_special_tokens": False}, {"add_special_tokens": True}, {}):
+            inputs = self._process(texts, [images for _, images in cases], padding=True, return_tensors="pt", **options)
+            pairs = zip(inputs["input_ids"], inputs["attention_mask"], strict=True)
+            if [ids[mask.bool()].tolist() for ids, mask in pairs] == ours:
+                inputs.pop("labels", None)
+                return inputs.to(self._model.device)
+        raise VlmError("transformers tokenises a prompt differently, so the two cannot be compared.")
+
+    def _process(self, texts: list[str], images: list[Sequence[Image]], **options: Any) -> Any:
+        if not self._images or not (images[0] or self._images.needs_image):
+            return self._tokenizer(texts, return_token_type_ids=False, **options)
+        if not images[0]:
+            texts, images = [self._images.raw_marker + text for text in texts], [[BLANK]] * len(texts)
+        pictures = [[decode_image(image, self._settings) for image in own] for own in images]
+        grouped = pictures if len(images[0]) > 1 else [picture for (picture,) in pictures]
+        return self._images.source(text=texts, images=grouped, **options, **self._images.options(images[0][0], {}))

@@ -1,0 +1,81 @@
+"""Which route a model takes. Each list holds only what the sweep has compared with transformers.
+
+A model that merely looks alike could give wrong logits without any error, so anything else takes the plain route.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from vlm.core.errors import SettingsError
+
+RouteName = Literal["fused", "paged", "plain"]
+# How images become tokens: as square tiles that are encoded one by one, as one grid of patches under M-RoPE, or by the
+# model's own processor and forward pass over the whole prompt.
+Vision = Literal["tiles", "grid", "whole"]
+# Which tokens see later ones.
+Lookahead = Literal["images", "prompt"]
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+FUSED_DECODERS = _names("llama mistral qwen2 qwen3 qwen2_vl_text qwen2_5_vl_text qwen3_vl_text")
+PAGED_DECODERS = FUSED_DECODERS | _names(
+    """aria_text cohere cohere2 emu3_text_model exaone4 gemma gemma2 gemma3_text gemma4_text glm glm4 glm4v_text
+    glm_ocr_text gpt2 gpt_neox granite lfm2 ministral ministral3 mixtral olmo2 olmo3 paddleocr_vl_text persimmon phi
+    phi3 qwen2_moe qwen3_5_text qwen3_5_moe_text qwen3_moe qwen3_vl_moe_text smollm3 stablelm starcoder2"""
+)
+# Vision models that only put image features among the embeddings, and leave the logits as they are.
+FUSED_WRAPPERS = _names(
+    """deepseek_vl got_ocr2 idefics2 idefics3 internvl lighton_ocr llava llava_next llava_next_video llava_onevision
+    mistral3 ovis2 qwen2_5_vl qwen2_vl qwen3_vl smolvlm vipllava"""
+)
+PAGED_WRAPPERS = FUSED_WRAPPERS | _names(
+    """aria aya_vision cohere2_vision emu3 fuyu gemma3 gemma4 glm46v glm4v glm_ocr lfm2_vl minicpmv4_6 paddleocr_vl
+    paligemma qwen3_5 qwen3_5_moe qwen3_vl_moe"""
+)
+_CUT_BY_US: dict[str, Vision] = {"idefics3": "tiles", "smolvlm": "tiles"}
+_CUT_BY_US |= dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), "grid")
+LOOKAHEAD: dict[str, Lookahead] = {"gemma3": "images", "gemma4": "images", "paligemma": "prompt"}
+_ORDER: tuple[RouteName, ...] = ("fused", "paged", "plain")
+
+
+@dataclass(frozen=True)
+class Choice:
+    route: RouteName
+    reason: str | None = None  # why not a faster one
+
+
+def choose_route(config: Any, has_vision: bool, obstacle: str | None, wanted: str) -> Choice:
+    """`obstacle` is what the caller knows to need the plain route."""
+    best = Choice("plain", obstacle) if obstacle else _by_type(config, has_vision)
+    if wanted in ("auto", best.route):
+        return best
+    route = _ORDER[_ORDER.index(wanted)]
+    # A model that is merely unlisted may try the paged route, which tests itself as it loads.
+    if _ORDER.index(route) < _ORDER.index(best.route) and (route == "fused" or obstacle):
+        raise SettingsError(f"This model cannot take the {route} route: {best.reason}.")
+    return Choice(route)
+
+
+def vision_of(model_type: str, route: RouteName) -> Vision:
+    return _CUT_BY_US.get(model_type, "whole") if route == "fused" else "whole"
+
+
+def _by_type(config: Any, has_vision: bool) -> Choice:
+    text = config.get_text_config()
+    if has_vision and config.model_type not in PAGED_WRAPPERS:
+        return Choice("plain", f"{config.model_type} models have not been tested on the paged route")
+    if text.model_type not in PAGED_DECODERS:
+        return Choice("plain", f"{text.model_type} decoders have not been tested on the paged route")
+    both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    if (both_ways or not getattr(text, "is_causal", True)) and LOOKAHEAD.get(config.model_type) != "prompt":
+        return Choice("plain", "its text attends both ways")
+    if text.model_type not in FUSED_DECODERS or text.hidden_act not in ("silu", "swish"):
+        return Choice("paged", f"its {text.model_type} decoder is not Llama-shaped")
+    if has_vision and config.model_type not in FUSED_WRAPPERS:
+        return Choice("paged", f"{config.model_type} models do more than wrap their decoder")
+    if getattr(config, "quantization_config", None):
+        return Choice("paged", "its weights are quantised already")
+    return Choice("fused")

@@ -1,0 +1,77 @@
+import pytest
+import torch
+import transformers
+
+from tests.support import tiny
+from tests.support.helpers import greedy, noise, user
+from vlm import LLM, SettingsError
+from vlm.configs.loader import load_settings
+from vlm.devices import quantised
+from vlm.devices.check import Trial
+from vlm.devices.layers import Heads, Shapes
+from vlm.devices.operations import Operations
+
+MESSAGES = [user(noise(1), "What is this?")]
+
+
+def first_logprobs(llm):
+    (step,) = llm.chat(MESSAGES, greedy(1, logprobs=-1))[0].outputs[0].logprobs
+    return torch.tensor([step[token].logprob for token in sorted(step)])
+
+
+@pytest.mark.parametrize("settings", [{}, {"kernels": "reference"}, {"route": "paged"}, {"route": "plain"}], ids=str)
+def test_fewer_bits_move_the_logits_more(tiny_qwen, qwen_llm, settings, monkeypatch):
+    rounded, quantise = [], quantised._round
+    monkeypatch.setattr(quantised, "_round", lambda rows, *rest: rounded.append(rows.shape[1]) or quantise(rows, *rest))
+    exact, divergences = first_logprobs(qwen_llm), []
+    for flag in ("load_in_8bit", "load_in_4bit"):
+        with LLM(tiny_qwen, **settings, **{flag: True}) as llm:
+            divergences.append(float((exact.exp() * (exact - first_logprobs(llm))).sum()))
+    assert 1e-6 < divergences[0] < 0.01 < divergences[1] < 0.6
+    assert set(rounded) == {96, 152}, "only the language model's widths"
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_torchs_packed_products_get_what_they_expect(bits, monkeypatch):
+    """The int8 kernel is torch's own. The int4 pair has no CPU kernel, so stand-ins follow its documented layout."""
+
+    def multiply(x, packed, group, pairs):
+        assert (packed.dtype, pairs.shape, pairs.dtype) == (torch.uint8, (x.shape[1] // group, len(packed), 2), x.dtype)
+        codes = torch.stack((packed >> 4, packed & 15), dim=-1).view(len(packed), -1, group).float()
+        scales, zeros = pairs.permute(2, 1, 0)[..., None]
+        return x @ ((codes - 8) * scales + zeros).flatten(1).T
+
+    monkeypatch.setattr(torch, "_convert_weight_to_int4pack", lambda nibbles, inner_tiles: nibbles)
+    monkeypatch.setattr(torch, "_weight_int4pack_mm", multiply)
+    shapes = Shapes(8, Heads(1, 1, 8), 1, bits=bits)
+    ours, expected = (
+        Trial(shapes, torch.float32, torch.float32, torch.device("cpu")).quantised_linear(operations)
+        for operations in (Operations(quantised_linear=quantised.multiply_packed), Operations())
+    )
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-4)
+
+
+def test_spellings(tiny_text, cli):
+    assert load_settings({"quantization": "bitsandbytes"}).quantization == "int4"
+    assert "int4 weights" in cli("generate", "Hi", "-m", tiny_text, "-4", "--max-tokens", 1).err
+    with pytest.raises(SettingsError, match="not a quantised checkpoint"):
+        LLM(tiny_text, quantization="awq")
+
+
+@pytest.mark.sweep
+def test_a_checkpoint_that_is_quantised_already(tmp_path):
+    tiny.make_text_model(tmp_path / "full", "llama", torch.float32, hidden_size=128, intermediate_size=256)
+    load, four_bits = (
+        transformers.AutoModelForCausalLM.from_pretrained,
+        transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+    )
+    load(tmp_path / "full", quantization_config=four_bits, device_map="cpu").save_pretrained(tmp_path / "small")
+    with LLM(tmp_path / "small", tokenizer=tmp_path / "full") as llm:
+        (result,) = llm.generate("Hello there", greedy(1, logprobs=3))
+    expected = (
+        load(tmp_path / "small", device_map="cpu")(torch.tensor([result.prompt_token_ids]))
+        .logits[0, -1]
+        .log_softmax(-1)
+    )
+    (ours,) = result.outputs[0].logprobs
+    assert [entry.logprob for entry in ours.values()] == pytest.approx(expected[list(ours)].tolist(), abs=0.05)

@@ -1,0 +1,274 @@
+"""The model types of the sweep: the route that each must take, and what its tiny checkpoint needs beyond shrink.py.
+
+`vision` marks those whose processor needs torchvision, and `most_images` those that cannot take two.
+"""
+
+PINS = {"image_grid_pinpoints": [[56, 112], [112, 56], [112, 112]]}
+PICTURE = {"size": {"shortest_edge": 28 * 28 * 4, "longest_edge": 28 * 28 * 36}}
+
+
+def mrope(*section, **more):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": list(section), **more}}
+
+
+def qwen(route, vision=None, text=None, patch_size=14):
+    config = {"text_config": text or mrope(2, 3, 3), "vision_config": vision or {}}
+    return {
+        "route": route,
+        "config": config,
+        "images": PICTURE | {"patch_size": patch_size},
+        "marker": "<vision_start><image><vision_end>",
+    }
+
+
+def clip(route="fused", size=56, **more):
+    """A CLIP tower, whose class token the processor must count."""
+    images = {"size": {"shortest_edge": size}, "crop_size": {"height": size, "width": size}}
+    processor = {"patch_size": 14, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+    config = {"vision_config": {"image_size": size}}
+    return {"route": route, "images": images, "processor": processor, "config": config} | more
+
+
+def anyres(**more):
+    recipe = clip(**more)
+    return recipe | {"images": recipe["images"] | PINS, "config": recipe["config"] | PINS}
+
+
+def square(route, size, patch_size, **more):
+    """A tower that takes one size of image or tile."""
+    config = {"vision_config": {"image_size": size, "patch_size": patch_size} | more.pop("tower", {})}
+    images = {"size": {"height": size, "width": size}} | more.pop("images", {})
+    return {"route": route, "images": images, "config": config | more.pop("config", {})} | more
+
+
+MOLMO = [
+    "<im_patch>",
+    "<im_col>",
+    "<im_start>",
+    "<low_res_im_start>",
+    "<frame_start>",
+    "<im_end>",
+    "<frame_end>",
+    "<im_low>",
+]
+OVIS = ["<IMG_START>", "<IMG_GRID>", "<IMG_COL>", "<IMG_ROW>", "<IMG_END>", "<IMG_ATOM>"]
+GEMMA4 = {"per_layer_config": {"1": {"head_dim": 32}}, "use_bidirectional_attention": "vision"}
+HYBRID = {"layer_types": ["conv", "full_attention"]}
+VISUAL_CODES = {f"<|visual token {code:06}|>": 400 + code for code in range(64)}
+DEEPSTACK = {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 64}
+QWEN3_5 = mrope(1, 1, 2, partial_rotary_factor=0.5) | {"partial_rotary_factor": 0.5}
+TILES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+SMOL = {
+    "route": "fused",
+    "tokens": [*TILES, "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"],
+    "images": {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}},
+    "processor": {"image_seq_len": 4},
+    "config": {"vision_config": {"image_size": 64, "patch_size": 16}},
+}
+PIXTRAL = {
+    "vision": True,
+    "processor_class": "PixtralProcessor",
+    "images_like": "pixtral",
+    "tokens": ["[IMG]", "[IMG_BREAK]", "[IMG_END]"],
+    "route": "fused",
+}
+GLM = {"ids": {"image_start_token": "<image_start>"}, "marker": "<image_start><image><image_end>", "images": PICTURE}
+BARE = "{{ messages[0].content[-1].text }}"
+
+RECIPES = {
+    "aria": {
+        "route": "paged",
+        "images": {"max_image_size": 490},
+        "config": {"vision_config": {"image_size": 490, "patch_size": 14}},
+    },
+    "aya_vision": square(
+        "paged",
+        56,
+        14,
+        images={"max_patches": 2},
+        processor={"img_size": 56},
+        tokens=["<|IMG_PATCH|>"],
+        ids={"image_token": "<|IMG_PATCH|>"},
+    ),
+    "cohere2_vision": {"route": "paged", "vision": True},
+    "deepseek_vl": square("fused", 64, 16, processor={"num_image_tokens": 16}),
+    "emu3": {
+        "route": "paged",
+        "images": {"min_pixels": 32 * 32, "max_pixels": 48 * 48},
+        "config": lambda tokenizer: {
+            "vocabulary_map": tokenizer.get_vocab() | VISUAL_CODES | {"<|extra_200|>": 499},
+            "vq_config": {
+                "codebook_size": 64,
+                "embed_dim": 4,
+                "base_channels": 32,
+                "hidden_size": 32,
+                "channel_multiplier": [1, 1, 1, 1],
+                "num_res_blocks": 1,
+                "num_attention_heads": 1,
+            },
+        },
+    },
+    "florence2": {
+        "images": {"size": {"height": 64, "width": 64}, "do_center_crop": False, "image_seq_length": 5},
+        "config": {
+            "vision_config": {"embed_dim": [16] * 4, "depths": [1] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4}
+        },
+        "route": "plain",
+        "template": BARE,
+        "most_images": 1,
+    },
+    "fuyu": {
+        "route": "paged",
+        "backend": "torchvision",
+        "vision": True,
+        "template": BARE,
+        "most_images": 1,
+        "words": ["|SPEAKER|", "|NEWLINE|"],
+    },
+    "gemma3": square(
+        "paged",
+        64,
+        8,
+        config={"mm_tokens_per_image": 16},
+        processor={"image_seq_length": 16},
+        ids={"image_token": "<image>"},
+    ),
+    "gemma4": {
+        "route": "paged",
+        "base": {"vision_config": {}},
+        "config": {"text_config": GEMMA4},
+        "images": {"max_soft_tokens": 70},
+    },
+    "glm46v": GLM | {"route": "paged", "config": {"text_config": mrope(2, 3, 3)}},
+    "glm4v": GLM | {"route": "paged", "config": {"text_config": mrope(2, 3, 3)}},
+    "glm_ocr": GLM
+    | {
+        "processor_class": "Glm46VProcessor",
+        "images_like": "glm46v",
+        "route": "paged",
+        "config": {"text_config": mrope(2, 3, 3)},
+    },
+    "got_ocr2": square(
+        "fused",
+        1024,
+        16,
+        most_images=1,
+        tower={"global_attn_indexes": []},
+        tokens=["<imgpad>", "<img>", "</img>"],
+        ids={"image_token": "<imgpad>"},
+    ),
+    "idefics2": {"route": "fused", "tokens": ["<fake_token_around_image>"]},
+    "idefics3": SMOL,
+    "internvl": square("fused", 56, 14, images={"max_patches": 2}, processor={"image_seq_length": 4}),
+    "lfm2_vl": {"route": "paged", "vision": True, "config": {"text_config": HYBRID}},
+    "lighton_ocr": {"route": "fused", "vision": True},
+    "llava": clip(),
+    "llava (Pixtral)": PIXTRAL
+    | {
+        "base": {"vision_config": {"model_type": "pixtral"}, "text_config": {"model_type": "mistral"}},
+        "config": {"vision_feature_layer": -1, "vision_feature_select_strategy": "full"},
+    },
+    "llava_next": anyres(),
+    "llava_next_video": anyres(images_like="llava_next"),
+    "llava_onevision": square("fused", 56, 14, images=PINS, config=PINS, processor={"num_image_tokens": 16}),
+    "minicpmv4_6": {
+        "route": "paged",
+        "base": {"image_token_id": 0, "video_token_id": 0},
+        "images": {"scale_resolution": 112},
+        "config": {"insert_layer_id": 0, "vision_config": {"patch_size": 14, "insert_layer_id": 0}},
+    },
+    "mistral3": PIXTRAL | {"processor": {"patch_size": 14, "spatial_merge_size": 2}, "images": {"patch_size": 14}},
+    "mllama": square(
+        "plain",
+        56,
+        14,
+        tower={"num_global_layers": 1, "intermediate_layers_indices": [0], "vision_output_dim": 128},
+        config={"text_config": {"cross_attention_layers": [1]}},
+    ),
+    "molmo2": {
+        "route": "plain",
+        "tokens": MOLMO,
+        "ids": {"image_token": "<im_patch>", "image_patch": "<im_patch>"},
+        "vision": True,
+        "config": {"adapter_config": {"vision_feature_layer": [1, 0]}},
+    },
+    "ovis2": square(
+        "fused",
+        56,
+        14,
+        tower={"hidden_stride": 2},
+        tokens=OVIS,
+        ids={"image_token": "<IMG_ATOM>"},
+        processor={"image_seq_length": 4},
+    ),
+    "paddleocr_vl": qwen("paged"),
+    "paligemma": square("paged", 56, 14, images={"image_seq_length": 16}, template=BARE, most_images=1),
+    "qwen2_5_vl": qwen("fused", {"fullatt_block_indexes": [1]}),
+    "qwen2_vl": qwen("fused"),
+    "qwen3_5": qwen("paged", {}, QWEN3_5, 16),
+    "qwen3_5_moe": qwen("paged", {}, QWEN3_5, 16),
+    "qwen3_vl": qwen("fused", DEEPSTACK, patch_size=16),
+    "qwen3_vl_moe": qwen("paged", DEEPSTACK, patch_size=16) | {"images_like": "qwen2_vl"},
+    "smolvlm": SMOL,
+    "vipllava": clip(config={"vision_feature_layers": [-2, -1], "vision_config": {"image_size": 56}}),
+}
+for _name in ("llama", "mistral", "qwen2", "qwen3"):
+    RECIPES[_name] = {"route": "fused"}
+for (
+    _name
+) in """cohere cohere2 exaone4 gemma gemma2 gemma3_text gemma4_text glm glm4 gpt2 gpt_neox granite lfm2 ministral
+    ministral3 mixtral olmo2 olmo3 persimmon phi phi3 qwen2_moe qwen3_moe smollm3 stablelm starcoder2""".split():  # noqa: SIM905
+    RECIPES[_name] = {"route": "paged"}
+for _name in ("bloom", "falcon", "gpt_oss", "mamba", "opt", "t5"):
+    RECIPES[_name] = {"route": "plain"}
+for _name, _config in {
+    "gemma2": {"attn_logit_softcapping": 2.0},
+    "gemma4_text": GEMMA4,
+    "lfm2": HYBRID,
+    "ministral": {"head_dim": 16},
+    "t5": {"decoder_start_token_id": 0},
+}.items():
+    RECIPES[_name] = RECIPES[_name] | {"config": _config}
+_ovis = RECIPES["ovis2"]["config"]
+RECIPES["ovis2"]["config"] = lambda tokenizer: (
+    _ovis | {"visual_indicator_token_ids": tokenizer.convert_tokens_to_ids(OVIS[:5])}
+)
+
+# For the table in docs/models.md. test_real_models.py has the first, and test_sweep.py tries the second on these.
+REAL_WEIGHTS = {"idefics3": "SmolVLM-256M", "smolvlm": "SmolVLM2-256M-Video", "llama": "SmolLM2-135M", "gpt2": "GPT-2"}
+CONFIGS = {
+    "aria": "aria",
+    "deepseek_vl": "deepseek-vl-1.3b",
+    "emu3": "emu3-chat",
+    "florence2": "florence-2-large",
+    "fuyu": "fuyu-8b",
+    "gemma3": "gemma-3-4b",
+    "gemma4": "gemma-4-e2b",
+    "glm4v": "glm-4.1v-9b",
+    "got_ocr2": "got-ocr2",
+    "gpt2": "gpt2",
+    "idefics2": "idefics2-8b",
+    "idefics3": "smolvlm-256m idefics3-8b",
+    "internvl": "internvl3-8b",
+    "llama": "smollm2-135m",
+    "llava": "llava-1.5-7b",
+    "llava (Pixtral)": "pixtral-12b",
+    "llava_next": "llava-1.6-7b",
+    "llava_onevision": "llava-onevision-7b",
+    "minicpmv4_6": "minicpm-v-4.6",
+    "mistral": "mistral-7b",
+    "mistral3": "mistral-small-3.1",
+    "mllama": "llama-3.2-11b-vision",
+    "molmo2": "molmo2-8b",
+    "ovis2": "ovis2-2b",
+    "paddleocr_vl": "paddleocr-vl",
+    "paligemma": "paligemma2-3b",
+    "qwen2": "qwen2-7b",
+    "qwen2_5_vl": "qwen2.5-vl-3b qwen2.5-vl-7b",
+    "qwen2_vl": "qwen2-vl-7b",
+    "qwen3": "qwen3-8b",
+    "qwen3_5": "qwen3.5-9b",
+    "qwen3_vl": "qwen3-vl-8b",
+    "qwen3_vl_moe": "qwen3-vl-30b-a3b",
+    "smolvlm": "smolvlm2-2.2b",
+}
