@@ -28,7 +28,7 @@ demo: $(VENV)/.installed
 	$(BIN)/vlm generate "Describe this photo in one sentence." --image inputs/photos/cat.jpg --detail low
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 # FastChat's pins are not ours, so it gets an environment of its own.
 build/fastchat/.installed:

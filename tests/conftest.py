@@ -16,6 +16,8 @@ from vlm.devices.npu.device import import_torch_npu  # noqa: E402
 
 import_torch_npu()
 
+import torch  # noqa: E402
+
 from tests.support import tiny  # noqa: E402
 from vlm import LLM  # noqa: E402
 from vlm.cli.main import run  # noqa: E402
@@ -26,6 +28,10 @@ settings.load_profile("seeded")
 for variable in [name for name in os.environ if name.startswith("VLM_")]:
     del os.environ[variable]
 os.environ["VLM_DEVICES"] = "cpu"  # the expected values are those of float32
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each core runs tests already, and teams of threads would only wait for each other.
+    os.environ |= {"VLM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

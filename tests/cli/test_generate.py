@@ -125,7 +125,7 @@ def without_weights(tiny_qwen, tmp_path, monkeypatch):
         ("Hi --detail tiny", 2, "--detail"),
         ("Hi --max_token 3", 2, "did you mean '--max-tokens'"),
         ("Hi --swap-space", 2, "needs a value"),
-        ("Hi --load-in-4bit", 2, "quantisation"),
+        ("Hi --quantization int3", 2, "int8, int4"),
         ("Hi -m smolvlm-265m", 2, "did you mean 'smolvlm-256m'"),
         ("Hi -m ./gone", 2, "no model folder"),
         ("Hi --config bad.yaml", 2, "bad.yaml:2: unknown setting 'blok_size'"),

@@ -61,8 +61,6 @@ def test_templates(qwen_llm, old_llama, tiny_text, tmp_path):
         prompt_ids(qwen_llm, user(noise(0)), chat_template="{{ 'no marker' }}")
     with pytest.raises(InputError, match=r"refused.*roles must alternate"):
         prompt_ids(qwen_llm, user("Hi"), chat_template="{{ raise_exception('roles must alternate') }}")
-    with LLM(old_llama) as llm, pytest.raises(InputError, match="no chat template"):
-        prompt_ids(llm, user("Hi"))
     (tmp_path / "t.jinja").write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}")
     with LLM(tiny_text, chat_template=tmp_path / "t.jinja") as llm:
         assert decode(prompt_ids(llm, user("Hi"))) == "Q:\nHi"

@@ -87,4 +87,5 @@ def install(**functions):
         getattr(target, "held", target).copy_(getattr(source, "held", source))
         return target
 
+    library.impl("_local_scalar_dense", lambda tensor: tensor.tolist(), "PrivateUse1")  # for torch.tensor([...])
     library.impl("_copy_from", copy_from, "PrivateUse1")
