@@ -5,7 +5,6 @@ import select
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from vlm.cli.console import write, write_json
@@ -16,7 +15,7 @@ from vlm.core.errors import InputError, VlmError
 from vlm.core.events import Prefilled, Token
 from vlm.core.outputs import RequestOutput, record, require_json, result_row
 from vlm.core.requests import ChatPrompt, Image, Message, Prompt, RawPrompt, Request
-from vlm.core.sampling import SamplingParams, resolve_sampling
+from vlm.core.sampling import resolve_sampling
 from vlm.core.text import count, decode_text
 from vlm.devices.spec import wanted_devices
 from vlm.inputs.decode import decode_image
@@ -25,20 +24,12 @@ from vlm.inputs.sources import open_image
 from vlm.runners.client import EngineClient, open_client
 from vlm.runners.generate.drive import stream
 from vlm.runners.generate.progress import EncodingProgress
+from vlm.runners.generate.tasks import Question
 
 logger = logging.getLogger(__name__)
 
 _ROW_ID = "1"
 _STDIN_PATIENCE = 2.0
-
-
-@dataclass(frozen=True)
-class Question:
-    text: str | None
-    images: list[str]
-    detail: str
-    system: str | None
-    raw: bool
 
 
 class _TextWriter:
@@ -59,13 +50,13 @@ class _TextWriter:
             write("\n")
 
 
-def answer(question: Question, params: SamplingParams, engine: dict[str, Any], as_json: bool) -> None:
+def answer(question: Question, sources: list[str], engine: dict[str, Any], as_json: bool) -> None:
     settings = load_settings(engine)
     wanted_devices(settings)
     try:
         # Whatever can be refused without torch is, and whatever can be refused without the weights comes next.
-        wants_json = resolve_sampling(params, settings.sampling, {}).wants_json
-        request = Request(_ROW_ID, _read_prompt(question, settings), params)
+        wants_json = resolve_sampling(question.params, settings.sampling, {}).wants_json
+        request = Request(_ROW_ID, _read_prompt(question, sources, settings), question.params)
         with heavy_imports():
             client = open_client(settings)
         client.check(request)
@@ -85,12 +76,12 @@ def answer(question: Question, params: SamplingParams, engine: dict[str, Any], a
         raise result.error
 
 
-def _read_prompt(question: Question, settings: Settings) -> Prompt:
-    check_image_count(len(question.images), settings)
-    stdin_uses = question.images.count("-") + (question.text == "-")
+def _read_prompt(question: Question, sources: list[str], settings: Settings) -> Prompt:
+    check_image_count(len(sources), settings)
+    stdin_uses = sources.count("-") + (question.text == "-")
     if stdin_uses > 1:
         raise InputError("stdin can be read only once, and '-' is given more than once.")
-    images = tuple(_read_image(source, question.detail, settings) for source in question.images)
+    images = tuple(_read_image(source, question.detail, settings) for source in sources)
     text = question.text
     if text == "-" or (text is None and not stdin_uses and sys.stdin and not sys.stdin.isatty()):
         text = _read_stdin()

@@ -1,11 +1,13 @@
 """`vlm generate`"""
 
 import json
+import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
+from vlm.cli.job_options import Detail, Dpi, DryRun, Inputs, Output, Overwrite, Pages, job_option
 from vlm.cli.options import command
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError
@@ -38,17 +40,24 @@ def generate(
         list[str] | None,
         typer.Option("--image", "-i", metavar="IMAGE", help="A path, URL or data URI, or - for stdin. Repeatable."),
     ] = None,
-    detail: Annotated[
-        Literal["low", "high", "auto"],
-        typer.Option(help="low looks at a small copy of each image, and is much faster."),
-    ] = "auto",
+    detail: Detail = "auto",
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="The prompt is formatted already, image markers included.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a result row instead of the text.")] = False,
+    inputs: Inputs = None,
+    output: Output = None,
+    sidecar: Annotated[
+        str | None, job_option(metavar="ENDING", help="Write each answer beside its image: .txt.")
+    ] = None,
+    report: Annotated[Path | None, job_option(metavar="FILE", help="Write a page of thumbnails and answers.")] = None,
+    pages: Pages = None,
+    dpi: Dpi = None,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
 ) -> None:
-    """Answer a prompt about any number of images."""
+    """Answer a prompt about any number of images, or each row of an input."""
     if text is not None and prompt is not None:
         raise InputError("The prompt is given twice, as an argument and as --prompt. Each image needs its own --image.")
     if raw and system is not None:
@@ -56,8 +65,23 @@ def generate(
     if "schema" in sampling:
         sampling["schema"] = _read_schema(sampling["schema"])
     params = SamplingParams(**sampling)
+    from vlm.runners.generate.tasks import Question
+
+    question = Question(prompt if text is None else text, detail, system, raw, params)
+    if inputs:
+        if images:
+            raise InputError("--image cannot be used with --input. Name each row's images in the input.")
+        if question.text and os.path.isfile(question.text):  # noqa: PTH113 (it may be too long for a path)
+            raise InputError(f"The prompt '{question.text}' is a file. Repeat --input for each, or quote the glob.")
+        from vlm.cli.jobs import run_job
+        from vlm.runners.generate.files import Destinations
+
+        run_job(inputs, question, engine, Destinations(output, sidecar, report, overwrite), pages, dpi, dry_run)
+        return
+    if any((output, sidecar, report, pages, dpi, overwrite, dry_run)):
+        raise InputError("--output, --sidecar, --report, --pages, --dpi, --overwrite and --dry-run need --input.")
     if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
         raise InputError("Log-probabilities are printed only in a result row. Add --json.")
-    from vlm.cli.answer import Question, answer
+    from vlm.cli.answer import answer
 
-    answer(Question(prompt if text is None else text, images or [], detail, system, raw), params, engine, as_json)
+    answer(question, images or [], engine, as_json)

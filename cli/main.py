@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import vlm
-from vlm.cli import bench, devices, generate, models, serve, verify
+from vlm.cli import bench, devices, embed, generate, models, serve, verify
 from vlm.cli.console import complain, is_debugging, set_up_output
 from vlm.cli.options import SectionedCommand
 from vlm.configs.flags import respell
@@ -20,6 +20,7 @@ _HELP = ["-h", "--help"]
 _COMMANDS: dict[str, Any] = {
     "generate": generate.generate,
     "serve": serve.serve,
+    "embed": embed.embed,
     "devices": devices.devices,
     "models": models.models,
     "verify": verify.verify,

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from vlm.core.errors import VlmError
 
-FinishReason = Literal["stop", "length", "abort", "error"]
+FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +93,7 @@ class EngineFacts:
     hardware: str
     operations: dict[str, str]
     context: int
+    sequences: int  # the most in a step
     relative_speed: float
 
 

@@ -102,11 +102,12 @@ def require_json(result: RequestOutput) -> None:
     for output in () if result.error else result.outputs:
         try:
             json.loads(output.text)
-            is_whole = output.finish_reason != "length"  # a number that is cut short still parses
+            is_whole = output.finish_reason == "stop"  # a number that is cut short still parses
         except ValueError:
             is_whole = False
         if not is_whole:
-            cause = "max_tokens or the context" if output.finish_reason == "length" else "a stop rule"
+            causes = {"length": "max_tokens or the context", "repetition": "the loop guard"}
+            cause = causes.get(str(output.finish_reason), "a stop rule")
             result.error = VlmError(f"The JSON is incomplete: {cause} ended it after {len(output.token_ids)} tokens.")
 
 

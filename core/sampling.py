@@ -43,6 +43,7 @@ class SamplingParams:
     include_stop_str_in_output: bool | None = unset_option(BOOLEAN, False, "Keep the stop text in the answer.")
     min_tokens: int | None = unset_option(integer(0), 0, "Do not stop before this many tokens.")
     ignore_eos: bool | None = unset_option(BOOLEAN, False, "Go on past the model's end-of-answer token.")
+    loop_guard: bool | None = unset_option(BOOLEAN, None, "End an answer that is stuck in a loop. Unset: on for jobs.")
     presence_penalty: float | None = unset_option(number(-2, 2), 0.0, "Penalty on tokens already in the answer.")
     frequency_penalty: float | None = unset_option(number(-2, 2), 0.0, "Penalty for each use of a token in the answer.")
     repetition_penalty: float | None = unset_option(
@@ -164,6 +165,7 @@ class Sampling:
     include_stop_str_in_output: bool
     min_tokens: int
     ignore_eos: bool
+    loop_guard: bool | None
     presence_penalty: float
     frequency_penalty: float
     repetition_penalty: float

@@ -10,11 +10,14 @@ _BOMS = (
 )
 
 
+def encoding_of(opening: bytes) -> str:
+    return next((name for bom, name in _BOMS if opening.startswith(bom)), "utf-8-sig")
+
+
 def decode_text(data: bytes) -> str:
     """UTF-8, or whatever a byte order mark says, with plain newlines. Raises a ValueError that ends a sentence."""
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"is not UTF-8 text (line {line}). Save it as UTF-8.") from None

@@ -11,6 +11,8 @@ from vlm.engine.detokenizer import Detokenizer, StopStrings
 from vlm.engine.sequence import Sequence
 from vlm.models.processor import PreparedRequest, Processor
 
+_LOOP_TOKENS, _LOOP_TURNS, _LONGEST_TURN = 256, 5, 128  # long enough that rules and empty table cells pass
+
 
 class Answer(Sequence):
     def __init__(
@@ -59,6 +61,8 @@ class Answer(Sequence):
             finish = "stop"  # nothing but an end token could follow
         elif len(self) >= self._max_length:
             finish = "length"
+        elif self.sampling.loop_guard and self._is_looping():
+            finish = "repetition"
         text = ""
         if self.sampling.detokenize:
             if not is_stop_id or self.sampling.include_stop_str_in_output:
@@ -71,3 +75,13 @@ class Answer(Sequence):
             elif finish:
                 text += self._stop_strings.flush()
         return Token(self.index, token_id, text, logprobs, finish, reason)
+
+    def _is_looping(self) -> bool:
+        if self.generated % 16 or self.generated <= self.sampling.min_tokens:
+            return False
+        ids = self.token_ids
+        stretches = ((turn, max(_LOOP_TOKENS, _LOOP_TURNS * turn)) for turn in range(1, _LONGEST_TURN + 1))
+        return any(
+            n <= self.generated and ids[-1] == ids[-1 - turn] and ids[-n:-turn] == ids[turn - n :]
+            for turn, n in stretches
+        )

@@ -45,6 +45,7 @@ class Engine:
             hardware=device.name(),
             operations=kernels.operation_names,
             context=size.shape.context,
+            sequences=size.shape.sequences,
             relative_speed=device.relative_speed * ranks.size,
         )
         self._stats = EngineStats(kv_blocks=size.shape.blocks)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from vlm.configs.settings import Settings
@@ -36,11 +37,15 @@ def check_image_count(images: int, settings: Settings) -> None:
 
 
 def read_messages(
-    messages: object, settings: Settings, detail: Detail | None = None, access: Access | None = None
+    messages: object,
+    settings: Settings,
+    detail: Detail | None = None,
+    access: Access | None = None,
+    folder: Path = Path(),
 ) -> tuple[Message, ...]:
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("messages must be a list with at least one message.", "messages")
-    reader = _Reader(settings, detail, access)
+    reader = _Reader(settings, detail, access, folder)
     result = []
     for index, message in enumerate(messages):
         try:
@@ -63,7 +68,8 @@ def _tool_call(call: Any) -> dict[str, Any]:
 
 
 class _Reader:
-    def __init__(self, settings: Settings, detail: Detail | None, access: Access | None) -> None:
+    def __init__(self, settings: Settings, detail: Detail | None, access: Access | None, folder: Path) -> None:
+        self._folder = folder
         self._settings, self._detail, self._access, self._images = settings, detail, access, 0
 
     def message(self, message: object) -> Message:
@@ -107,4 +113,4 @@ class _Reader:
             raise InputError(f"The {kind} part has no image. Give it a url.")
         self._images += 1
         check_image_count(self._images, self._settings)
-        return open_image(source, self._settings, read_detail(detail) or self._detail, self._access)
+        return open_image(source, self._settings, read_detail(detail) or self._detail, self._access, self._folder)

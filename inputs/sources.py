@@ -26,14 +26,21 @@ _SHORTEST_BASE64_IMAGE = 32
 _BASE64_TURN = threading.Lock()
 
 
-def open_image(source: object, settings: Settings, detail: Detail | None = None, access: Access | None = None) -> Image:
+def open_image(
+    source: object,
+    settings: Settings,
+    detail: Detail | None = None,
+    access: Access | None = None,
+    folder: Path = Path(),
+) -> Image:
     """Files stay on disk until they are needed. What can be read only once, or from afar, is read now.
 
-    `access` limits what the source may name, for a caller who is not the machine's user.
+    `access` limits what the source may name, for a caller who is not the machine's user. Relative paths
+    start from `folder`.
     """
     content: object
     if isinstance(source, str):
-        content, name = _from_text(source, settings, access)
+        content, name = _from_text(source, settings, access, folder)
     elif isinstance(source, os.PathLike):
         content, name = _from_path(Path(source), settings), os.fspath(source)
     elif isinstance(source, bytes | bytearray | memoryview):
@@ -60,7 +67,7 @@ def file_bytes(image: Image, settings: Settings) -> bytes | None:
     return image.content if isinstance(image.content, bytes) else None
 
 
-def _from_text(text: str, settings: Settings, access: Access | None) -> tuple[bytes | Path, str]:
+def _from_text(text: str, settings: Settings, access: Access | None, folder: Path) -> tuple[bytes | Path, str]:
     trimmed = text.strip()
     scheme = trimmed[:16].partition(":")[0].lower() if ":" in trimmed[:16] else ""
     if not trimmed:
@@ -77,13 +84,14 @@ def _from_text(text: str, settings: Settings, access: Access | None) -> tuple[by
             return _from_base64(unquote(payload), "the data URI", settings), "the data URI"
         return unquote_to_bytes(payload), "the data URI"
     if scheme == "file":
-        return _from_path(_path_of_url(trimmed, access), settings), shorten(trimmed, 200)
-    if access or not os.path.exists(text):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        return _from_path(folder / _path_of_url(trimmed, access), settings), shorten(trimmed, 200)
+    if access or not os.path.exists(folder / text):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         if _looks_like_base64(trimmed):
             return _from_base64(trimmed, "the base64 image", settings), "the base64 image"
         if scheme and trimmed[len(scheme) :].startswith("://"):
             raise InputError(f"Cannot read {shorten(trimmed)}: only http, https, file and data URLs are supported.")
-    return _from_path(access.local_file(text) if access else Path(text), settings), shorten(text, 200)
+    path = access.local_file(text) if access else Path(text) if text.startswith("~/") else folder / text
+    return _from_path(path, settings), shorten(text, 200)
 
 
 def _looks_like_base64(text: str) -> bool:

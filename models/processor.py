@@ -60,6 +60,8 @@ class Processor:
         if settings.mm_processor_kwargs and not vision:
             raise SettingsError(f"mm_processor_kwargs is set, but '{files.name}' is a text model.")
         self.tokenizer = Tokenizer(source)
+        if settings.prompt_format and settings.chat_template:
+            logger.warning("prompt_format has no effect, since chat_template is set.")
         own_template = None if settings.prompt_format else (vision and vision.chat_template) or source.chat_template
         template = read_template(settings.chat_template) if settings.chat_template else own_template
         self._chat = ChatFormat(self.tokenizer, template, self._named_format, vision.control_tokens() if vision else ())
@@ -124,7 +126,7 @@ class Processor:
         vision, images = self._vision, request.prompt.images
         if not isinstance(vision, WholePromptProcessor) or not (images or vision.needs_image):
             return None
-        text = content if isinstance(content, str) else self.detokenize(content)
+        text = self._as_text(content)
         self._check_length(len(text) // _LONGEST_TOKEN, request, "at least ")
         if not images:
             self._warn_once("This model needs an image, so a prompt without one gets a black square.")
@@ -195,12 +197,21 @@ class Processor:
             raise InputError(f"'{self._settings.model}' is a text model, and takes no images or processor settings.")
         content = self._chat.render(prompt) if isinstance(prompt, ChatPrompt) else prompt.content
         if self._vision and (marker := self._vision.marker):
-            markers = (content if isinstance(content, str) else self.detokenize(content)).count(marker)
+            if self._images and not isinstance(content, str):
+                markers = content.count(self._images.cutter.marker_id)
+            else:
+                markers = self._as_text(content).count(marker)
             if markers != images and (markers or not self._vision.places_images):
                 writer = "The chat template wrote" if isinstance(prompt, ChatPrompt) else "The prompt has"
                 found = count(markers, f"{marker} marker")
                 raise InputError(f"{writer} {found} for {count(images, 'image')}. Each image needs exactly one.")
         return content
+
+    def _as_text(self, content: str | tuple[int, ...]) -> str:
+        if isinstance(content, str):
+            return content
+        self._check_token_ids("The prompt", content)
+        return self.tokenizer.decode(content)
 
     def _token_ids(self, request: Request, content: str | tuple[int, ...], layouts: Sequence[str]) -> list[int]:
         if not isinstance(content, str):

@@ -30,6 +30,7 @@ from vlm.runners.workers.group import WorkerGroup
 
 logger = logging.getLogger(__name__)
 
+_USUAL_SHM_SIZES = (Settings.input_shm_size, Settings.output_shm_size)
 _ROOM_FOR_CACHE = 0.9  # weights that take more of the budget than this do not count as fitting one device
 
 
@@ -41,6 +42,8 @@ class LocalClient:
     def __init__(self, settings: Settings, selection: Selection) -> None:
         self._given, self._selection = settings, selection
         self._settings = settings = settings.for_device(selection.devices[0].kind)
+        if not settings.enable_shm and (settings.input_shm_size, settings.output_shm_size) != _USUAL_SHM_SIZES:
+            logger.warning("input_shm_size and output_shm_size have no effect without enable_shm.")
         self._files = ModelFiles(settings.model, settings.revision, settings.trust_remote_code)
         self._processor = Processor(self._files, read_architecture(self._files, settings), settings)
         self._dispatcher: Dispatcher | None = None

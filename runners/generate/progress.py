@@ -1,7 +1,10 @@
 """Progress on stderr: a bar on a terminal, and an occasional plain line elsewhere."""
 
+import logging
 import sys
 import time
+from collections import Counter
+from datetime import timedelta
 from types import TracebackType
 from typing import Self
 
@@ -11,7 +14,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from vlm.core.events import Encoding, Event, Finished
 from vlm.runners.client import EngineClient
 
+logger = logging.getLogger(__name__)
+
 _SLOW_SECONDS = 2.0
+_SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_BETWEEN_LINES = 10.0
 
 
@@ -25,15 +31,15 @@ class _Display:
             self._bar = Progress(
                 title, *columns, note, console=Console(stderr=True), transient=transient, redirect_stdout=False
             )
-            self._task = self._bar.add_task("")
+            self._task = self._bar.add_task("", total=None)
 
-    def show(self, done: int, total: int, note: str, worth_a_line: bool = True) -> None:
+    def show(self, done: int, total: int | None, note: str, worth_a_line: bool = True) -> None:
         if self._bar:
             self._bar.update(self._task, completed=done, total=total, description=note)
             self._bar.start()
         elif worth_a_line and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            print(f"{self._title}: {done}/{total} {note}".rstrip(), file=sys.stderr, flush=True)
+            print(f"{self._title}: {done}/{total or '?'} {note}".rstrip(), file=sys.stderr, flush=True)
 
     def stop(self) -> None:
         if self._bar and self._bar.live.is_started:
@@ -82,3 +88,20 @@ class BatchProgress(_Display):
         self.show(
             self._done, self._total, f"{rate:.1f} tokens/s{self._encoding}{hint}", seconds > _SECONDS_BETWEEN_LINES
         )
+
+
+class JobProgress(_Display):
+    def __init__(self, total: int | None, title: str) -> None:
+        super().__init__(title, transient=False)
+        self._total, self._start, self._next_look = total, time.monotonic(), 0.0
+
+    def __call__(self, counts: Counter[str], tokens: int) -> None:
+        now, done = time.monotonic(), counts["rows"]
+        if (now < self._next_look and done != self._total) or not logger.isEnabledFor(logging.INFO):
+            return
+        self._next_look, seconds = now + _SECONDS_BETWEEN_LOOKS, now - self._start
+        rate = (done - counts["done before"]) / seconds
+        note = f"{rate:.2f} rows/s, {tokens / seconds:.1f} tokens/s, {counts['failed']:,} failed"
+        if not self._bar and self._total and rate:
+            note += f", {timedelta(seconds=round((self._total - done) / rate))} left"
+        self.show(done, self._total, note, seconds > _SECONDS_BETWEEN_LINES)

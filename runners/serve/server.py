@@ -49,6 +49,8 @@ async def _serve(service: Service, listener: socket.socket) -> None:
         host = socket.gethostname() if options.host in _EVERY_ADDRESS else options.host
         address = options.worker_address or base_url(listener, options, host)
         chores.append(asyncio.create_task(stay_registered(service, options.controller_address, address)))
+    elif options.worker_address and options.register:
+        logger.warning("worker_address has no effect without controller_address.")
     if options.host in _EVERY_ADDRESS and not options.api_key and not options.uds:
         logger.warning("Anyone who can reach this port can use the server. --api-key asks for a key.")
     logger.info("Serving on %s", options.uds or base_url(listener, options, options.host))

@@ -137,7 +137,7 @@ def test_verify_passes(accelerator, folder, cli):
 def test_a_wrong_operation_is_replaced_by_the_next(accelerator, monkeypatch, caplog):
     class ForgetsOldKeys(check.Operations().attention):
         def __call__(self, q, keys, values, scale, window):
-            return super().__call__(q, keys, values, scale, window or 1024)
+            return super().__call__(q, keys, values, scale, window or check._LONG - 40)
 
     def gate_and_up_swapped(x):
         return check.Operations().swiglu(x.roll(x.shape[-1] // 2, -1))

@@ -1,0 +1,35 @@
+"""`vlm embed`"""
+
+from typing import Annotated, Any
+
+import typer
+
+from vlm.cli.job_options import Detail, Dpi, DryRun, Inputs, Output, Overwrite, Pages
+from vlm.cli.options import command
+from vlm.configs.settings import Settings
+from vlm.core.errors import InputError
+from vlm.core.requests import Pooling
+
+
+@command(Settings)
+def embed(
+    engine: dict[str, Any],
+    inputs: Inputs = None,
+    output: Output = None,
+    prompt: Annotated[str | None, typer.Option("--prompt", "-p", metavar="TEXT", help="Text for every row.")] = None,
+    detail: Detail = "auto",
+    truncate: Annotated[bool, typer.Option("--truncate", help="Cut a text that is longer than the context.")] = False,
+    pages: Pages = None,
+    dpi: Dpi = None,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Write one vector for each image, page or row."""
+    if not inputs:
+        raise InputError("There is no input. Try: vlm embed --input photos/ --output vectors.jsonl")
+    from vlm.cli.jobs import run_job
+    from vlm.runners.generate.files import Destinations
+    from vlm.runners.generate.tasks import Question
+
+    question = Question(prompt, detail, None, False, pooling=Pooling("embed"), truncate=-1 if truncate else None)
+    run_job(inputs, question, engine, Destinations(output, overwrite=overwrite), pages, dpi, dry_run)

@@ -1,0 +1,26 @@
+"""The flags that `vlm generate --input` and `vlm embed` share."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+job_option = partial(typer.Option, rich_help_panel="Jobs")
+
+Inputs = Annotated[
+    list[str] | None,
+    job_option(
+        "--input", metavar="INPUT", help="A folder, glob, image, PDF, JSONL, CSV or text file, or -. Repeatable."
+    ),
+]
+Output = Annotated[
+    Path | None, job_option("--output", "-o", metavar="FILE", help="A .jsonl or .csv file. Running again resumes it.")
+]
+Overwrite = Annotated[bool, job_option("--overwrite", help="Start again, and replace files that are in the way.")]
+DryRun = Annotated[bool, job_option("--dry-run", help="Check every row without loading the weights.")]
+Pages = Annotated[str | None, job_option("--pages", metavar="PAGES", help="Of each document, as in 1-3,7,10-.")]
+Dpi = Annotated[int | None, job_option("--dpi", min=10, max=1200, metavar="N", help="For PDF pages. Default: 150.")]
+Detail = Annotated[
+    Literal["low", "high", "auto"], typer.Option(help="low looks at a small copy of each image, and is much faster.")
+]

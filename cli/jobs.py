@@ -1,0 +1,120 @@
+"""Runs `vlm generate --input` and `vlm embed`, and says how they went."""
+
+import logging
+import sqlite3
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from vlm.cli.console import write_json
+from vlm.cli.startup import heavy_imports
+from vlm.configs.loader import load_settings
+from vlm.configs.settings import Settings
+from vlm.core.errors import VlmError
+from vlm.core.sampling import resolve_sampling
+from vlm.core.text import count
+from vlm.devices.spec import wanted_devices
+from vlm.inputs.documents import PageChoice, parse_pages
+from vlm.inputs.rows import read_rows
+from vlm.runners.client import EngineClient, open_client
+from vlm.runners.generate.files import Destinations, OutputFile, ledger_path, replace_file
+from vlm.runners.generate.formats import report_page
+from vlm.runners.generate.job import Job
+from vlm.runners.generate.ledger import Ledger
+from vlm.runners.generate.progress import JobProgress
+from vlm.runners.generate.recipe import recipe_of
+from vlm.runners.generate.tasks import Question, TaskReader
+
+logger = logging.getLogger(__name__)
+
+
+def run_job(
+    inputs: Sequence[str],
+    question: Question,
+    engine: dict[str, Any],
+    to: Destinations,
+    pages: str | None,
+    dpi: int | None,
+    dry_run: bool,
+) -> None:
+    settings = load_settings(engine)
+    wanted_devices(settings)
+    if not question.pooling:
+        if "loop_guard" not in settings.sampling | question.params.given():
+            question.params.loop_guard = True
+        resolve_sampling(question.params, settings.sampling, {})
+    to.check(inputs)
+    choice = PageChoice(parse_pages(pages) if pages else (), dpi or PageChoice.dpi)
+    # A first pass finds what is wrong with a whole input before anything is written. A pipe can be read only once.
+    is_piped = any(given == "-" or Path(given).is_fifo() for given in inputs)
+    total = None if is_piped else sum(1 for _ in read_rows(inputs, choice))
+    try:
+        counts = _run(inputs, choice, total, question, settings, to, dry_run)
+    except (OSError, sqlite3.Error) as error:
+        place = getattr(error, "filename", None) or to.output or "the results"
+        resume = " Run the same command again to carry on." * bool(to.output)
+        raise VlmError(f"Cannot write {place}: {getattr(error, 'strerror', None) or error}.{resume}") from error
+    if counts["length"] or counts["repetition"]:
+        cut, loops = count(counts["length"], "answer"), counts["repetition"]
+        logger.warning("%s reached max_tokens or the end of the context, and %d ended in a loop.", cut, loops)
+    logger.log(logging.WARNING if counts["failed"] else logging.INFO, "%s", _summary(counts, dry_run))
+    if counts["failed"]:
+        raise typer.Exit(1)
+
+
+def _run(
+    inputs: Sequence[str],
+    choice: PageChoice,
+    total: int | None,
+    question: Question,
+    settings: Settings,
+    to: Destinations,
+    dry_run: bool,
+) -> Counter[str]:
+    def connect() -> EngineClient:
+        with heavy_imports():
+            return open_client(settings)
+
+    with ExitStack() as stack:
+        keeps_output = to.output if not dry_run else None
+        ledger = stack.enter_context(closing(Ledger(keeps_output and ledger_path(keeps_output))))
+        file = keeps_output and stack.enter_context(
+            closing(OutputFile(keeps_output, ledger, recipe_of(question, settings), to.overwrite))
+        )
+        job = Job(
+            TaskReader(question, settings, with_thumbnails=bool(to.report) and not dry_run),
+            connect,
+            lambda request: not request.pooling and resolve_sampling(request.params, settings.sampling, {}).wants_json,
+            ledger,
+            Destinations() if dry_run else to,
+            None if dry_run else file or write_json,
+        )
+        try:
+            with JobProgress(total, "Checking" if dry_run else "Rows") as progress:
+                job.run(read_rows(inputs, choice), progress)
+        except Exception:  # not an interrupt, which must not wait for the step to end
+            _close(job.client)
+            raise
+        _close(job.client)
+        if file:
+            file.finish()
+            if gone := ledger.unseen():
+                logger.warning("The output leaves out %s no longer in the input.", count(gone, "earlier row"))
+        if to.report and not dry_run:
+            replace_file(to.report, report_page(_summary(job.counts, False), ledger.in_order(errors_first=True)))
+        return job.counts
+
+
+def _close(client: EngineClient | None) -> None:
+    if client:
+        client.close()
+
+
+def _summary(counts: Counter[str], dry_run: bool) -> str:
+    names = {"succeeded": "can run" if dry_run else "succeeded", "done before": "done before", "failed": "failed"}
+    parts = [f"{counts[outcome]:,} {name}" for outcome, name in names.items() if counts[outcome]]
+    return f"{count(counts['rows'], 'row')}: {', '.join(parts)}."

@@ -1,0 +1,113 @@
+"""The pages of PDFs and multi-page TIFFs."""
+
+import hashlib
+import io
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+
+from vlm.configs.settings import Settings
+from vlm.core.errors import InputError, summary
+from vlm.core.requests import Detail, Image
+from vlm.inputs.decode import decode_image
+
+_PDFIUM_TURN = threading.Lock()  # it is not safe from several threads
+_POINTS_PER_INCH = 72
+
+
+@dataclass(frozen=True)
+class PageChoice:
+    ranges: tuple[range, ...] = ()  # none means every page
+    dpi: int = 150
+
+
+def parse_pages(text: str) -> tuple[range, ...]:
+    ranges = []
+    for part in text.split(","):
+        match = re.fullmatch(r" *([1-9]\d*) *(?:(-) *(\d*) *)?", part)
+        if not match or (match[3] and int(match[3]) < int(match[1])):
+            raise InputError(f"--pages '{text}' should look like 1-3,7,10- and counts from 1.")
+        ranges.append(range(int(match[1]), (int(match[3] or 2**31) if match[2] else int(match[1])) + 1))
+    return tuple(ranges)
+
+
+@dataclass(frozen=True)
+class Page:
+    path: Path
+    number: int
+    dpi: int
+
+    def fingerprint(self) -> str:
+        """Without rendering it."""
+        with _reading(self.path):
+            status = self.path.stat()
+            return f"{_digest(self.path, status.st_size, status.st_mtime_ns)} {self.number} {self.dpi}"
+
+    def render(self, settings: Settings, detail: Detail | None) -> Image:
+        name = f"page {self.number} of {self.path.name}"
+        with _reading(self.path), _open(self.path) as document:
+            if isinstance(document, PIL.Image.Image):
+                document.seek(self.number - 1)
+                picture = decode_image(Image(document, name), settings).copy()
+            else:
+                picture = self._draw(document, settings)
+        file = io.BytesIO()
+        picture.save(file, "PNG", compress_level=1)  # a queue of pages is then small
+        return Image(file.getvalue(), name, detail)
+
+    def _draw(self, document: Any, settings: Settings) -> PIL.Image.Image:
+        document.init_forms()  # or what was typed into a form is not drawn
+        page, scale = document[self.number - 1], self.dpi / _POINTS_PER_INCH
+        if page.get_width() * page.get_height() * scale**2 > settings.max_image_pixels:
+            raise InputError(f"Page {self.number} would be over max_image_pixels at {self.dpi} dpi. Lower --dpi.")
+        with closing(page.render(scale=scale)) as bitmap:
+            return bitmap.to_pil().copy()  # type: ignore[no-any-return]
+
+
+def pages_of(path: Path, choice: PageChoice) -> list[Page] | None:
+    """None for a TIFF that is a single picture."""
+    with _reading(path), _open(path) as document:
+        is_tiff = isinstance(document, PIL.Image.Image)
+        count = getattr(document, "n_frames", 1) if is_tiff else len(document)
+    if is_tiff and count == 1:
+        return None
+    numbers = (n for n in range(1, count + 1) if not choice.ranges or any(n in wanted for wanted in choice.ranges))
+    return [Page(path, number, choice.dpi) for number in numbers]
+
+
+@lru_cache(maxsize=16)
+def _digest(path: Path, *_: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    if path.suffix.lower() != ".pdf":
+        with PIL.Image.open(path, formats=("TIFF", "JPEG", "PNG")) as picture:
+            yield picture
+        return
+    import pypdfium2
+
+    with _PDFIUM_TURN, closing(pypdfium2.PdfDocument(path)) as document:
+        yield document
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # decoders raise every kind of error on a damaged file
+        reason = getattr(error, "strerror", None) or f"it is truncated or damaged ({summary(error)})"
+        if "password" in reason:
+            reason = "it is encrypted. Save a copy without the password"
+        raise InputError(f"Cannot read {path.name}: {reason}.") from None

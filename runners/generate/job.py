@@ -1,0 +1,188 @@
+"""Runs a stream of rows through an engine. Rows are read ahead on threads; this thread alone writes."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from vlm.core.errors import InputError, VlmError
+from vlm.core.events import Event, Finished
+from vlm.core.outputs import RequestOutput, record, require_json, result_row
+from vlm.core.requests import Request
+from vlm.inputs.rows import Row
+from vlm.runners.client import EngineClient
+from vlm.runners.generate.files import Destinations, OutputFile, caption, replace_file
+from vlm.runners.generate.formats import Result
+from vlm.runners.generate.ledger import Ledger
+from vlm.runners.generate.progress import JobProgress
+from vlm.runners.generate.tasks import Task, TaskReader
+
+logger = logging.getLogger(__name__)
+
+_READERS, _FIRST_WINDOW, _TICK_SECONDS = 8, 32, 0.25
+_MOST_ERRORS_SHOWN = 50
+
+
+class Job:
+    def __init__(
+        self,
+        reader: TaskReader,
+        connect: Callable[[], EngineClient],
+        wants_json: Callable[[Request], bool],
+        ledger: Ledger,
+        destinations: Destinations,
+        output: OutputFile | Callable[[Result], None] | None,
+    ) -> None:
+        """`output` is a file, or takes the rows in input order. With None, rows are only checked."""
+        self._reader, self._connect, self._wants_json = reader, connect, wants_json
+        self._ledger, self._destinations, self._output = ledger, destinations, output
+        self.client: EngineClient | None = None  # a job with nothing left to do never loads the model
+        self.counts: Counter[str] = Counter()
+        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._window = threading.Semaphore(_FIRST_WINDOW)  # rows between the input and the output
+        self._total: int | None = None
+        self._arrived: dict[int, Task] = {}
+        self._held: dict[int, Result | None] = {}
+        self._next_to_start = self._next_to_print = 0
+        self._is_stopping = False
+
+    def run(self, rows: Iterator[Row], progress: JobProgress) -> None:
+        threading.Thread(target=self._feed, args=(rows,), name="vlm-rows", daemon=True).start()
+        try:
+            while self.counts["rows"] != self._total:
+                try:
+                    chore = self._chores.get(timeout=_TICK_SECONDS)
+                except Empty:
+                    pass
+                else:
+                    chore()
+                progress(self.counts, self.client.stats().generated_tokens if self.client and self._output else 0)
+        finally:
+            self._is_stopping = True
+            self._window.release()
+
+    def _feed(self, rows: Iterator[Row]) -> None:
+        outcome: Future[int] = Future()
+        try:
+            with ThreadPoolExecutor(_READERS, thread_name_prefix="vlm-read") as pool:
+                position = -1
+                for position, row in enumerate(rows):
+                    if self._window.acquire() and self._is_stopping:
+                        return
+                    task = pool.submit(self._reader.read, row, partial(self._ledger.is_done, row.id))
+                    task.add_done_callback(partial(self._later, self._arrive, position))
+            outcome.set_result(position + 1)
+        except Exception as error:
+            outcome.set_exception(error)
+        self._chores.put(lambda: setattr(self, "_total", outcome.result()))
+
+    def _later(self, chore: Callable[..., None], *arguments: object) -> None:
+        self._chores.put(partial(chore, *arguments))
+
+    def _arrive(self, position: int, task: Future[Task]) -> None:
+        self._arrived[position] = task.result()
+        while self._next_to_start in self._arrived:
+            self._next_to_start += 1
+            self._start(self._next_to_start - 1, self._arrived.pop(self._next_to_start - 1))
+
+    def _start(self, position: int, task: Task) -> None:
+        if self._ledger.has_seen(task.row.id):
+            repeated = InputError(f"An earlier row has the id '{task.row.id}'.")
+            task = Task(replace(task.row, id=f"{task.row.id} (row {position + 1})"), request=repeated)
+        sidecar, request = None, task.request
+        try:
+            sidecar = None if isinstance(request, InputError) else self._claim_sidecar(task)
+        except InputError as error:
+            request = error
+        self._ledger.see(position, task.row.id, sidecar, task.thumbnail)
+        result = RequestOutput(task.row.id)
+        if request is None or (sidecar and sidecar.exists() and self._is_anothers(sidecar, task)):
+            if request is None and sidecar and not sidecar.exists() and self._output:
+                replace_file(sidecar, [caption(self._ledger.result(task.row.id) or {})])
+            self._leave(position, "done before", None)
+        elif isinstance(request, InputError):
+            self._finish(position, task, None, replace(result, error=request))
+        elif self._output is None:
+            try:
+                self._engine().check(request)
+            except InputError as error:
+                result.error = error
+            self._finish(position, task, None, result)
+        else:
+            if sidecar and not self._destinations.overwrite:
+                sidecar.unlink(missing_ok=True)  # ours, and out of date
+            finish = partial(self._later, self._finish, position, task, sidecar, result)
+            self._engine().submit(request, partial(_listen, result, finish))
+
+    def _claim_sidecar(self, task: Task) -> Path | None:
+        if not (ending := self._destinations.sidecar):
+            return None
+        if task.image_path is None or task.image_path.suffix.lower() == ending.lower():
+            raise InputError("--sidecar needs a row with one image file, whose own ending is another.")
+        sidecar = task.image_path.with_name(task.image_path.stem + ending)
+        if owner := self._ledger.owner_of(sidecar):
+            raise InputError(f"Its caption would go to {sidecar.name}, like that of '{owner}'.")
+        # With no output, a caption that is there is the only sign of a row being done.
+        if task.request and self._destinations.output and sidecar.exists() and self._is_anothers(sidecar, task):
+            raise InputError(f"{sidecar.name} exists, and this job did not write it. Add --overwrite, or remove it.")
+        return sidecar
+
+    def _is_anothers(self, sidecar: Path, task: Task) -> bool:
+        earlier = self._ledger.result(task.row.id)
+        is_ours = earlier and not earlier["error"] and sidecar.read_bytes() == caption(earlier).encode()
+        return not is_ours and not self._destinations.overwrite
+
+    def _engine(self) -> EngineClient:
+        if self.client is None:
+            self.client = self._connect()
+            if self._output:
+                self.client.start()
+                self._window.release(2 * sum(engine.sequences for engine in self.client.engines()))
+        return self.client
+
+    def _finish(self, position: int, task: Task, sidecar: Path | None, result: RequestOutput) -> None:
+        if self.client and (failure := self.client.failure()):
+            raise failure
+        request = task.request if isinstance(task.request, Request) and self._output else None
+        if with_json := bool(request and not result.error and self._wants_json(request)):
+            require_json(result)
+        if result.error:
+            result.error = type(result.error)(f"{task.row.where}: {result.error}")
+            if self.counts["failed"] < _MOST_ERRORS_SHOWN or self._output is None:
+                logger.error("%s", result.error)
+        row = result_row(result, with_json)
+        if request and request.pooling:
+            vector = None if result.pooled is None else result.pooled.tolist()
+            row = {"id": row["id"], "embedding": vector, "error": row["error"], "usage": row["usage"]}
+        self._ledger.store(row, task.fingerprint)
+        if sidecar and not result.error:
+            replace_file(sidecar, [caption(row)])
+        if isinstance(self._output, OutputFile):
+            self._output.append(row)
+        self.counts[str(row.get("finish_reason"))] += 1
+        self._leave(position, "failed" if result.error else "succeeded", row)
+
+    def _leave(self, position: int, outcome: str, row: Result | None) -> None:
+        self.counts.update(("rows", outcome))
+        if not callable(self._output):
+            self._window.release()
+            return
+        self._held[position] = row
+        while self._next_to_print in self._held:
+            if ready := self._held.pop(self._next_to_print):
+                self._output(ready)
+            self._next_to_print += 1
+            self._window.release()
+
+
+def _listen(result: RequestOutput, finish: Callable[[], None], event: Event) -> None:
+    record(result, event)
+    if isinstance(event, Finished):
+        if event.aborted:
+            result.error = VlmError("The engine stopped before the answer was complete.")
+        finish()

@@ -1,0 +1,163 @@
+"""From a job's row to a request, and to a fingerprint of all that its answer depends on."""
+
+import hashlib
+import io
+import json
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vlm.configs.settings import Settings
+from vlm.core.errors import InputError, nearest
+from vlm.core.options import spellings_of
+from vlm.core.requests import ChatPrompt, Image, Message, Pooling, Prompt, RawPrompt, Request
+from vlm.core.sampling import SamplingParams
+from vlm.inputs.decode import decode_image
+from vlm.inputs.documents import Page
+from vlm.inputs.messages import check_image_count, read_detail, read_messages
+from vlm.inputs.rows import Row
+from vlm.inputs.sources import file_bytes, open_image
+
+logger = logging.getLogger(__name__)
+
+_OWN_FIELDS = ("id", "prompt", "image", "images", "messages")
+_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+_THUMBNAIL = (240, 240)
+
+
+@dataclass(frozen=True)
+class Question:
+    """What the command line says, for every row."""
+
+    text: str | None
+    detail: str
+    system: str | None
+    raw: bool
+    params: SamplingParams = field(default_factory=SamplingParams)
+    pooling: Pooling | None = None
+    truncate: int | None = None
+
+
+@dataclass
+class Task:
+    row: Row
+    fingerprint: str = ""
+    request: Request | InputError | None = None  # None if the row is done already
+    image_path: Path | None = None  # of its only image
+    thumbnail: bytes | None = None
+
+
+class TaskReader:
+    """Safe from several threads."""
+
+    def __init__(self, question: Question, settings: Settings, with_thumbnails: bool) -> None:
+        self._question, self._settings, self._with_thumbnails = question, settings, with_thumbnails
+        self._detail = read_detail(question.detail)
+        self._named = {name.strip().lower() for name in _PLACEHOLDER.findall(question.text or "")}
+        self._unused: dict[str, object] = {}
+
+    def read(self, row: Row, is_done: Callable[[str], bool]) -> Task:
+        task = Task(row)
+        try:
+            if isinstance(row.fields, InputError):
+                raise row.fields
+            self._fill(task, row.fields, is_done)
+        except InputError as error:
+            task.request = error
+        return task
+
+    def _fill(self, task: Task, fields: dict[str, Any], is_done: Callable[[str], bool]) -> None:
+        row, question, own = task.row, self._question, self._own_sampling(fields)
+        params = SamplingParams(**question.params.given() | SamplingParams(**own).given())
+        # A page is not rendered until it is known to be needed.
+        page = fields["image"] if isinstance(fields.get("image"), Page) else None
+        prompt = self._prompt(fields, (Image(page, ""),) if page else self._images(fields, row.folder), row.folder)
+        task.fingerprint = hashlib.sha256(json.dumps([self._content(prompt), own], sort_keys=True).encode()).hexdigest()
+        if len(prompt.images) == 1 and isinstance(prompt.images[0].content, Path):
+            task.image_path = prompt.images[0].content
+        is_needed = not is_done(task.fingerprint)
+        if page and (is_needed or self._with_thumbnails):
+            prompt = self._prompt(fields, (page.render(self._settings, self._detail),), row.folder)
+        if self._with_thumbnails and prompt.images:
+            picture, file = decode_image(prompt.images[0], self._settings).copy(), io.BytesIO()
+            picture.thumbnail(_THUMBNAIL)
+            picture.save(file, "JPEG", quality=70)
+            task.thumbnail = file.getvalue()
+        if is_needed:
+            task.request = Request(row.id, prompt, params, pooling=question.pooling, truncate=question.truncate)
+
+    def _own_sampling(self, fields: dict[str, Any]) -> dict[str, Any]:
+        if "body" in fields and "custom_id" in fields:
+            raise InputError("OpenAI batch files are not supported. Give each row an id and its messages.")
+        own: dict[str, Any] = {}
+        for name in fields.keys() - self._named - set(_OWN_FIELDS):
+            if name in spellings_of(SamplingParams) and not self._question.pooling:
+                own |= {name: fields[name]} if fields[name] != "" else {}
+            elif match := "image" if name.startswith(("image", "img")) else nearest(name, _OWN_FIELDS[1:], 0.8):
+                if match not in fields:  # it would be dropped
+                    raise InputError(f"The field '{name}' is not read; did you mean '{match}'?")
+            elif self._unused.setdefault(name, mine := object()) is mine:
+                logger.warning("The field '%s' is not used. --prompt can name it as {%s}.", name, name)
+        return own
+
+    def _images(self, fields: dict[str, Any], folder: Path) -> tuple[Image, ...]:
+        sources: list[Any] = []
+        for value in (fields.get("image"), fields.get("images")):
+            if isinstance(value, str) and value.lstrip().startswith('["'):  # a list in a CSV cell
+                try:
+                    value = json.loads(value)
+                except ValueError:
+                    raise InputError("The list of images is not valid JSON.") from None
+            sources += value if isinstance(value, list) else [] if value is None or value == "" else [value]
+        check_image_count(len(sources), self._settings)
+        return tuple(open_image(source, self._settings, self._detail, folder=folder) for source in sources)
+
+    def _prompt(self, fields: dict[str, Any], images: tuple[Image, ...], folder: Path) -> Prompt:
+        question = self._question
+        if "messages" in fields:
+            if images or fields.get("prompt") or question.raw:
+                raise InputError("A row with messages can have no prompt or image beside them, and cannot be raw.")
+            messages = read_messages(fields["messages"], self._settings, self._detail, folder=folder)
+        else:
+            text = self._text(fields)
+            if text is None and (question.raw or not images):
+                raise InputError(
+                    f"It has no prompt{'' if images else ' or image'}. Its fields are: {', '.join(fields)}."
+                )
+            if question.raw or (question.pooling and not images):
+                return RawPrompt(text or "", images)
+            messages = (Message("user", (*images, text or ("" if question.pooling else self._settings.prompt))),)
+        if question.system is not None and messages[0].role != "system":
+            messages = (Message("system", (question.system,)), *messages)
+        continues = messages[-1].role == "assistant" and not question.pooling
+        return ChatPrompt(messages, not continues and not question.pooling, continues)
+
+    def _text(self, fields: dict[str, Any]) -> str | None:
+        own = fields.get("prompt")
+        if not isinstance(own, str | None):
+            raise InputError("Its prompt must be text.")
+        if self._question.text is None or (own and "prompt" not in self._named):
+            return own or None
+
+        def fill(match: re.Match[str]) -> str:
+            value = fields.get(match[1].strip().lower(), match[0])
+            return (
+                value if isinstance(value, str) else match[0] if match[1] == "image" else json.dumps(value, default=str)
+            )
+
+        return _PLACEHOLDER.sub(fill, self._question.text)
+
+    def _content(self, prompt: Prompt) -> list[Any]:
+        def shown(part: str | Image) -> Any:
+            if isinstance(part, str):
+                return part
+            if isinstance(part.content, Page):
+                return [part.content.fingerprint()]
+            return [hashlib.sha256(file_bytes(part, self._settings) or b"").hexdigest(), part.detail]
+
+        if isinstance(prompt, RawPrompt):
+            return [prompt.content, *map(shown, prompt.images)]
+        return [[message.role, message.extra, *map(shown, message.parts)] for message in prompt.messages]
