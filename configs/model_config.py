@@ -19,7 +19,15 @@ _KEYS = (
     *("engine", "processor", "sampling", "per_device", "server", "pooling"),
 )
 _OWN_SECTIONS = {"server": ServerSettings, "pooling": PoolingSettings}
-_MAY_BE_PATHS = ("model", "tokenizer", "chat_template", "allowed_local_media_path", "ssl_certfile", "ssl_keyfile")
+_MAY_BE_PATHS = (
+    "model",
+    "tokenizer",
+    "chat_template",
+    "encoder_cache_dir",
+    "allowed_local_media_path",
+    "ssl_certfile",
+    "ssl_keyfile",
+)
 # These choose the model and the device, so they are needed before a per_device section can be picked.
 _NOT_PER_DEVICE = ("model", "config", "devices", "cpu_fallback", "tensor_parallel_size", "dp_size")
 

@@ -101,6 +101,8 @@ class Settings:
     enable_chunked_prefill: bool = option(BOOLEAN, True, "Spread long prompts over steps, so that streams keep going.")
     enable_encoder_cache: bool = option(BOOLEAN, True, "Reuse the vision tower's work on pixels it has seen.")
     encoder_cache_size: int = option(SIZE, 128 * MIB, "The size of the encoder cache.")
+    encoder_cache_dir: str | None = option(TEXT, None, "Keep the vision tower's work in this folder, for later runs.")
+    encoder_cache_dir_size: int = option(SIZE, 10240 * MIB, "The most that folder may hold.")
     max_memory_utilization: float = option(
         number(0, 1, exclusive=True),
         0.9,

@@ -16,12 +16,14 @@ from vlm.devices.base import Device
 from vlm.devices.ranks import Ranks
 from vlm.engine.answer import Answer
 from vlm.engine.block_pool import BlockPool
+from vlm.engine.disk_cache import DiskCache
 from vlm.engine.encoder_cache import EncoderCache
 from vlm.engine.forward import run_spans
 from vlm.engine.readout import Choice, read_out
 from vlm.engine.scheduler import Scheduler, Step
 from vlm.engine.sizing import scheduler_limits, size_pool
-from vlm.models.batch import Model
+from vlm.models.batch import Features, Model
+from vlm.models.prepared import Unit
 from vlm.models.processor import PreparedRequest, Processor
 
 logger = logging.getLogger(__name__)
@@ -29,10 +31,16 @@ logger = logging.getLogger(__name__)
 
 class Engine:
     def __init__(
-        self, model: Model, processor: Processor, devices: Sequence[Device], settings: Settings, ranks: Ranks
+        self,
+        model: Model,
+        processor: Processor,
+        devices: Sequence[Device],
+        settings: Settings,
+        ranks: Ranks,
+        disk_cache: DiskCache | None,
     ) -> None:
         self._model, self._processor, self._devices, self._seed = model, processor, devices, settings.seed
-        device = devices[0]
+        self._disk_cache, device = disk_cache, devices[0]
         size = size_pool(settings, devices, model.block_bytes, processor.context, ranks.lowest)
         with torch.inference_mode():
             model.allocate_cache(size.shape)
@@ -126,11 +134,20 @@ class Engine:
             listener, units = cast(Answer, sequence).listener, sequence.prompt.units
             done = units.index(placed)
             listener(Encoding(done, len(units)))
-            features = self._model.encode(placed.unit)
+            features = self._features(placed.unit)
             # Even an empty entry weighs something, or those would pile up for ever.
             self._encoder_cache.put(key, features, sum(rows.nbytes for rows in features.values()) or 2**20)
-            self._stats.encoded_units += 1
             listener(Encoding(done + 1, len(units)))
+
+    def _features(self, unit: Unit) -> Features:
+        if self._disk_cache and (features := self._disk_cache.get(unit.key)):
+            self._stats.encoder_cache_hits += 1
+            return features
+        features = self._model.encode(unit)
+        self._stats.encoded_units += 1
+        if self._disk_cache:
+            self._disk_cache.put(unit.key, features)
+        return features
 
     def _record(self, answer: Answer, choice: Choice) -> None:
         if isinstance(choice, VlmError):

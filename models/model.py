@@ -7,11 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import DeviceError, SettingsError
 from vlm.core.text import format_size
+from vlm.core.version import version
 from vlm.devices.base import Device
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Heads, Shapes
@@ -98,6 +100,12 @@ class Blueprint:
         has_windows = any(map(window_of, self._skeleton.get_decoder().layers))
         tower = vision_head_size(self._skeleton, architecture.vision)
         return Shapes(width, Heads(len(query), len(kv), heads.size), block_size, has_windows, tower)
+
+    def identity(self) -> str:
+        """It changes when the weights may have, or the code that runs them."""
+        paths = (self._files.folder / "config.json", *self._files.weights())
+        stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        return repr((stamps, version(), transformers.__version__))
 
     def load_share(self, kernels: Kernels, ranks: Ranks) -> LayerShare:
         checkpoint = Checkpoint(self._files.weights(), self._skeleton)

@@ -130,7 +130,7 @@ class Pager:
         last = torch.from_numpy(self._batch.positions(has_axes=False)[0])
         reach = torch.stack((last - window + 1 if window else torch.zeros_like(last), last), dim=1)
         for rows, own in special:
-            reach[rows] = own
+            reach[rows] = own.cpu()
         return reach.to(device)
 
     def _mix(

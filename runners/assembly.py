@@ -8,8 +8,10 @@ from typing import NoReturn
 from vlm.configs.settings import Settings
 from vlm.devices.base import Device
 from vlm.devices.ranks import Ranks, SplitRanks
+from vlm.engine.disk_cache import DiskCache
 from vlm.engine.engine import Engine
 from vlm.engine.sizing import scheduler_limits, size_pool
+from vlm.models.batch import Model
 from vlm.models.model import Blueprint
 from vlm.models.pretrained import Place, is_prequantised
 from vlm.models.processor import Processor
@@ -46,7 +48,18 @@ def build_engine(
     model = blueprint.load(_places(blueprint, settings, devices, ranks), ranks)
     for device in devices:
         device.release_memory()
-    return Engine(model, processor, devices, settings, ranks)
+    return Engine(model, processor, devices, settings, ranks, _disk_cache(blueprint, model, settings))
+
+
+def _disk_cache(blueprint: Blueprint, model: Model, settings: Settings) -> DiskCache | None:
+    if not settings.encoder_cache_dir:
+        return None
+    if model.route == "plain" or not settings.enable_encoder_cache:
+        logger.warning("encoder_cache_dir has no effect on the plain route, or with the encoder cache off.")
+        return None
+    kernels = model.kernels
+    identity = repr((blueprint.identity(), model.route, kernels.name, kernels.dtype, kernels.weight_dtype))
+    return DiskCache(settings.encoder_cache_dir, settings.encoder_cache_dir_size, identity, kernels.device)
 
 
 def follow_engine(blueprint: Blueprint, settings: Settings, device: Device, ranks: SplitRanks) -> NoReturn:

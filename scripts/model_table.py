@@ -12,7 +12,7 @@ def page() -> str:
     rows = ["| `model_type` | Route | Tested on | Config |", "|---|---|---|---|"]
     for name, recipe in SWEEP["RECIPES"].items():
         model_type, _, variant = name.partition(" ")
-        needs = ", needs torchvision" if recipe.get("vision") else ""
+        needs = ", needs torchvision" if recipe.get("needs_torchvision") else ""
         weights = f"Real weights: {SWEEP['REAL_WEIGHTS'][name]}" if name in SWEEP["REAL_WEIGHTS"] else "Random weights"
         configs = ", ".join(f"`{config}`" for config in SWEEP["CONFIGS"].get(name, "").split())
         rows.append(f"| {f'`{model_type}` {variant}'.strip()} | {recipe['route']}{needs} | {weights} | {configs} |")

@@ -123,7 +123,8 @@ class TaskReader:
             messages = read_messages(fields["messages"], self._settings, self._detail, folder=folder)
         else:
             text = self._text(fields)
-            if text is None and (question.raw or not images):
+            adds_nothing = not images and not fields.get("prompt") and self._named.isdisjoint(fields)
+            if adds_nothing or (text is None and (question.raw or not images)):
                 raise InputError(
                     f"It has no prompt{'' if images else ' or image'}. Its fields are: {', '.join(fields)}."
                 )

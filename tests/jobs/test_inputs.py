@@ -62,19 +62,19 @@ def test_a_csv_as_people_save_it(job, photos, tmp_path, qwen_llm, saved):
 
 def test_bad_rows_fail_alone_with_their_lines(job, photos):
     message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}
-    good = [{"prompt": "Hi", "max_tokens": 2}, {"id": 7, "images": ["a.png", "sub/c.webp"]}, {"messages": [message]}]
+    good = [{"prompt": "Hi", "max_tokens": 2}, {"id": 70, "images": ["a.png", "sub/c.webp"]}, {"messages": [message]}]
     bad = {
         "whole JSON object": "{oops",
         "gone.png": '{"image": "gone.png"}',
         "did you mean 'image'": '{"prompt": "Hi", "image_path": "a.png"}',
         "temperature": '{"prompt": "Hi", "temperature": -1}',
         "context holds": json.dumps({"prompt": "x" * 2000}),
-        "earlier row has the id '7'": '{"id": 7, "prompt": "Hi"}',
+        "earlier row has the id '70'": '{"id": 70, "prompt": "Hi"}',
         "not UTF-8": '{"prompt": "你好"}',
     }
     (photos / "rows.jsonl").write_text("\n".join([*map(json.dumps, good), "", *bad.values()]), "gbk")
     done = job("--input", "photos/rows.jsonl")
-    assert (done.code, [row["id"] for row in done.rows if not row["error"]]) == (1, ["1", "7", "3"])
+    assert (done.code, [row["id"] for row in done.rows if not row["error"]]) == (1, ["1", "70", "3"])
     assert done.rows[0]["usage"]["completion_tokens"] == 2
     for line, (cause, row) in enumerate(zip(bad, done.rows[3:], strict=True), start=5):
         assert row["error"]["message"].startswith(f"photos/rows.jsonl:{line}: ")
@@ -82,6 +82,12 @@ def test_bad_rows_fail_alone_with_their_lines(job, photos):
     checked = job("--input", "photos/rows.jsonl", "--dry-run", "--output", "out.jsonl")
     assert (checked.code, checked.err.count("error: photos/rows.jsonl:"), " route" in checked.err) == (1, 7, False)
     assert not list(photos.parent.glob("out*"))
+
+
+def test_a_title_above_the_header_does_not_turn_into_rows_without_images(job, photos, tmp_path):
+    (tmp_path / "rows.csv").write_text("My photos\n" + CLEAN_CSV.replace(",", ";").replace("two;", "two"))
+    done = job("--input", "rows.csv", "--prompt", "Is it {title}?")
+    assert {"Its fields are: my photos" in row["error"]["message"] for row in done.rows} == {True}
 
 
 def test_stdin_takes_lines_or_jsonl(job):

@@ -28,7 +28,9 @@ def listed(name):
 
 @pytest.mark.parametrize("name", list(map(listed, RECIPES)))
 def test_parity(case, name):
-    assert HAS_TORCHVISION or not RECIPES[name].get("vision"), "make test-full has an environment with torchvision"
+    assert HAS_TORCHVISION or not RECIPES[name].get("needs_torchvision"), (
+        "make test-full has an environment with torchvision"
+    )
     description, error = case(name).run()
     assert f"{RECIPES[name]['route']} route" in description
     assert error < LIMIT

@@ -1,6 +1,6 @@
 """The model types of the sweep: the route that each must take, and what its tiny checkpoint needs beyond shrink.py.
 
-`vision` marks those whose processor needs torchvision, and `most_images` those that cannot take two.
+`needs_torchvision` marks those whose processor does, and `most_images` those that cannot take two.
 """
 
 PINS = {"image_grid_pinpoints": [[56, 112], [112, 56], [112, 112]]}
@@ -66,7 +66,7 @@ SMOL = {
     "config": {"vision_config": {"image_size": 64, "patch_size": 16}},
 }
 PIXTRAL = {
-    "vision": True,
+    "needs_torchvision": True,
     "processor_class": "PixtralProcessor",
     "images_like": "pixtral",
     "tokens": ["[IMG]", "[IMG_BREAK]", "[IMG_END]"],
@@ -90,7 +90,7 @@ RECIPES = {
         tokens=["<|IMG_PATCH|>"],
         ids={"image_token": "<|IMG_PATCH|>"},
     ),
-    "cohere2_vision": {"route": "paged", "vision": True},
+    "cohere2_vision": {"route": "paged", "needs_torchvision": True},
     "deepseek_vl": square("fused", 64, 16, processor={"num_image_tokens": 16}),
     "emu3": {
         "route": "paged",
@@ -120,7 +120,7 @@ RECIPES = {
     "fuyu": {
         "route": "paged",
         "backend": "torchvision",
-        "vision": True,
+        "needs_torchvision": True,
         "template": BARE,
         "most_images": 1,
         "words": ["|SPEAKER|", "|NEWLINE|"],
@@ -160,8 +160,8 @@ RECIPES = {
     "idefics2": {"route": "fused", "tokens": ["<fake_token_around_image>"]},
     "idefics3": SMOL,
     "internvl": square("fused", 56, 14, images={"max_patches": 2}, processor={"image_seq_length": 4}),
-    "lfm2_vl": {"route": "paged", "vision": True, "config": {"text_config": HYBRID}},
-    "lighton_ocr": {"route": "fused", "vision": True},
+    "lfm2_vl": {"route": "paged", "needs_torchvision": True, "config": {"text_config": HYBRID}},
+    "lighton_ocr": {"route": "fused", "needs_torchvision": True},
     "llava": clip(),
     "llava (Pixtral)": PIXTRAL
     | {
@@ -189,7 +189,7 @@ RECIPES = {
         "route": "plain",
         "tokens": MOLMO,
         "ids": {"image_token": "<im_patch>", "image_patch": "<im_patch>"},
-        "vision": True,
+        "needs_torchvision": True,
         "config": {"adapter_config": {"vision_feature_layer": [1, 0]}},
     },
     "ovis2": square(
