@@ -60,7 +60,7 @@ def _mapping(prompt: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 def _image_sources(data: dict[str, Any]) -> list[object]:
     if others := [key for key, value in data.items() if key != "image" and value is not None]:
-        raise InputError(f"multi_modal_data has '{others[0]}', and only 'image' is supported.")
+        raise InputError(f"multi_modal_data has '{others[0]}', and only 'image' is supported. chat() takes videos.")
     images = data.get("image")
     is_several = isinstance(images, list | tuple) or getattr(images, "ndim", None) == 4
     return [] if images is None else list(images) if is_several else [images]

@@ -5,11 +5,9 @@ import select
 import sys
 import time
 from contextlib import suppress
-from typing import Any
 
 from vlm.cli.console import write, write_json
-from vlm.cli.startup import heavy_imports
-from vlm.configs.loader import load_settings
+from vlm.cli.target import Target
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, VlmError
 from vlm.core.events import Prefilled, Token
@@ -17,14 +15,12 @@ from vlm.core.outputs import RequestOutput, record, require_json, result_row
 from vlm.core.requests import ChatPrompt, Image, Message, Prompt, RawPrompt, Request
 from vlm.core.sampling import resolve_sampling
 from vlm.core.text import count, decode_text
-from vlm.devices.spec import wanted_devices
-from vlm.inputs.decode import decode_image
-from vlm.inputs.messages import check_image_count, read_detail
+from vlm.inputs.messages import check_image_count, read_detail, usual_prompt
 from vlm.inputs.sources import open_image
-from vlm.runners.client import EngineClient, open_client
+from vlm.runners.client import JobClient
 from vlm.runners.generate.drive import stream
 from vlm.runners.generate.progress import EncodingProgress
-from vlm.runners.generate.tasks import Question
+from vlm.runners.generate.question import Question
 
 logger = logging.getLogger(__name__)
 
@@ -50,23 +46,27 @@ class _TextWriter:
             write("\n")
 
 
-def answer(question: Question, sources: list[str], engine: dict[str, Any], as_json: bool) -> None:
-    settings = load_settings(engine)
-    wanted_devices(settings)
+def answer(question: Question, images: list[str], videos: list[str], target: Target, as_json: bool) -> None:
+    settings = target.settings
     try:
         # Whatever can be refused without torch is, and whatever can be refused without the weights comes next.
         wants_json = resolve_sampling(question.params, settings.sampling, {}).wants_json
-        request = Request(_ROW_ID, _read_prompt(question, sources, settings), question.params)
-        with heavy_imports():
-            client = open_client(settings)
-        client.check(request)
+        request = Request(_ROW_ID, _read_prompt(question, images, videos, settings), question.params, target.frames)
+        if target.is_own and request.prompt.images:
+            from vlm.inputs.decode import decode_image
+
+            for image in request.prompt.images:
+                decode_image(image, settings)
+        client = target.connect()
+        if target.is_own:
+            client.check(request)
     except InputError as error:
         if as_json:
             write_json(result_row(RequestOutput(_ROW_ID, error=error)))
         raise
     client.start()
     try:
-        hint = "" if question.detail == "low" else "(--detail low is much faster)"
+        hint = "" if question.detail == "low" or videos else "(--detail low is much faster)"
         result = _run(client, request, as_json, wants_json, hint)
     except Exception:  # not an interrupt, which must not wait for the step to end
         client.close()
@@ -76,12 +76,13 @@ def answer(question: Question, sources: list[str], engine: dict[str, Any], as_js
         raise result.error
 
 
-def _read_prompt(question: Question, sources: list[str], settings: Settings) -> Prompt:
+def _read_prompt(question: Question, stills: list[str], videos: list[str], settings: Settings) -> Prompt:
+    sources = [(source, kind) for kind, given in (("image", stills), ("video", videos)) for source in given]
     check_image_count(len(sources), settings)
-    stdin_uses = sources.count("-") + (question.text == "-")
+    stdin_uses = [*stills, *videos, question.text].count("-")
     if stdin_uses > 1:
         raise InputError("stdin can be read only once, and '-' is given more than once.")
-    images = tuple(_read_image(source, question.detail, settings) for source in sources)
+    images = tuple(_read_image(source, kind, question.detail, settings) for source, kind in sources)
     text = question.text
     if text == "-" or (text is None and not stdin_uses and sys.stdin and not sys.stdin.isatty()):
         text = _read_stdin()
@@ -92,16 +93,15 @@ def _read_prompt(question: Question, sources: list[str], settings: Settings) -> 
         return RawPrompt(text or "", images)
     if text is not None and not text.strip() and not images:
         raise InputError("The prompt is empty.")
-    user = Message("user", (*images, settings.prompt if text is None else text))
+    user = Message("user", (*images, usual_prompt(images, settings) if text is None else text))
     return ChatPrompt((user,) if question.system is None else (Message("system", (question.system,)), user))
 
 
-def _read_image(source: str, detail: str, settings: Settings) -> Image:
+def _read_image(source: str, kind: str, detail: str, settings: Settings) -> Image:
     if source == "-" and (not sys.stdin or sys.stdin.isatty()):
-        raise InputError("--image - reads stdin, and nothing is piped in.")
-    image = open_image(sys.stdin.buffer if source == "-" else source, settings, read_detail(detail))
-    decode_image(image, settings)
-    return image
+        raise InputError(f"--{kind} - reads stdin, and nothing is piped in.")
+    given = sys.stdin.buffer if source == "-" else source
+    return open_image(given, settings, read_detail(detail), expects_video=kind == "video")
 
 
 def _read_stdin() -> str:
@@ -114,7 +114,7 @@ def _read_stdin() -> str:
         raise InputError(f"The prompt on stdin {error} For an image, use --image -.") from None
 
 
-def _run(client: EngineClient, request: Request, as_json: bool, wants_json: bool, hint: str) -> RequestOutput:
+def _run(client: JobClient, request: Request, as_json: bool, wants_json: bool, hint: str) -> RequestOutput:
     result, writer = RequestOutput(request.id), _TextWriter()
     start = first_token = time.perf_counter()
     with EncodingProgress(hint) as progress:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vlm.cli.job_options import Detail, Dpi, DryRun, Inputs, Output, Overwrite, Pages
+from vlm.cli.job_options import ApiKey, Detail, Dpi, DryRun, Inputs, KeepAlive, Output, Overwrite, Pages, Server
 from vlm.cli.options import command
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError
@@ -23,13 +23,18 @@ def embed(
     dpi: Dpi = None,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
+    keep_alive: KeepAlive = None,
+    server_url: Server = None,
+    api_key: ApiKey = None,
 ) -> None:
     """Write one vector for each image, page or row."""
     if not inputs:
         raise InputError("There is no input. Try: vlm embed --input photos/ --output vectors.jsonl")
     from vlm.cli.jobs import run_job
+    from vlm.cli.target import choose_target
     from vlm.runners.generate.files import Destinations
-    from vlm.runners.generate.tasks import Question
+    from vlm.runners.generate.question import Question
 
     question = Question(prompt, detail, None, False, pooling=Pooling("embed"), truncate=-1 if truncate else None)
-    run_job(inputs, question, engine, Destinations(output, overwrite=overwrite), pages, dpi, dry_run)
+    target = choose_target(engine, keep_alive, server_url, api_key)
+    run_job(inputs, question, target, Destinations(output, overwrite=overwrite), pages, dpi, dry_run)

@@ -2,12 +2,25 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from vlm.cli.job_options import Detail, Dpi, DryRun, Inputs, Output, Overwrite, Pages, job_option
+from vlm.cli.job_options import (
+    ApiKey,
+    Detail,
+    Dpi,
+    DryRun,
+    Inputs,
+    KeepAlive,
+    Output,
+    Overwrite,
+    Pages,
+    Server,
+    job_option,
+)
 from vlm.cli.options import command
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError
@@ -40,6 +53,9 @@ def generate(
         list[str] | None,
         typer.Option("--image", "-i", metavar="IMAGE", help="A path, URL or data URI, or - for stdin. Repeatable."),
     ] = None,
+    videos: Annotated[
+        list[str] | None, typer.Option("--video", metavar="VIDEO", help="The same, for a video. See --fps.")
+    ] = None,
     detail: Detail = "auto",
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     raw: Annotated[
@@ -56,6 +72,9 @@ def generate(
     dpi: Dpi = None,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
+    keep_alive: KeepAlive = None,
+    server_url: Server = None,
+    api_key: ApiKey = None,
 ) -> None:
     """Answer a prompt about any number of images, or each row of an input."""
     if text is not None and prompt is not None:
@@ -65,18 +84,20 @@ def generate(
     if "schema" in sampling:
         sampling["schema"] = _read_schema(sampling["schema"])
     params = SamplingParams(**sampling)
-    from vlm.runners.generate.tasks import Question
+    from vlm.cli.target import choose_target
+    from vlm.runners.generate.question import Question
 
     question = Question(prompt if text is None else text, detail, system, raw, params)
+    target = partial(choose_target, engine, keep_alive, server_url, api_key)
     if inputs:
-        if images:
-            raise InputError("--image cannot be used with --input. Name each row's images in the input.")
+        if images or videos:
+            raise InputError("--image and --video cannot be used with --input. Name each row's images in the input.")
         if question.text and os.path.isfile(question.text):  # noqa: PTH113 (it may be too long for a path)
             raise InputError(f"The prompt '{question.text}' is a file. Repeat --input for each, or quote the glob.")
         from vlm.cli.jobs import run_job
         from vlm.runners.generate.files import Destinations
 
-        run_job(inputs, question, engine, Destinations(output, sidecar, report, overwrite), pages, dpi, dry_run)
+        run_job(inputs, question, target(), Destinations(output, sidecar, report, overwrite), pages, dpi, dry_run)
         return
     if any((output, sidecar, report, pages, dpi, overwrite, dry_run)):
         raise InputError("--output, --sidecar, --report, --pages, --dpi, --overwrite and --dry-run need --input.")
@@ -84,4 +105,4 @@ def generate(
         raise InputError("Log-probabilities are printed only in a result row. Add --json.")
     from vlm.cli.answer import answer
 
-    answer(question, images or [], engine, as_json)
+    answer(question, images or [], videos or [], target(), as_json)

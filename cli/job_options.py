@@ -7,11 +7,12 @@ from typing import Annotated, Literal
 import typer
 
 job_option = partial(typer.Option, rich_help_panel="Jobs")
+engine_option = partial(typer.Option, rich_help_panel="Another process's engine")
 
 Inputs = Annotated[
     list[str] | None,
     job_option(
-        "--input", metavar="INPUT", help="A folder, glob, image, PDF, JSONL, CSV or text file, or -. Repeatable."
+        "--input", metavar="INPUT", help="A folder, glob, image, video, PDF, JSONL, CSV or text file, or -. Repeatable."
     ),
 ]
 Output = Annotated[
@@ -24,3 +25,9 @@ Dpi = Annotated[int | None, job_option("--dpi", min=10, max=1200, metavar="N", h
 Detail = Annotated[
     Literal["low", "high", "auto"], typer.Option(help="low looks at a small copy of each image, and is much faster.")
 ]
+
+KeepAlive = Annotated[
+    str | None, engine_option("--keep-alive", metavar="TIME", help="Leave the engine running for later calls: 10m.")
+]
+Server = Annotated[str | None, engine_option("--server", metavar="URL", help="Use the engine of a running vlm serve.")]
+ApiKey = Annotated[str | None, engine_option("--api-key", metavar="KEY", help="The server's key. Or set VLM_API_KEY.")]

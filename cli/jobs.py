@@ -5,29 +5,26 @@ import sqlite3
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import typer
 
 from vlm.cli.console import write_json
-from vlm.cli.startup import heavy_imports
-from vlm.configs.loader import load_settings
-from vlm.configs.settings import Settings
+from vlm.cli.target import Target
 from vlm.core.errors import VlmError
 from vlm.core.sampling import resolve_sampling
 from vlm.core.text import count
-from vlm.devices.spec import wanted_devices
 from vlm.inputs.documents import PageChoice, parse_pages
 from vlm.inputs.rows import read_rows
-from vlm.runners.client import EngineClient, open_client
 from vlm.runners.generate.files import Destinations, OutputFile, ledger_path, replace_file
-from vlm.runners.generate.formats import report_page
+from vlm.runners.generate.formats import public_row, report_page
 from vlm.runners.generate.job import Job
 from vlm.runners.generate.ledger import Ledger
 from vlm.runners.generate.progress import JobProgress
-from vlm.runners.generate.recipe import recipe_of
-from vlm.runners.generate.tasks import Question, TaskReader
+from vlm.runners.generate.question import Question
+from vlm.runners.generate.recipe import engine_recipe, recipe_of
+from vlm.runners.generate.tasks import TaskReader
 
 logger = logging.getLogger(__name__)
 
@@ -35,14 +32,13 @@ logger = logging.getLogger(__name__)
 def run_job(
     inputs: Sequence[str],
     question: Question,
-    engine: dict[str, Any],
+    target: Target,
     to: Destinations,
     pages: str | None,
     dpi: int | None,
     dry_run: bool,
 ) -> None:
-    settings = load_settings(engine)
-    wanted_devices(settings)
+    settings, question = target.settings, replace(question, frames=target.frames)
     if not question.pooling:
         if "loop_guard" not in settings.sampling | question.params.given():
             question.params.loop_guard = True
@@ -53,7 +49,7 @@ def run_job(
     is_piped = any(given == "-" or Path(given).is_fifo() for given in inputs)
     total = None if is_piped else sum(1 for _ in read_rows(inputs, choice))
     try:
-        counts = _run(inputs, choice, total, question, settings, to, dry_run)
+        counts = _run(inputs, choice, total, question, target, to, dry_run)
     except (OSError, sqlite3.Error) as error:
         place = getattr(error, "filename", None) or to.output or "the results"
         resume = " Run the same command again to carry on." * bool(to.output)
@@ -71,35 +67,39 @@ def _run(
     choice: PageChoice,
     total: int | None,
     question: Question,
-    settings: Settings,
+    target: Target,
     to: Destinations,
     dry_run: bool,
 ) -> Counter[str]:
-    def connect() -> EngineClient:
-        with heavy_imports():
-            return open_client(settings)
-
+    settings = target.settings
     with ExitStack() as stack:
         keeps_output = to.output if not dry_run else None
         ledger = stack.enter_context(closing(Ledger(keeps_output and ledger_path(keeps_output))))
         file = keeps_output and stack.enter_context(
-            closing(OutputFile(keeps_output, ledger, recipe_of(question, settings), to.overwrite))
+            closing(
+                OutputFile(
+                    keeps_output,
+                    ledger,
+                    recipe_of(question, settings, target.recipe or engine_recipe(settings)),
+                    to.overwrite,
+                )
+            )
         )
         job = Job(
             TaskReader(question, settings, with_thumbnails=bool(to.report) and not dry_run),
-            connect,
-            lambda request: not request.pooling and resolve_sampling(request.params, settings.sampling, {}).wants_json,
+            target.connect,
+            settings,
             ledger,
             Destinations() if dry_run else to,
-            None if dry_run else file or write_json,
+            None if dry_run else file or (lambda row: write_json(public_row(row))),
         )
         try:
             with JobProgress(total, "Checking" if dry_run else "Rows") as progress:
                 job.run(read_rows(inputs, choice), progress)
         except Exception:  # not an interrupt, which must not wait for the step to end
-            _close(job.client)
+            job.close()
             raise
-        _close(job.client)
+        job.close()
         if file:
             file.finish()
             if gone := ledger.unseen():
@@ -107,11 +107,6 @@ def _run(
         if to.report and not dry_run:
             replace_file(to.report, report_page(_summary(job.counts, False), ledger.in_order(errors_first=True)))
         return job.counts
-
-
-def _close(client: EngineClient | None) -> None:
-    if client:
-        client.close()
 
 
 def _summary(counts: Counter[str], dry_run: bool) -> str:

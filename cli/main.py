@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import vlm
-from vlm.cli import bench, devices, embed, generate, models, serve, verify
+from vlm.cli import bench, devices, embed, generate, models, serve, stop, verify
 from vlm.cli.console import complain, is_debugging, set_up_output
 from vlm.cli.options import SectionedCommand
 from vlm.configs.flags import respell
@@ -25,6 +25,7 @@ _COMMANDS: dict[str, Any] = {
     "models": models.models,
     "verify": verify.verify,
     "bench": bench.bench,
+    "stop": stop.stop,
 }
 
 # Plain help: Rich's takes longer to import than the rest of the command takes to run, and clips long flags.

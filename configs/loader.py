@@ -51,11 +51,11 @@ def load_settings(
             for kind, section in config.per_device.items()
         },
     )
-    _check_model_name(settings.model)
+    check_model_name(settings.model)
     return settings
 
 
-def _check_model_name(model: str) -> None:
+def check_model_name(model: str) -> None:
     """Refuse what cannot be a model without asking the Hub."""
     path = Path(model).expanduser()
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)

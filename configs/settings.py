@@ -13,6 +13,7 @@ PROMPT_FORMATS = (
 )
 # vLLM's names for what a checkpoint already is.
 _PREQUANTISED = dict.fromkeys(("awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "compressed-tensors"), "checkpoint")
+FRAME_SETTINGS = ("fps", "max_frames")  # a request may set these too, among its processor settings
 DEFAULT_PROMPT = "Describe this image."
 MIB = 1024**2
 
@@ -39,6 +40,8 @@ class Settings:
         short="-f",
     )
     mm_processor_kwargs: dict[str, Any] | None = option(MAPPING, None, "Settings for the model's image processor.")
+    fps: float = option(number(0, 1000, exclusive=True), 1.0, "Frames to look at for each second of a video.")
+    max_frames: int = option(integer(1), 64, "The most frames to look at in a video. They are spread over all of it.")
 
     devices: str = option(
         TEXT,
@@ -60,6 +63,7 @@ class Settings:
     dp_size: int | None = option(
         integer(1, 1024), None, "Run this many copies of the model.", "data_parallel_size", short="-dp"
     )
+    ray_address: str | None = option(TEXT, None, "Place the copies on this Ray cluster: HOST:PORT, ray://..., or auto.")
     dtype: str = option(
         choice("auto", "float32", "float16", "bfloat16", float="float32", half="float16"),
         "auto",
@@ -115,6 +119,7 @@ class Settings:
     )
 
     max_image_size: int = option(SIZE, 64 * MIB, "The largest image file.")
+    max_video_size: int = option(SIZE, 1024 * MIB, "The largest video file.")
     max_image_pixels: int = option(integer(1), 200_000_000, "The most pixels in an image.")
     max_images_per_prompt: int = option(integer(0), 64, "The most images in a prompt.", "limit_image_per_prompt")
     max_n: int = option(integer(1), 128, "The most answers a request may ask for.")

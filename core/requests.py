@@ -11,11 +11,12 @@ Detail = Literal["low", "high"]
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """An image that is not decoded yet, so that a long queue of them is small."""
+    """An image or video that is not decoded yet, so that a long queue of them is small."""
 
     content: Any  # a file's bytes, a Path, a PIL image or an array
     name: str  # for messages only: caches go by content
     detail: Detail | None = None
+    video_format: str | None = None  # FFmpeg's name for the container, if it is a video
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,9 @@ def pooling_task(name: str) -> Literal["embed", "token_embed"]:
     if name not in ("embed", "token_embed", "encode"):
         raise InputError(f"task must be embed or token_embed, not {shorten(repr(name))}.", "task")
     return "embed" if name == "embed" else "token_embed"
+
+
+CALLER_SEPARATOR = "\0"  # in the ids of an engine that several callers share. A seed depends on what follows it
 
 
 @dataclass(frozen=True)

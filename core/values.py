@@ -68,6 +68,13 @@ def _size(value: object) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
+def _duration(value: object) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(s|m|min|h|d)?", str(value).strip().lower())
+    if not match:
+        raise ValueError
+    return float(match[1]) * {"m": 60, "min": 60, "h": 3600, "d": 86400}.get(match[2], 1)
+
+
 def _mapping(value: object) -> dict[Any, Any]:
     parsed = json.loads(value) if isinstance(value, str) else value
     if not isinstance(parsed, Mapping):
@@ -135,3 +142,4 @@ TEXTS = ValueType("TEXT", "non-empty text or a list of such", lambda v: list(map
 TOKEN_IDS = ValueType("IDS", "a list of token ids", _token_ids, repeatable=True)
 SCHEMA = ValueType("SCHEMA", "a JSON schema", _schema)
 BIASES = ValueType("JSON", "a JSON object from token ids to numbers between -100 and 100", _biases)
+DURATION = ValueType("TIME", "a time such as 90s, 10m or 2h, or a number of seconds", _duration)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from vlm.configs.settings import DEVICE_KINDS, Settings
 from vlm.core.errors import SettingsError, nearest
 
+CLUSTER_RESOURCES = {"cuda": "GPU", "npu": "NPU", "cpu": "CPU"}  # Ray's names, in the order that `auto` tries them
 _OTHER_NAMES = {"gpu": "cuda", "nvidia": "cuda", "ascend": "npu", "metal": "mps"}
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from vlm.core.events import FinishReason, Listener, Token, TokenLogprobs
+from vlm.core.requests import CALLER_SEPARATOR
 from vlm.engine.detokenizer import Detokenizer, StopStrings
 from vlm.engine.sequence import Sequence
 from vlm.models.processor import PreparedRequest, Processor
@@ -23,7 +24,8 @@ class Answer(Sequence):
         super().__init__(request.prompt, scores_prompt or bool(request.pooler and request.pooler.method != "last"))
         self.request, self.index, self.listener, self.sampling = request, index, listener, sampling
         # Its own stream of numbers, one a token, so that other requests cannot change what it draws.
-        seed = sampling.seed if sampling.seed is not None or engine_seed is None else f"{engine_seed}/{request.id}"
+        name = request.id.rpartition(CALLER_SEPARATOR)[2]
+        seed = sampling.seed if sampling.seed is not None or engine_seed is None else f"{engine_seed}/{name}"
         self.random = random.Random(None if seed is None else f"{seed}/{index}")
         self.counts: Counter[int] = Counter()  # of generated tokens
         self.stop_ids = frozenset([*sampling.stop_token_ids, *(() if sampling.ignore_eos else processor.eos_token_ids)])

@@ -14,6 +14,7 @@ from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, summary
 from vlm.core.requests import Image
 from vlm.inputs.sources import file_bytes
+from vlm.inputs.video import read_clip
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "ICO", "PPM", "QOI")
 _HAVE_FRAMES = ("GIF", "PNG", "WEBP", "TIFF", "AVIF")  # further frames of other formats are previews and depth maps
 _NOT_PICTURES = {
-    b"%PDF": "a PDF",
+    b"%PDF": "a PDF; give it as --input, or as a file part",
     b"<svg": "an SVG drawing; save it as PNG",
     b"<?xml": "SVG or other XML; save it as PNG",
     b"<!doctype html": "a web page",
@@ -32,7 +33,9 @@ _MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
 
 
 def decode_image(image: Image, settings: Settings, data: bytes | None = None) -> PIL.Image.Image:
-    """`data` spares a second read when the caller has the file's bytes."""
+    """`data` spares a second read when the caller has the file's bytes. A video gives one frame."""
+    if image.video_format:
+        image = read_clip(image, settings, settings.fps, max_frames=1).frames[0]
     data = data or file_bytes(image, settings)
     try:
         if data is not None:

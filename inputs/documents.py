@@ -11,12 +11,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import PIL.Image
-
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, summary
 from vlm.core.requests import Detail, Image
-from vlm.inputs.decode import decode_image
 
 _PDFIUM_TURN = threading.Lock()  # it is not safe from several threads
 _POINTS_PER_INCH = 72
@@ -40,46 +37,57 @@ def parse_pages(text: str) -> tuple[range, ...]:
 
 @dataclass(frozen=True)
 class Page:
-    path: Path
+    source: Path | bytes  # bytes are a PDF's
+    name: str
     number: int
     dpi: int
 
     def fingerprint(self) -> str:
         """Without rendering it."""
-        with _reading(self.path):
-            status = self.path.stat()
-            return f"{_digest(self.path, status.st_size, status.st_mtime_ns)} {self.number} {self.dpi}"
+        assert isinstance(self.source, Path)
+        with _reading(self.name):
+            return f"{file_digest(self.source)} {self.number} {self.dpi}"
 
     def render(self, settings: Settings, detail: Detail | None) -> Image:
-        name = f"page {self.number} of {self.path.name}"
-        with _reading(self.path), _open(self.path) as document:
-            if isinstance(document, PIL.Image.Image):
+        from vlm.inputs.decode import decode_image
+
+        name = f"page {self.number} of {self.name}"
+        with _reading(self.name), _open(self.source) as document:
+            if _is_pdf(self.source):
+                picture = self._draw(document, settings)
+            else:
                 document.seek(self.number - 1)
                 picture = decode_image(Image(document, name), settings).copy()
-            else:
-                picture = self._draw(document, settings)
         file = io.BytesIO()
         picture.save(file, "PNG", compress_level=1)  # a queue of pages is then small
         return Image(file.getvalue(), name, detail)
 
-    def _draw(self, document: Any, settings: Settings) -> PIL.Image.Image:
+    def _draw(self, document: Any, settings: Settings) -> Any:
         document.init_forms()  # or what was typed into a form is not drawn
         page, scale = document[self.number - 1], self.dpi / _POINTS_PER_INCH
         if page.get_width() * page.get_height() * scale**2 > settings.max_image_pixels:
-            raise InputError(f"Page {self.number} would be over max_image_pixels at {self.dpi} dpi. Lower --dpi.")
+            raise InputError(f"Page {self.number} of {self.name} would be over max_image_pixels at {self.dpi} dpi.")
         with closing(page.render(scale=scale)) as bitmap:
-            return bitmap.to_pil().copy()  # type: ignore[no-any-return]
+            return bitmap.to_pil().copy()
 
 
-def pages_of(path: Path, choice: PageChoice) -> list[Page] | None:
+def pages_of(source: Path | bytes, name: str, choice: PageChoice) -> list[Page] | None:
     """None for a TIFF that is a single picture."""
-    with _reading(path), _open(path) as document:
-        is_tiff = isinstance(document, PIL.Image.Image)
-        count = getattr(document, "n_frames", 1) if is_tiff else len(document)
-    if is_tiff and count == 1:
+    with _reading(name), _open(source) as document:
+        count = len(document) if _is_pdf(source) else getattr(document, "n_frames", 1)
+    if count == 1 and not _is_pdf(source):
         return None
     numbers = (n for n in range(1, count + 1) if not choice.ranges or any(n in wanted for wanted in choice.ranges))
-    return [Page(path, number, choice.dpi) for number in numbers]
+    return [Page(source, name, number, choice.dpi) for number in numbers]
+
+
+def file_digest(path: Path) -> str:
+    status = path.stat()
+    return _digest(path, status.st_size, status.st_mtime_ns)
+
+
+def _is_pdf(source: Path | bytes) -> bool:
+    return isinstance(source, bytes) or source.suffix.lower() == ".pdf"
 
 
 @lru_cache(maxsize=16)
@@ -89,19 +97,21 @@ def _digest(path: Path, *_: int) -> str:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    if path.suffix.lower() != ".pdf":
-        with PIL.Image.open(path, formats=("TIFF", "JPEG", "PNG")) as picture:
+def _open(source: Path | bytes) -> Iterator[Any]:
+    if not _is_pdf(source):
+        import PIL.Image
+
+        with PIL.Image.open(source, formats=("TIFF", "JPEG", "PNG")) as picture:
             yield picture
         return
     import pypdfium2
 
-    with _PDFIUM_TURN, closing(pypdfium2.PdfDocument(path)) as document:
+    with _PDFIUM_TURN, closing(pypdfium2.PdfDocument(source)) as document:
         yield document
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(name: str) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -110,4 +120,4 @@ def _reading(path: Path) -> Iterator[None]:
         reason = getattr(error, "strerror", None) or f"it is truncated or damaged ({summary(error)})"
         if "password" in reason:
             reason = "it is encrypted. Save a copy without the password"
-        raise InputError(f"Cannot read {path.name}: {reason}.") from None
+        raise InputError(f"Cannot read {name}: {reason}.") from None

@@ -35,13 +35,13 @@ class _Guarded(httpx.HTTPTransport):
         return super().handle_request(pinned)
 
 
-def fetch(url: str, max_bytes: int, timeout: float, access: Access | None) -> bytes:
+def fetch(url: str, max_bytes: int, setting: str, timeout: float, access: Access | None) -> bytes:
     # httpx times each read alone, so a server that trickles its headers, or a slow DNS, could outlast any deadline.
     result: Future[bytes] = Future()
 
     def download() -> None:
         try:
-            result.set_result(_download(url, max_bytes, timeout, access))
+            result.set_result(_download(url, max_bytes, setting, timeout, access))
         except Exception as error:
             result.set_exception(error)
 
@@ -55,9 +55,9 @@ def fetch(url: str, max_bytes: int, timeout: float, access: Access | None) -> by
     raise InputError(f"Cannot fetch {shorten(url)}: {reason}.")
 
 
-def _download(url: str, max_bytes: int, timeout: float, access: Access | None) -> bytes:
+def _download(url: str, max_bytes: int, setting: str, timeout: float, access: Access | None) -> bytes:
     deadline = time.monotonic() + timeout
-    too_large = ValueError(f"it is over the limit of {format_size(max_bytes)} (max_image_size)")
+    too_large = ValueError(f"it is over the limit of {format_size(max_bytes)} ({setting})")
     # Images are compressed already, and a compressed body could swell past the limit in one read.
     headers = {"User-Agent": "vlm", "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
     # A transport of our own also turns off proxies, which would connect where we cannot see.

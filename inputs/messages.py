@@ -1,16 +1,19 @@
 """Reads chat messages in OpenAI's, vLLM's and transformers' shapes."""
 
+import base64
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vlm.configs.settings import Settings
+from vlm.configs.settings import DEFAULT_PROMPT, Settings
 from vlm.core.errors import InputError, shorten
 from vlm.core.requests import Detail, Image, Message
 from vlm.inputs.access import Access
-from vlm.inputs.sources import open_image
+from vlm.inputs.documents import PageChoice, pages_of
+from vlm.inputs.sources import file_bytes, open_image
 
 _ROLES = {
     "system": "system",
@@ -20,7 +23,9 @@ _ROLES = {
     "tool": "tool",
     "function": "tool",
 }
-_IMAGE_KEYS = ("image_url", "image", "image_pil", "url", "path", "base64")
+_SOURCE_KEYS = ("image_url", "image", "image_pil", "video_url", "video", "url", "path", "base64")
+_IMAGE_KINDS, _VIDEO_KINDS = ("image_url", "image", "image_pil", "input_image"), ("video_url", "video")
+_PDF_IN_BASE64 = "JVBERi"
 _DETAILS: dict[object, Detail | None] = {None: None, "auto": None, "low": "low", "high": "high"}
 
 
@@ -34,6 +39,11 @@ def check_image_count(images: int, settings: Settings) -> None:
     if images > settings.max_images_per_prompt:
         limit = settings.max_images_per_prompt
         raise InputError(f"The prompt has {images} images, and the limit is {limit}. Raise max_images_per_prompt.")
+
+
+def usual_prompt(images: Sequence[Image], settings: Settings) -> str:
+    is_video = settings.prompt == DEFAULT_PROMPT and all(image.video_format for image in images)
+    return "Describe this video." if is_video else settings.prompt
 
 
 def read_messages(
@@ -84,33 +94,73 @@ class _Reader:
         if not isinstance(content, str | list | tuple | None):
             raise InputError("content must be text or a list of parts.")
         extra = {key: value for key, value in message.items() if key not in ("role", "content") and value is not None}
-        if lost := [key for key in extra if key in ("images", *_IMAGE_KEYS)]:
+        if lost := [key for key in extra if key in ("images", "videos", *_SOURCE_KEYS)]:
             raise InputError(f"'{lost[0]}' is not read beside content. Put each image in content as an image_url part.")
         if legacy_call := extra.pop("function_call", None):
             extra["tool_calls"] = [{"function": legacy_call}]
         if calls := extra.pop("tool_calls", None):
             extra["tool_calls"] = list(map(_tool_call, calls if isinstance(calls, list | tuple) else [calls]))
-        return Message(_ROLES[role], tuple(map(self._part, parts)) or ("",), extra)
+        return Message(_ROLES[role], tuple(item for part in parts for item in self._parts(part)) or ("",), extra)
+
+    def _parts(self, part: Any) -> Sequence[str | Image]:
+        if isinstance(part, Mapping) and part.get("type") in ("file", "input_file"):
+            return self._file(part["file"] if isinstance(part.get("file"), Mapping) else part)
+        return [self._part(part)]
+
+    def _file(self, file: Mapping[str, Any]) -> list[Image]:
+        """Each page of a PDF, or else the image or video that it is."""
+        if (source := file.get("file_data") or file.get("file_url")) is None:
+            raise InputError("A file part needs its content in file_data. Uploads and file_id are not supported.")
+        if isinstance(source, str) and source.startswith(_PDF_IN_BASE64):
+            source = f"data:;base64,{source}"
+        whole = open_image(source, self._settings, self._detail, self._access, self._folder)
+        data = b"" if whole.video_format else file_bytes(whole, self._settings) or b""
+        name = shorten(file.get("filename") or whole.name)
+        pages = pages_of(data, name, PageChoice()) if b"%PDF-" in data[:1024] else None
+        self._count(len(pages) if pages else 1)
+        return [page.render(self._settings, self._detail) for page in pages] if pages else [replace(whole, name=name)]
+
+    def _count(self, images: int) -> None:
+        self._images += images
+        check_image_count(self._images, self._settings)
 
     def _part(self, part: Any) -> str | Image:
         if isinstance(part, str):
             return part
         if not isinstance(part, Mapping):
             raise InputError("A content part must be text or an object with a type.")
-        source: Any = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+        source: Any = next((part[key] for key in _SOURCE_KEYS if part.get(key) is not None), None)
         kind = part.get("type") or ("text" if source is None else "image")
         if kind in ("text", "input_text", "output_text", "refusal"):
             if not isinstance(text := part.get("text", part.get("refusal")), str):
                 raise InputError("A text part needs a string in 'text'.")
             return text
-        if kind not in ("image_url", "image", "image_pil", "input_image"):
-            raise InputError(f"Content parts of type {shorten(repr(kind))} are not supported. Use text or image_url.")
+        if kind not in (*_IMAGE_KINDS, *_VIDEO_KINDS):
+            remedy = "Use text, image_url, video_url or file."
+            raise InputError(f"Content parts of type {shorten(repr(kind))} are not supported. {remedy}")
         detail = part.get("detail")
         if isinstance(source, Mapping):
             detail = source.get("detail", detail)
             source = source.get("url")
         if source is None:
-            raise InputError(f"The {kind} part has no image. Give it a url.")
-        self._images += 1
-        check_image_count(self._images, self._settings)
-        return open_image(source, self._settings, read_detail(detail) or self._detail, self._access, self._folder)
+            raise InputError(f"The {kind} part has no {'video' if kind in _VIDEO_KINDS else 'image'}. Give it a url.")
+        self._count(1)
+        level = read_detail(detail) or self._detail
+        image = open_image(source, self._settings, level, self._access, self._folder, kind in _VIDEO_KINDS)
+        return replace(image, name=shorten(part.get("filename") or image.name, 200))
+
+
+def write_image(image: Image, settings: Settings) -> dict[str, Any]:
+    """A content part that needs none of this machine's files."""
+    kind = "video_url" if image.video_format else "image_url"
+    url = "data:application/octet-stream;base64," + base64.b64encode(file_bytes(image, settings) or b"").decode()
+    return {"type": kind, kind: {"url": url, "detail": image.detail}, "filename": image.name}
+
+
+def write_messages(messages: Sequence[Message], settings: Settings) -> list[dict[str, Any]]:
+    """The reverse of `read_messages`."""
+
+    def written(part: str | Image) -> dict[str, Any]:
+        return {"type": "text", "text": part} if isinstance(part, str) else write_image(part, settings)
+
+    return [{"role": m.role, "content": list(map(written, m.parts)), **m.extra} for m in messages]

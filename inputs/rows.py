@@ -13,6 +13,7 @@ from vlm.inputs.documents import Page, PageChoice, pages_of
 from vlm.inputs.tables import read_table
 
 _IMAGES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".avif", ".heic", ".heif", ".jp2", ".ppm", ".qoi"}
+_VIDEOS = {".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".mpg", ".mpeg", ".flv", ".ogv", ".wmv", ".3gp"}
 _DOCUMENTS = {".pdf", ".tif", ".tiff"}
 _TABLES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt"}
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
@@ -24,6 +25,7 @@ class Row:
     where: str  # for messages: the file, and the line if it has lines
     fields: dict[str, Any] | InputError  # by lower-case name
     folder: Path = Path()  # what its relative paths start from
+    is_batch: bool = False  # a line of an OpenAI batch file, which is answered in that format
 
 
 def read_rows(inputs: Sequence[str], pages: PageChoice) -> Iterator[Row]:
@@ -32,7 +34,7 @@ def read_rows(inputs: Sequence[str], pages: PageChoice) -> Iterator[Row]:
         for row in _rows_of(given, pages):
             is_empty = False
             # Each input numbers its rows, and names its files, from its own start.
-            has_own_id = isinstance(row.fields, dict) and "id" in row.fields
+            has_own_id = isinstance(row.fields, dict) and ("custom_id" if row.is_batch else "id") in row.fields
             is_ambiguous = len(inputs) > 1 and not has_own_id and (given == "-" or Path(given).expanduser().exists())
             is_named_after_it = row.id.startswith(Path(given).name) and Path(given).is_file()
             start = Path(given).parent if is_named_after_it else Path(given)
@@ -48,11 +50,11 @@ def _rows_of(given: str, pages: PageChoice) -> Iterator[Row]:
     elif path.is_dir():
         for file in _walk(path, set()):
             yield from _file_rows(file, file.relative_to(path).as_posix(), pages)
-    elif path.is_file() and path.suffix.lower() in _IMAGES | _DOCUMENTS:
+    elif path.is_file() and path.suffix.lower() in _IMAGES | _VIDEOS | _DOCUMENTS:
         yield from _file_rows(path, path.name, pages)
     elif path.exists():
         if path.is_file() and path.suffix.lower() not in _TABLES:
-            kinds = "an image, a PDF, or a .jsonl, .csv, .tsv or .txt file"
+            kinds = "an image, a video, a PDF, or a .jsonl, .csv, .tsv or .txt file"
             raise InputError(f"{given} is not {kinds}. Save a spreadsheet as CSV.")
         try:
             stream = path.open("rb")
@@ -69,7 +71,7 @@ def _rows_of(given: str, pages: PageChoice) -> Iterator[Row]:
 
 
 def _is_wanted(path: Path) -> bool:
-    return path.suffix.lower() in _IMAGES | _DOCUMENTS and not path.name.startswith(".") and not path.is_dir()
+    return path.suffix.lower() in _IMAGES | _VIDEOS | _DOCUMENTS and not path.name.startswith(".") and not path.is_dir()
 
 
 def _walk(folder: Path, ancestors: set[Path]) -> Iterator[Path]:
@@ -89,18 +91,24 @@ def _walk(folder: Path, ancestors: set[Path]) -> Iterator[Path]:
 def _file_rows(path: Path, name: str, choice: PageChoice) -> Iterator[Row]:
     name = name.encode(errors="backslashreplace").decode()  # a file's name need not be Unicode
     try:
-        pages: list[Page] | None = pages_of(path, choice) if path.suffix.lower() in _DOCUMENTS else None
+        pages: list[Page] | None = pages_of(path, path.name, choice) if path.suffix.lower() in _DOCUMENTS else None
     except InputError as error:
         yield Row(name, name, error)
         return
     if pages is None:
-        yield Row(name, name, {"image": path})
+        yield Row(name, name, {"video" if path.suffix.lower() in _VIDEOS else "image": path})
     for page in pages or ():
         yield Row(own := f"{name}#page={page.number}", own, {"image": page})
 
 
 def _table_rows(stream: Any, name: str, suffix: str, folder: Path) -> Iterator[Row]:
+    is_batch = False
     for number, (line, fields) in enumerate(read_table(stream, name, suffix), start=1):
-        own = fields.get("id") if isinstance(fields, dict) else None
+        own = None
+        if isinstance(fields, dict):
+            is_batch = (
+                "body" in fields and not {"custom_id", "url"}.isdisjoint(fields) and suffix not in (".csv", ".tsv")
+            )
+            own = fields.get("custom_id" if is_batch else "id")
         row_id = str(number if own is None else own).encode(errors="backslashreplace").decode()
-        yield Row(row_id, f"{name}:{line}", fields, folder)
+        yield Row(row_id, f"{name}:{line}", fields, folder, is_batch)

@@ -80,6 +80,10 @@ class ModelFiles:
         if not tokenizer_only and not (self.folder / "config.json").is_file():
             raise SettingsError(f"'{name}' has no config.json, so it is not a transformers model{self._instead()}")
 
+    @staticmethod
+    def may_read(path: Path) -> bool:
+        return path.suffix in (".safetensors", ".bin", ".py") or any(fnmatch(path.name, name) for name in _SMALL_FILES)
+
     def weights(self) -> list[Path]:
         """Downloads what is missing."""
         names = self._weight_names(self.folder)

@@ -19,6 +19,7 @@ from vlm.models.architecture import Architecture
 from vlm.models.chat import ChatFormat, NamedFormat, read_template
 from vlm.models.cutters import CutImage
 from vlm.models.files import ModelFiles
+from vlm.models.frames import knows_frames, with_frames
 from vlm.models.grammar import Grammar, GrammarCompiler
 from vlm.models.image_processor import ImageProcessor
 from vlm.models.pooling import Pooler, choose_pooler
@@ -79,6 +80,7 @@ class Processor:
 
     def tokenize(self, request: Request) -> list[int]:
         """The prompt's tokens, however many, and where possible without resizing any image."""
+        request = self._with_frames(request)
         content, overrides = self._content(request), request.processor_kwargs
         if whole := self._whole_prompt(request, content):
             return whole.token_ids
@@ -96,6 +98,7 @@ class Processor:
         self._fitted(self.tokenize(request), request)
 
     def prepare(self, request: Request) -> PreparedRequest:
+        request = self._with_frames(request)
         sampling, pooler, content = self._sampling(request), self._pooler(request), self._content(request)
         grammar, prompt = self._grammars.compile(sampling), self._whole_prompt(request, content)
         if prompt:
@@ -110,6 +113,15 @@ class Processor:
 
     def with_grammar(self, request: PreparedRequest) -> PreparedRequest:
         return replace(request, grammar=self._grammars.compile(request.sampling))
+
+    def _with_frames(self, request: Request) -> Request:
+        images = request.prompt.images
+        check_image_count(len(images), self._settings)
+        if not self._vision:
+            return request
+        if any(image.video_format for image in images) and not knows_frames(self._vision.source):
+            self._warn_once("This model is shown a video as separate images, each with its time.")
+        return with_frames(request, self._vision.source, self._settings)
 
     def _cut_prompt(self, request: Request, content: str | tuple[int, ...]) -> PreparedPrompt:
         cuts: list[CutImage] = []
@@ -190,7 +202,6 @@ class Processor:
     def _content(self, request: Request) -> str | tuple[int, ...]:
         """The formatted prompt, with one marker for each image."""
         prompt, images = request.prompt, len(request.prompt.images)
-        check_image_count(images, self._settings)
         if self._vision:
             self._vision.checked(request.processor_kwargs)
         elif images or request.processor_kwargs:

@@ -10,16 +10,12 @@ from vlm.core.requests import Request
 from vlm.devices.spec import wanted_devices
 
 
-class EngineClient(Protocol):
-    """Every method is safe from any thread."""
+class JobClient(Protocol):
+    """What a job needs of an engine, which may be another process's. Every method is safe from any thread."""
 
     def facts(self) -> ModelFacts: ...
 
-    def tokenize(self, request: Request) -> list[int]: ...
-
     def detokenize(self, token_ids: Sequence[int]) -> str: ...
-
-    def token_names(self, token_ids: Sequence[int]) -> list[str]: ...
 
     def check(self, request: Request) -> None:
         """Raises an InputError for a request that could not run. It works before `start`, and keeps nothing."""
@@ -35,21 +31,29 @@ class EngineClient(Protocol):
 
     def abort(self, request_id: str) -> None: ...
 
+    def engines(self) -> list[EngineFacts]:
+        """One for each replica."""
+
+    def close(self) -> None:
+        """Aborts what is unfinished, and lets go of the model."""
+
+
+class EngineClient(JobClient, Protocol):
+    """An engine of our own."""
+
+    def tokenize(self, request: Request) -> list[int]: ...
+
+    def token_names(self, token_ids: Sequence[int]) -> list[str]: ...
+
     def reset_prefix_cache(self) -> None: ...
 
     def describe(self) -> str:
         """The model, device, dtype and kernels in use."""
 
-    def engines(self) -> list[EngineFacts]:
-        """One for each replica."""
-
     def stats(self) -> EngineStats: ...
 
     def load_tokenizer(self) -> Any:
         """A transformers tokenizer that the caller may change."""
-
-    def close(self) -> None:
-        """Aborts what is unfinished, and frees the model."""
 
 
 def open_client(settings: Settings) -> EngineClient:
@@ -58,7 +62,16 @@ def open_client(settings: Settings) -> EngineClient:
     # torch and transformers take seconds to import. The devices come first: they decide what transformers may find.
     from vlm.devices.select import select_devices
 
+    if settings.ray_address:
+        from vlm.runners.cluster.nodes import connect
+
+        cluster = connect(settings)
+        from vlm.runners.cluster.replicas import OnRay
+        from vlm.runners.local import LocalClient
+
+        return LocalClient(OnRay(settings, cluster))
     selection = select_devices(settings)
     from vlm.runners.local import LocalClient
+    from vlm.runners.placement import OnThisMachine
 
-    return LocalClient(settings, selection)
+    return LocalClient(OnThisMachine(settings, selection))

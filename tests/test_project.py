@@ -67,6 +67,7 @@ def test_the_light_folders_import_neither_torch_nor_transformers():
         for folder in ("cli", "core", "configs", "inputs", "runners/generate")
         for path in (ROOT / folder).glob("*.py")
     ]
+    paths += [ROOT / "runners/remote.py", ROOT / "runners/kept/client.py"]
     modules = ["vlm." + ".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths]
     script = f"import sys, {', '.join(modules)}; from vlm import *; print(*sys.modules)"
     loaded = run_process(sys.executable, "-c", script).stdout.split()

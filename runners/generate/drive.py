@@ -9,13 +9,13 @@ from vlm.core.errors import InputError
 from vlm.core.events import Encoding, Event, Finished
 from vlm.core.outputs import RequestOutput, record
 from vlm.core.requests import Request
-from vlm.runners.client import EngineClient
+from vlm.runners.client import JobClient
 
 _TICK_SECONDS = 0.25
 _CHECKERS = 4
 
 
-def check_all(client: EngineClient, requests: Sequence[Request]) -> None:
+def check_all(client: JobClient, requests: Sequence[Request]) -> None:
     """Raises for the first bad request, naming its index."""
 
     def check(index: int) -> None:
@@ -29,7 +29,7 @@ def check_all(client: EngineClient, requests: Sequence[Request]) -> None:
             pass
 
 
-def stream(client: EngineClient, request: Request) -> Generator[Event | None, None, None]:
+def stream(client: JobClient, request: Request) -> Generator[Event | None, None, None]:
     """The request's events, with a None now and then while there are none."""
     events: SimpleQueue[Event] = SimpleQueue()
     client.submit(request, events.put)
@@ -44,7 +44,7 @@ def stream(client: EngineClient, request: Request) -> Generator[Event | None, No
 
 
 def run_all(
-    client: EngineClient,
+    client: JobClient,
     requests: Sequence[Request],
     watch: Callable[[Event | None], None] = lambda _: None,
     at_once: int | None = None,

@@ -28,8 +28,13 @@ p { margin: .25rem 0; white-space: pre-wrap; overflow-wrap: anywhere; }
 """
 
 
+def public_row(row: Result) -> Result:
+    """A batch file's line is answered in its own format. The rest of its row serves the table and the page."""
+    return dict(row.get("batch", row))
+
+
 def as_jsonl(row: Result) -> str:
-    return json.dumps(row, ensure_ascii=False) + "\n"
+    return json.dumps(public_row(row), ensure_ascii=False) + "\n"
 
 
 def as_csv(row: Result) -> str:

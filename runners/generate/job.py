@@ -9,18 +9,25 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any
 
+from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, VlmError
-from vlm.core.events import Event, Finished
+from vlm.core.events import Event, Finished, Token
 from vlm.core.outputs import RequestOutput, record, require_json, result_row
 from vlm.core.requests import Request
+from vlm.core.sampling import resolve_sampling
 from vlm.inputs.rows import Row
-from vlm.runners.client import EngineClient
+from vlm.runners.client import JobClient
+from vlm.runners.generate.batch_lines import BatchCall, batch_row
 from vlm.runners.generate.files import Destinations, OutputFile, caption, replace_file
 from vlm.runners.generate.formats import Result
 from vlm.runners.generate.ledger import Ledger
 from vlm.runners.generate.progress import JobProgress
 from vlm.runners.generate.tasks import Task, TaskReader
+
+if TYPE_CHECKING:
+    from vlm.runners.generate.batch_routes import BatchRoutes
 
 logger = logging.getLogger(__name__)
 
@@ -32,16 +39,18 @@ class Job:
     def __init__(
         self,
         reader: TaskReader,
-        connect: Callable[[], EngineClient],
-        wants_json: Callable[[Request], bool],
+        connect: Callable[[], JobClient],
+        settings: Settings,
         ledger: Ledger,
         destinations: Destinations,
         output: OutputFile | Callable[[Result], None] | None,
     ) -> None:
         """`output` is a file, or takes the rows in input order. With None, rows are only checked."""
-        self._reader, self._connect, self._wants_json = reader, connect, wants_json
+        self._reader, self._connect, self._settings = reader, connect, settings
         self._ledger, self._destinations, self._output = ledger, destinations, output
-        self.client: EngineClient | None = None  # a job with nothing left to do never loads the model
+        self._client: JobClient | None = None  # a job with nothing left to do never loads the model
+        self._routes: BatchRoutes | None = None
+        self._tokens = 0
         self.counts: Counter[str] = Counter()
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._window = threading.Semaphore(_FIRST_WINDOW)  # rows between the input and the output
@@ -61,10 +70,16 @@ class Job:
                     pass
                 else:
                     chore()
-                progress(self.counts, self.client.stats().generated_tokens if self.client and self._output else 0)
+                progress(self.counts, self._tokens)
         finally:
             self._is_stopping = True
             self._window.release()
+
+    def close(self) -> None:
+        if self._client:
+            self._client.close()
+        if self._routes:
+            self._routes.close()
 
     def _feed(self, rows: Iterator[Row]) -> None:
         outcome: Future[int] = Future()
@@ -107,6 +122,10 @@ class Job:
             self._leave(position, "done before", None)
         elif isinstance(request, InputError):
             self._finish(position, task, None, replace(result, error=request))
+        elif isinstance(request, BatchCall):
+            self._batch_routes().call(request).add_done_callback(
+                partial(self._later, self._finish_batch, position, task)
+            )
         elif self._output is None:
             try:
                 self._engine().check(request)
@@ -117,7 +136,7 @@ class Job:
             if sidecar and not self._destinations.overwrite:
                 sidecar.unlink(missing_ok=True)  # ours, and out of date
             finish = partial(self._later, self._finish, position, task, sidecar, result)
-            self._engine().submit(request, partial(_listen, result, finish))
+            self._engine().submit(request, partial(self._listen, result, finish))
 
     def _claim_sidecar(self, task: Task) -> Path | None:
         if not (ending := self._destinations.sidecar):
@@ -137,35 +156,69 @@ class Job:
         is_ours = earlier and not earlier["error"] and sidecar.read_bytes() == caption(earlier).encode()
         return not is_ours and not self._destinations.overwrite
 
-    def _engine(self) -> EngineClient:
-        if self.client is None:
-            self.client = self._connect()
+    def _engine(self) -> JobClient:
+        if self._client is None:
+            self._client = self._connect()
             if self._output:
-                self.client.start()
-                self._window.release(2 * sum(engine.sequences for engine in self.client.engines()))
-        return self.client
+                self._client.start()
+                self._window.release(2 * sum(engine.sequences for engine in self._client.engines()))
+        return self._client
+
+    def _batch_routes(self) -> "BatchRoutes":
+        if self._routes is None:
+            from vlm.runners.generate.batch_routes import BatchRoutes  # FastAPI is slow to import
+
+            self._routes = BatchRoutes(self._engine(), self._settings, checks_only=self._output is None)
+        return self._routes
+
+    def _listen(self, result: RequestOutput, finish: Callable[[], None], event: Event) -> None:
+        record(result, event)
+        self._tokens += isinstance(event, Token)
+        if isinstance(event, Finished):
+            if event.aborted:
+                result.error = VlmError("The engine stopped before the answer was complete.")
+            finish()
+
+    def _finish_batch(self, position: int, task: Task, call: Future[dict[str, Any] | VlmError]) -> None:
+        outcome = call.result()
+        body, error = (None, outcome) if isinstance(outcome, VlmError) else (outcome, None)
+        row = batch_row(task.row.id, body, self._placed(error, task))
+        self._tokens += row["usage"]["completion_tokens"]
+        self._store(position, task, None, row)
 
     def _finish(self, position: int, task: Task, sidecar: Path | None, result: RequestOutput) -> None:
-        if self.client and (failure := self.client.failure()):
-            raise failure
         request = task.request if isinstance(task.request, Request) and self._output else None
-        if with_json := bool(request and not result.error and self._wants_json(request)):
+        generated = request and not request.pooling and not result.error
+        if with_json := bool(
+            request and generated and resolve_sampling(request.params, self._settings.sampling, {}).wants_json
+        ):
             require_json(result)
-        if result.error:
-            result.error = type(result.error)(f"{task.row.where}: {result.error}")
-            if self.counts["failed"] < _MOST_ERRORS_SHOWN or self._output is None:
-                logger.error("%s", result.error)
-        row = result_row(result, with_json)
+        result.error = self._placed(result.error, task)
+        row = batch_row(task.row.id, None, result.error) if task.row.is_batch else result_row(result, with_json)
         if request and request.pooling:
             vector = None if result.pooled is None else result.pooled.tolist()
             row = {"id": row["id"], "embedding": vector, "error": row["error"], "usage": row["usage"]}
+        self._store(position, task, sidecar, row)
+
+    def _placed(self, error: VlmError | None, task: Task) -> VlmError | None:
+        """The error with its row's file and line. If it is the engine that has failed, so does the job."""
+        if error is None:
+            return None
+        if self._client and (failure := self._client.failure()):
+            raise failure
+        error = type(error)(f"{task.row.where}: {error}")
+        if self.counts["failed"] < _MOST_ERRORS_SHOWN or self._output is None:
+            logger.error("%s", error)
+        return error
+
+    def _store(self, position: int, task: Task, sidecar: Path | None, row: Result) -> None:
         self._ledger.store(row, task.fingerprint)
-        if sidecar and not result.error:
+        if sidecar and not row["error"]:
             replace_file(sidecar, [caption(row)])
         if isinstance(self._output, OutputFile):
             self._output.append(row)
         self.counts[str(row.get("finish_reason"))] += 1
-        self._leave(position, "failed" if result.error else "succeeded", row)
+        self._leave(position, "failed" if row["error"] else "succeeded", row)
 
     def _leave(self, position: int, outcome: str, row: Result | None) -> None:
         self.counts.update(("rows", outcome))
@@ -178,11 +231,3 @@ class Job:
                 self._output(ready)
             self._next_to_print += 1
             self._window.release()
-
-
-def _listen(result: RequestOutput, finish: Callable[[], None], event: Event) -> None:
-    record(result, event)
-    if isinstance(event, Finished):
-        if event.aborted:
-            result.error = VlmError("The engine stopped before the answer was complete.")
-        finish()

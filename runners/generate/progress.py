@@ -6,10 +6,7 @@ import time
 from collections import Counter
 from datetime import timedelta
 from types import TracebackType
-from typing import Self
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from typing import Any, Self
 
 from vlm.core.events import Encoding, Event, Finished
 from vlm.runners.client import EngineClient
@@ -21,21 +18,28 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_BETWEEN_LINES = 10.0
 
 
+def _new_bar(title: str, transient: bool) -> Any:
+    # Rich takes longer to import than a kept engine takes to answer.
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = (BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True))
+    note = TextColumn("{task.description}", markup=False)
+    bar = Progress(title, *columns, note, console=Console(stderr=True), transient=transient, redirect_stdout=False)
+    bar.add_task("", total=None)
+    return bar
+
+
 class _Display:
     def __init__(self, title: str, transient: bool) -> None:
-        self._title, self._next_line = title, 0.0
-        self._bar: Progress | None = None
-        if sys.stderr.isatty():
-            columns = (BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True))
-            note = TextColumn("{task.description}", markup=False)
-            self._bar = Progress(
-                title, *columns, note, console=Console(stderr=True), transient=transient, redirect_stdout=False
-            )
-            self._task = self._bar.add_task("", total=None)
+        self._title, self._transient, self._next_line = title, transient, 0.0
+        self._has_terminal = sys.stderr.isatty()
+        self._bar: Any = None
 
     def show(self, done: int, total: int | None, note: str, worth_a_line: bool = True) -> None:
-        if self._bar:
-            self._bar.update(self._task, completed=done, total=total, description=note)
+        if self._has_terminal:
+            self._bar = self._bar or _new_bar(self._title, self._transient)
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total, description=note)
             self._bar.start()
         elif worth_a_line and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
@@ -102,6 +106,6 @@ class JobProgress(_Display):
         self._next_look, seconds = now + _SECONDS_BETWEEN_LOOKS, now - self._start
         rate = (done - counts["done before"]) / seconds
         note = f"{rate:.2f} rows/s, {tokens / seconds:.1f} tokens/s, {counts['failed']:,} failed"
-        if not self._bar and self._total and rate:
+        if not self._has_terminal and self._total and rate:
             note += f", {timedelta(seconds=round((self._total - done) / rate))} left"
         self.show(done, self._total, note, seconds > _SECONDS_BETWEEN_LINES)

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from vlm.configs.settings import Settings
-from vlm.runners.generate.tasks import Question
+from vlm.configs.settings import FRAME_SETTINGS, Settings
+from vlm.runners.generate.question import Question
 
 _ENGINE = (
     "revision",
@@ -23,15 +23,18 @@ _MODEL_FILES = (".json", ".safetensors", ".bin", ".jinja", ".model")
 _SAMPLE_BYTES = 2**20
 
 
-def recipe_of(question: Question, settings: Settings) -> dict[str, Any]:
-    """Only what is set, so that a setting which a later release adds does not stand in the way."""
-    recipe = {name: getattr(settings, name) for name in _ENGINE} | settings.sampling | question.params.given()
-    recipe["seed"] = recipe["seed"] if recipe["seed"] is not None else settings.seed
+def engine_recipe(settings: Settings) -> dict[str, Any]:
+    recipe = {name: getattr(settings, name) for name in _ENGINE}
     if settings.chat_template and os.path.isfile(settings.chat_template):  # noqa: PTH113 (it may be too long for a path)
         recipe["chat_template"] = Path(settings.chat_template).read_text(errors="replace")
+    recipe |= {name: value for name in FRAME_SETTINGS if (value := getattr(settings, name)) != getattr(Settings, name)}
+    return recipe | {"model": _model(settings.model), "dtype": None if settings.dtype == "auto" else settings.dtype}
+
+
+def recipe_of(question: Question, settings: Settings, engine: dict[str, Any]) -> dict[str, Any]:
+    """Only what is set, so that a setting which a later release adds does not stand in the way."""
+    recipe = engine | settings.sampling | question.params.given() | question.frames
     recipe |= {
-        "model": _model(settings.model),
-        "dtype": None if settings.dtype == "auto" else settings.dtype,
         "task": question.pooling and question.pooling.task,
         "prompt": settings.prompt if question.text is None else question.text,
         "system": question.system,

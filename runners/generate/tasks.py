@@ -6,46 +6,34 @@ import json
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, nearest
 from vlm.core.options import spellings_of
-from vlm.core.requests import ChatPrompt, Image, Message, Pooling, Prompt, RawPrompt, Request
+from vlm.core.requests import ChatPrompt, Image, Message, Prompt, RawPrompt, Request
 from vlm.core.sampling import SamplingParams
-from vlm.inputs.decode import decode_image
-from vlm.inputs.documents import Page
-from vlm.inputs.messages import check_image_count, read_detail, read_messages
+from vlm.inputs.documents import Page, file_digest
+from vlm.inputs.messages import check_image_count, read_detail, read_messages, usual_prompt, write_messages
 from vlm.inputs.rows import Row
 from vlm.inputs.sources import file_bytes, open_image
+from vlm.runners.generate.batch_lines import BatchCall, read_call, with_defaults
+from vlm.runners.generate.question import Question
 
 logger = logging.getLogger(__name__)
 
-_OWN_FIELDS = ("id", "prompt", "image", "images", "messages")
+_OWN_FIELDS = ("id", "prompt", "image", "images", "video", "messages")
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _THUMBNAIL = (240, 240)
-
-
-@dataclass(frozen=True)
-class Question:
-    """What the command line says, for every row."""
-
-    text: str | None
-    detail: str
-    system: str | None
-    raw: bool
-    params: SamplingParams = field(default_factory=SamplingParams)
-    pooling: Pooling | None = None
-    truncate: int | None = None
 
 
 @dataclass
 class Task:
     row: Row
     fingerprint: str = ""
-    request: Request | InputError | None = None  # None if the row is done already
+    request: Request | BatchCall | InputError | None = None  # None if the row is done already
     image_path: Path | None = None  # of its only image
     thumbnail: bytes | None = None
 
@@ -64,7 +52,7 @@ class TaskReader:
         try:
             if isinstance(row.fields, InputError):
                 raise row.fields
-            self._fill(task, row.fields, is_done)
+            (self._fill_batch if row.is_batch else self._fill)(task, row.fields, is_done)
         except InputError as error:
             task.request = error
         return task
@@ -81,17 +69,36 @@ class TaskReader:
         is_needed = not is_done(task.fingerprint)
         if page and (is_needed or self._with_thumbnails):
             prompt = self._prompt(fields, (page.render(self._settings, self._detail),), row.folder)
-        if self._with_thumbnails and prompt.images:
-            picture, file = decode_image(prompt.images[0], self._settings).copy(), io.BytesIO()
-            picture.thumbnail(_THUMBNAIL)
-            picture.save(file, "JPEG", quality=70)
-            task.thumbnail = file.getvalue()
+        task.thumbnail = self._thumbnail(prompt)
         if is_needed:
-            task.request = Request(row.id, prompt, params, pooling=question.pooling, truncate=question.truncate)
+            task.request = Request(row.id, prompt, params, question.frames, question.pooling, question.truncate)
+
+    def _fill_batch(self, task: Task, fields: dict[str, Any], is_done: Callable[[str], bool]) -> None:
+        call = read_call(fields)
+        content, body = dict(call.body), dict(call.body)
+        if "messages" in body:
+            # Read here, so that paths start from the file, and the fingerprint covers the images' content.
+            prompt = self._prompt({"messages": body["messages"]}, (), task.row.folder)
+            assert isinstance(prompt, ChatPrompt)
+            content["messages"], task.thumbnail = self._content(prompt), self._thumbnail(prompt)
+            body["messages"] = write_messages(prompt.messages, self._settings)
+            if self._question.frames and isinstance(own := body.get("mm_processor_kwargs") or {}, dict):
+                body["mm_processor_kwargs"] = self._question.frames | own
+        task.fingerprint = hashlib.sha256(json.dumps([call.url, content], sort_keys=True).encode()).hexdigest()
+        if not is_done(task.fingerprint):
+            task.request = with_defaults(BatchCall(call.url, body), self._question.params)
+
+    def _thumbnail(self, prompt: Prompt) -> bytes | None:
+        if not (self._with_thumbnails and prompt.images):
+            return None
+        from vlm.inputs.decode import decode_image  # NumPy and Pillow are slow to import
+
+        picture, file = decode_image(prompt.images[0], self._settings).copy(), io.BytesIO()
+        picture.thumbnail(_THUMBNAIL)
+        picture.save(file, "JPEG", quality=70)
+        return file.getvalue()
 
     def _own_sampling(self, fields: dict[str, Any]) -> dict[str, Any]:
-        if "body" in fields and "custom_id" in fields:
-            raise InputError("OpenAI batch files are not supported. Give each row an id and its messages.")
         own: dict[str, Any] = {}
         for name in fields.keys() - self._named - set(_OWN_FIELDS):
             if name in spellings_of(SamplingParams) and not self._question.pooling:
@@ -112,8 +119,9 @@ class TaskReader:
                 except ValueError:
                     raise InputError("The list of images is not valid JSON.") from None
             sources += value if isinstance(value, list) else [] if value is None or value == "" else [value]
-        check_image_count(len(sources), self._settings)
-        return tuple(open_image(source, self._settings, self._detail, folder=folder) for source in sources)
+        kinds = [(source, False) for source in sources] + [(fields.get("video"), True)] * bool(fields.get("video"))
+        check_image_count(len(kinds), self._settings)
+        return tuple(open_image(source, self._settings, self._detail, None, folder, video) for source, video in kinds)
 
     def _prompt(self, fields: dict[str, Any], images: tuple[Image, ...], folder: Path) -> Prompt:
         question = self._question
@@ -130,7 +138,9 @@ class TaskReader:
                 )
             if question.raw or (question.pooling and not images):
                 return RawPrompt(text or "", images)
-            messages = (Message("user", (*images, text or ("" if question.pooling else self._settings.prompt))),)
+            messages = (
+                Message("user", (*images, text or ("" if question.pooling else usual_prompt(images, self._settings)))),
+            )
         if question.system is not None and messages[0].role != "system":
             messages = (Message("system", (question.system,)), *messages)
         continues = messages[-1].role == "assistant" and not question.pooling
@@ -146,7 +156,11 @@ class TaskReader:
         def fill(match: re.Match[str]) -> str:
             value = fields.get(match[1].strip().lower(), match[0])
             return (
-                value if isinstance(value, str) else match[0] if match[1] == "image" else json.dumps(value, default=str)
+                value
+                if isinstance(value, str)
+                else match[0]
+                if match[1] in ("image", "video")
+                else json.dumps(value, default=str)
             )
 
         return _PLACEHOLDER.sub(fill, self._question.text)
@@ -157,6 +171,8 @@ class TaskReader:
                 return part
             if isinstance(part.content, Page):
                 return [part.content.fingerprint()]
+            if part.video_format and isinstance(part.content, Path):
+                return [file_digest(part.content), part.detail]
             return [hashlib.sha256(file_bytes(part, self._settings) or b"").hexdigest(), part.detail]
 
         if isinstance(prompt, RawPrompt):

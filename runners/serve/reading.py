@@ -30,11 +30,11 @@ def constraint_names(body: GenerationBody) -> dict[str, str]:
 
 
 def checked_params(service: Service, fields: dict[str, Any]) -> SamplingParams:
-    most = service.options.max_logprobs
+    params, most = SamplingParams(**fields), service.options.max_logprobs
     for name in ("logprobs", "prompt_logprobs"):
-        if most != -1 and not 0 <= (fields.get(name) or 0) <= most:
+        if most != -1 and not 0 <= (getattr(params, name) or 0) <= most:
             raise InputError(f"A request may ask for 0 to {most} log-probabilities a token (max_logprobs).", name)
-    return SamplingParams(**fields)
+    return params
 
 
 def raw_prompts(given: Prompts) -> list[RawPrompt]:

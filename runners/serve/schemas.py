@@ -130,6 +130,18 @@ class PoolingBody(PromptBody):
     task: str | None = None
 
 
+class JobBody(Body, ChatFields):
+    messages: list[ChatMessage] = []
+    prompt: Prompts | None = None
+    images: list[Json] = []  # of a raw prompt
+    sampling: Json = {}
+    task: str | None = None
+    normalize: bool | None = None
+    dimensions: int | None = None
+    truncate_prompt_tokens: int | None = None
+    check_only: bool = False
+
+
 class TokenizeBody(PromptBody):
     prompt: str | None = None
     return_token_strs: bool = False

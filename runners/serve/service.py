@@ -21,6 +21,7 @@ from vlm.core.outputs import RequestOutput
 from vlm.core.requests import Request
 from vlm.inputs.access import Access
 from vlm.runners.client import EngineClient
+from vlm.runners.generate.recipe import engine_recipe
 from vlm.runners.serve.gate import Exchange
 from vlm.runners.serve.host import EngineHost, Job
 from vlm.runners.serve.metrics import Metrics
@@ -39,6 +40,7 @@ class Service:
     def __init__(self, client: EngineClient, settings: Settings, options: ServerSettings) -> None:
         self.client, self.settings, self.options = client, settings, options
         self.names = options.served_model_name or (settings.model,)
+        self.recipe, self.engines = engine_recipe(settings), client.engines()  # as loaded, whatever the files become
         self.started = int(time.time())
         folder = options.allowed_local_media_path
         self.access = Access(Path(folder).expanduser().resolve() if folder else None, options.allowed_media_domains)

@@ -24,7 +24,7 @@ def test_a_later_run_skips_the_tower_and_a_damaged_entry_is_made_again(name, tmp
     answers, encoded = run(model, folder)
     assert (encoded, run(model, folder)) == (4, (answers, 0))
     first, second, third, _ = folder.iterdir()
-    first.write_bytes(first.read_bytes()[:-1] + b"?")
+    first.write_bytes(first.read_bytes()[:-4] + b"????")
     shutil.copy(third, second)
     assert (run(model, folder), run(model, folder)) == ((answers, 2), (answers, 0))
 

@@ -6,8 +6,10 @@ from functools import cache
 import PIL.Image
 import psutil
 import pytest
+import transformers
 
 from tests.support.helpers import SMOLVLM, greedy, user, wait_until
+from tests.support.media import all_frames, write_video
 from tests.support.reference import assert_same_answer, reference
 from vlm import LLM
 from vlm.inputs.samples import SAMPLE_PHOTOS
@@ -96,6 +98,43 @@ def test_smolvlm2():
     model = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
     with LLM(model) as llm:
         check(llm, UNSPLIT, split=False, model=model)
+
+
+@pytest.mark.full
+def test_smolvlm2_watches_a_video(tmp_path):
+    model = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+    pictures = [PHOTOS[name].resize((320, 240)) for name in ("cat", "rocket") for _ in range(15)]
+    path, question = write_video(tmp_path / "clip.mp4", pictures), "What animal is at the start?"
+    with LLM(model) as llm:
+        (result,) = llm.chat(
+            [{"role": "user", "content": [{"type": "video", "path": path}, question]}], greedy(logprobs=5)
+        )
+    # The words that transformers' processor writes, which the sweep compares on the processor itself.
+    text = "<|im_start|>User: You are provided the following series of three frames from a 0:00:03 [H:MM:SS] video.\n"
+    text += "".join(f"\nFrame from 00:0{second}:<image>" for second in range(3))
+    frames = [all_frames(path)[number] for number in (0, 14, 29)]
+    inputs = reference(model).inputs(
+        f"{text}\n\n{question}<end_of_utterance>\nAssistant:", frames, do_image_splitting=False
+    )
+    assert_same_answer(result, inputs, reference(model).greedy(inputs, 8), tolerance=2e-3)
+    assert "cat" in result.outputs[0].text.lower()
+
+
+@pytest.mark.sweep
+def test_a_video_is_read_as_by_transformers_own_video_processor(tmp_path):
+    model = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+    pictures = [PHOTOS[name].resize((320, 240)) for name in ("cat", "rocket") for _ in range(15)]
+    parts = [
+        {"type": "video", "path": str(write_video(tmp_path / "clip.mp4", pictures))},
+        {"type": "text", "text": "What is it?"},
+    ]
+    messages = [{"role": "user", "content": [{"type": "text", "text": "Look."}, *parts]}]
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    inputs = transformers.AutoProcessor.from_pretrained(model).apply_chat_template(messages, **options)
+    with LLM(model) as llm:
+        (result,) = llm.chat(messages, greedy(logprobs=1))
+    # torchvision's resizing differs a little from Pillow's.
+    assert_same_answer(result, inputs, reference(model).greedy(inputs, 8), tolerance=0.05)
 
 
 @pytest.mark.full

@@ -1,0 +1,76 @@
+"""Which engine a command talks to: its own, a kept one, or a server's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from vlm.cli.startup import heavy_imports
+from vlm.configs.loader import load_settings
+from vlm.configs.settings import FRAME_SETTINGS, Settings
+from vlm.core.errors import SettingsError
+from vlm.core.options import flag, options_of
+from vlm.core.values import DURATION
+from vlm.devices.spec import wanted_devices
+from vlm.runners.client import JobClient, open_client
+
+# What still has a meaning when the engine is a server's: the limits on reading files here.
+_ON_THIS_SIDE = ("max_image_size", "max_video_size", "max_image_pixels", "max_images_per_prompt", "fetch_timeout")
+
+
+@dataclass(frozen=True)
+class Target:
+    settings: Settings
+    connect: Callable[[], JobClient]
+    is_own: bool = False  # then a refusal before the weights load saves much time
+    recipe: dict[str, Any] | None = None  # a server's
+    frames: dict[str, Any] = field(default_factory=dict)  # for each request to carry
+
+
+def choose_target(engine: dict[str, Any], keep_alive: str | None, server: str | None, api_key: str | None) -> Target:
+    if server is not None:
+        if keep_alive:
+            raise SettingsError("--keep-alive and --server cannot be used together.")
+        return _server(dict(engine), server, api_key)
+    if api_key:
+        raise SettingsError("--api-key needs --server.")
+    settings = load_settings(engine)
+    wanted_devices(settings)
+    if keep_alive is None:
+        return Target(settings, partial(_open, settings), is_own=True)
+    try:
+        seconds = DURATION.parse(keep_alive)
+    except ValueError as error:
+        raise SettingsError(f"--keep-alive {error}.") from None
+    from vlm.runners.kept.client import AttachedClient
+
+    return Target(settings, partial(AttachedClient, settings, seconds))
+
+
+def _open(settings: Settings) -> JobClient:
+    with heavy_imports():
+        return open_client(settings)
+
+
+def _server(engine: dict[str, Any], url: str, api_key: str | None) -> Target:
+    from vlm.runners.remote import RemoteClient
+
+    model = engine.pop("model", None)
+    if theirs := [name for name in engine if name not in (*_ON_THIS_SIDE, *FRAME_SETTINGS)]:
+        raise SettingsError(f"{flag(theirs[0])} cannot be used with --server. Give it to `vlm serve`.")
+    settings = load_settings(engine)
+    client = RemoteClient(url, api_key or next(iter(settings.server.get("api_key", ())), None), settings)
+    about = client.about
+    if model and model not in about["names"] and _resolved(model) not in about["names"]:
+        raise SettingsError(f"The server has no model '{model}'. It has {about['names'][0]}.")
+    frames = {name: options_of(Settings)[name].type.parse(engine[name]) for name in FRAME_SETTINGS if name in engine}
+    settings = replace(settings, model=about["names"][0], prompt=about["prompt"], sampling=about["sampling"])
+    return Target(settings, lambda: client, recipe=about["recipe"], frames=frames)
+
+
+def _resolved(model: str) -> str | None:
+    """The model behind a config's name."""
+    try:
+        return load_settings({"model": model}, {}).model
+    except SettingsError:
+        return None

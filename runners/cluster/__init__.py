@@ -1,0 +1,1 @@
+"""Replicas on many machines, with Ray."""

@@ -1,0 +1,21 @@
+"""What the command line asks."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vlm.core.requests import Pooling
+from vlm.core.sampling import SamplingParams
+
+
+@dataclass(frozen=True)
+class Question:
+    """It applies to every row."""
+
+    text: str | None
+    detail: str
+    system: str | None
+    raw: bool
+    params: SamplingParams = field(default_factory=SamplingParams)
+    pooling: Pooling | None = None
+    truncate: int | None = None
+    frames: dict[str, Any] = field(default_factory=dict)  # video settings, for an engine that has its own

@@ -1,0 +1,1 @@
+"""Engines that outlive the command that started them."""

@@ -1,0 +1,9 @@
+"""A kept engine's entry point."""
+
+import socket
+import sys
+from pathlib import Path
+
+from vlm.runners.kept.keeper import Keeper
+
+Keeper(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2])).run()
