@@ -6,6 +6,8 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 
 import typer
 
@@ -21,6 +23,7 @@ class _ToStderr(logging.Handler):
 
 
 _HANDLER = _ToStderr()
+_results = sys.stdout
 
 
 def set_up_output(debug: bool, quiet: bool) -> None:
@@ -30,6 +33,15 @@ def set_up_output(debug: bool, quiet: bool) -> None:
         # Scripts get UTF-8 whatever the locale. A terminal gets what it can show.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     warnings.filterwarnings("ignore", module="PIL")  # we report damaged and oversized images ourselves
+
+
+@contextmanager
+def results_only() -> Iterator[None]:
+    """What a library prints, as Ray does when it loses a node, must not end up among the results."""
+    global _results
+    _results = sys.stdout
+    with redirect_stdout(sys.stderr):
+        yield
 
 
 def is_debugging() -> bool:
@@ -42,10 +54,10 @@ def complain(message: str) -> None:
 
 def write(text: str) -> None:
     try:
-        sys.stdout.write(text)
-        sys.stdout.flush()
+        _results.write(text)
+        _results.flush()
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails on it again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), _results.fileno())  # or Python fails on it again at exit
         if isinstance(error, BrokenPipeError):
             raise typer.Exit from None  # the reader has all it wants, as `head` does
         raise VlmError(f"Cannot write the output: {error.strerror}.") from None
@@ -63,7 +75,7 @@ def write_table(headers: list[str], rows: list[list[str]]) -> None:
     for row in rows:
         table.add_row(*row)
     # In a pipe each row is one line, for grep.
-    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
+    console = Console(markup=False, highlight=False, width=None if _results.isatty() else 1000)
     with console.capture() as captured:
         console.print(table)
     write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))

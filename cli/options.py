@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from vlm.cli.console import set_up_output
+from vlm.cli.console import results_only, set_up_output
 from vlm.configs.flags import FOREIGN_FLAG
 from vlm.configs.server import ServerSettings
 from vlm.configs.settings import Settings
@@ -85,7 +85,8 @@ def command(*declarations: type) -> Callable[[Command], Command]:
                 if not value:
                     raise SettingsError(f"{flag(name)} needs a value.")
                 groups["engine"][name] = value
-            function(**values, **groups)
+            with results_only():
+                function(**values, **groups)
 
         annotations = {parameter.name: parameter.annotation for parameter in parameters}
         vars(run).update(__signature__=inspect.Signature(parameters), declarations=declarations)

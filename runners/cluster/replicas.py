@@ -110,12 +110,7 @@ class _RayReplica:
                 self._listen(actor)
             except Exception as problem:
                 logger.debug("A replica failed.", exc_info=True)
-                kind, cause = (
-                    (type(problem), str(problem))
-                    if isinstance(problem, VlmError)
-                    else (VlmError, f"{summary(problem)}.")
-                )
-                error = kind(f"The replica meant for the Ray node {self._share.node.name} failed. {cause}")
+                error = self._explain(problem)
             with suppress(Exception):
                 ray.kill(actor)
             self._orders.put(None)
@@ -131,6 +126,14 @@ class _RayReplica:
             if not comes_back:
                 return
             self._earlier.restarts += 1
+
+    def _explain(self, problem: Exception) -> VlmError:
+        where = f"The replica meant for the Ray node {self._share.node.name}"
+        if isinstance(problem, VlmError):
+            return type(problem)(f"{where} failed. {problem}")
+        if isinstance(problem, ray.exceptions.RayActorError) and self.ready.done():
+            return VlmError(f"{where} was lost.")
+        return VlmError(f"{where} failed: {summary(problem)}. Does it have this version of vlm?")
 
     def _new_actor(self) -> Any:
         resources = {"CPU": 0, CLUSTER_RESOURCES[self._share.kind]: self._share.amount}

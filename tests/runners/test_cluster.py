@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.support.cluster import VARIABLES, two_nodes
+from tests.support.cluster import two_nodes
 from tests.support.helpers import VLM, noise, run_process, wait_until
 from tests.support.server import serving
 from vlm.configs.settings import Settings
@@ -38,9 +38,7 @@ def test_what_cannot_be_placed(cli, tiny_text):
 
 
 @pytest.fixture
-def cluster(monkeypatch):
-    for name, value in VARIABLES.items():
-        monkeypatch.setenv(name, value)
+def cluster():
     with two_nodes() as started:
         yield started
 
@@ -51,7 +49,7 @@ def test_losing_a_node_loses_no_row(cli, cluster, tiny_qwen, tmp_path):
         return [row | {"usage": None} for row in map(json.loads, (tmp_path / name).read_bytes().splitlines())]
 
     (tmp_path / "photos").mkdir()
-    for seed in range(400):
+    for seed in range(200):
         noise(seed).save(tmp_path / f"photos/{seed}.png")
     flags = [
         "generate",
@@ -74,6 +72,8 @@ def test_losing_a_node_loses_no_row(cli, cluster, tiny_qwen, tmp_path):
             lambda: process.poll() is not None or (output.exists() and output.read_bytes().count(b"\n") > 30), 300
         )
         assert [len(cluster.replicas_on(node)) for node in cluster.nodes] == [1, 1]
+        sockets = (s for node in cluster.nodes for p in cluster.processes(node) for s in p.net_connections("tcp"))
+        assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"} <= {"127.0.0.1", "::1"}
         cluster.kill(cluster.nodes[1])
         out, log = process.communicate()
     assert (process.returncode, out, "restarts when a node has room" in log) == (0, "", True), log

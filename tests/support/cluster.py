@@ -2,18 +2,15 @@
 
 import os
 import secrets
-import socket
-import subprocess
-import sys
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
-from tests.support.helpers import wait_until
-
-VARIABLES = {
+# Ray reads these when it is first imported.
+os.environ |= {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -24,42 +21,32 @@ VARIABLES = {
 
 class Cluster:
     def __init__(self, folder):
+        from ray import cluster_utils
+
         # Without this file, Ray asks the cloud providers' metadata services where it runs, even with statistics off.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
-        self.folder, self.address, self.nodes = folder, f"127.0.0.1:{self.port}", []
+        self._folder, self._ray, self.nodes = folder, cluster_utils.Cluster(), []
+
+    @property
+    def address(self):
+        return self._ray.address
 
     def add_node(self):
-        head = [
-            "--head",
-            f"--port={self.port}",
-            "--include-dashboard=false",
-            "--disable-usage-stats",
-            f"--temp-dir={self.folder}",
-        ]
-        first = 20000 + 1000 * len(self.nodes)
-        command = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1", "--num-gpus=0"]
-        command += ["--object-store-memory=100000000", f"--min-worker-port={first}", f"--max-worker-port={first + 999}"]
-        command += [f"--address={self.address}"] if self.nodes else head
-        log = Path(self.folder, f"node{len(self.nodes)}.log")
-        with log.open("w") as file:
-            variables = os.environ | VARIABLES | {"HOME": self.folder, "PYTHONUNBUFFERED": "1"}
-            self.nodes.append(
-                node := subprocess.Popen(command, stdout=file, stderr=file, env=variables, cwd=self.folder)
-            )
-        wait_until(lambda: "runtime started" in log.read_text() or node.poll() is not None, 180)
-        assert node.poll() is None, log.read_text()
+        head = {} if self.nodes else {"include_dashboard": False}
+        with patch.dict(os.environ, HOME=self._folder, RAY_TMPDIR=self._folder):
+            self.nodes.append(self._ray.add_node(num_cpus=1, node_ip_address="127.0.0.1", **head))
+
+    def processes(self, node):
+        running = (psutil.Process(entry.pid) for _, entry in node.live_processes())
+        return [process for parent in running for process in (parent, *parent.children(recursive=True))]
 
     def replicas_on(self, node):
-        return [child for child in psutil.Process(node.pid).children(recursive=True) if "ray::Actor" in child.name()]
+        return [process for process in self.processes(node) if "ray::Actor" in process.name()]
 
     def kill(self, node):
-        if node.poll() is None:
-            for process in [psutil.Process(node.pid), *psutil.Process(node.pid).children(recursive=True)]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            node.wait()
+        for process in self.processes(node):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @contextmanager
