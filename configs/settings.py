@@ -103,6 +103,9 @@ class Settings:
         BOOLEAN, True, "Reuse the work on a prompt's opening, images included.", "enable_prefix_caching"
     )
     enable_chunked_prefill: bool = option(BOOLEAN, True, "Spread long prompts over steps, so that streams keep going.")
+    enable_speculation: bool | None = option(
+        BOOLEAN, None, "Check several guessed tokens in a step. Unset: on with the CPU's compiled kernels."
+    )
     enable_encoder_cache: bool = option(BOOLEAN, True, "Reuse the vision tower's work on pixels it has seen.")
     encoder_cache_size: int = option(SIZE, 128 * MIB, "The size of the encoder cache.")
     encoder_cache_dir: str | None = option(TEXT, None, "Keep the vision tower's work in this folder, for later runs.")

@@ -114,6 +114,11 @@ class EngineStats:
     encoder_cache_hits: int = 0
     encoder_cache_bytes: int = 0
     restarts: int = 0
+    guessed_tokens: int = 0
+    confirmed_tokens: int = 0
+    # Of the matrix products and attention, on the fused route.
+    operations: int = 0
+    bytes_read: int = 0
 
     def __add__(self, other: "EngineStats") -> "EngineStats":
         pairs = ((name, value, getattr(other, name)) for name, value in vars(self).items())

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.core.errors import summary
+from vlm.devices.ceilings import Ceilings, by_torch
 from vlm.devices.layers import Activation, DecoderLayer, Heads, Linear, Norm, PoolShape, Shapes
 from vlm.devices.operations import Operations
 from vlm.devices.quantised import GROUP, Multiply, quantise
@@ -60,8 +61,17 @@ class _QuantisedLinear:
         raise NotImplementedError("an embedding is not quantised")
 
 
+@dataclass
+class Work:
+    """What a model has asked of the hardware so far, by its own count."""
+
+    operations: int = 0
+    bytes_read: int = 0
+
+
 class Kernels:
     packs_weights = False  # whether its `linear` is better than torch's own
+    is_batch_invariant = False  # whether a row's result is the same to the bit in any batch
 
     def __init__(
         self,
@@ -75,7 +85,7 @@ class Kernels:
         self.dtype = dtype  # of activations
         self.weight_dtype = weight_dtype  # weights are rounded to this first
         self.bits: int | None = None  # of the language model's matrices, if they are quantised
-        self.name = "reference"
+        self.name, self.work = "reference", Work()
         self.operations, self.operation_names = Operations(), dict[str, str]()
         self.checked: Shapes | None = None  # what the operations were tried on, if they had to be
         self.grows_cache, self._few_shapes = grow_cache, few_shapes
@@ -134,6 +144,9 @@ class Kernels:
             logger.warning("Decode steps run without graphs, which could not be recorded: %s.", summary(error))
             self.name = self.name.removesuffix(" + graphs")
         return stack
+
+    def ceilings(self) -> Ceilings:
+        return by_torch(self.device, self.dtype)
 
     def _rounded(self, weight: Tensor) -> Tensor:
         return weight.to(self.weight_dtype) if self.weight_dtype else weight

@@ -9,6 +9,7 @@ from torch import Tensor
 from vlm.core.events import FinishReason, Listener, Token, TokenLogprobs
 from vlm.core.requests import CALLER_SEPARATOR
 from vlm.engine.detokenizer import Detokenizer, StopStrings
+from vlm.engine.guesses import Guesser
 from vlm.engine.sequence import Sequence
 from vlm.models.processor import PreparedRequest, Processor
 
@@ -34,6 +35,8 @@ class Answer(Sequence):
         # A grammar ends at an end token even under ignore_eos.
         self.ending_ids = self.stop_ids.union(processor.eos_token_ids if self.grammar else ())
         self.states: list[Tensor] = []  # for pooling, in chunks
+        self.guesser: Guesser | None = None
+        self.guesses: list[int] = []  # what this step computes past the last token
         self.first_scheduled: float | None = None
         self._usual_eos = () if sampling.ignore_eos else processor.eos_token_ids[:1]
         self._max_length = min(self.prompt_length + sampling.max_tokens, processor.context)
@@ -41,6 +44,10 @@ class Answer(Sequence):
         skipped = tokenizer.special_ids if sampling.skip_special_tokens else ()
         self._detokenizer = Detokenizer(tokenizer.decode, request.prompt.token_ids, skipped)
         self._stop_strings = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
+
+    @property
+    def room(self) -> int:
+        return self._max_length - len(self)
 
     def resume(self, token_ids: Iterable[int]) -> bool:
         """Takes over what another replica generated, as if it had drawn it. False if that was the whole answer."""
@@ -54,6 +61,8 @@ class Answer(Sequence):
     def append(self, token_id: int, logprobs: TokenLogprobs | None) -> Token:
         self.token_ids.append(token_id)
         self.counts[token_id] += 1
+        if self.guesser:
+            self.guesser.learn(token_id)
         finish: FinishReason | None = None
         reason: str | int | None = None
         is_stop_id = token_id in self.stop_ids

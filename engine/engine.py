@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -19,11 +19,13 @@ from vlm.engine.block_pool import BlockPool
 from vlm.engine.disk_cache import DiskCache
 from vlm.engine.encoder_cache import EncoderCache
 from vlm.engine.forward import run_spans
+from vlm.engine.guesses import Guesser
 from vlm.engine.readout import Choice, read_out
 from vlm.engine.scheduler import Scheduler, Step
 from vlm.engine.sizing import scheduler_limits, size_pool
+from vlm.engine.speculation import StepCost, add_guesses
 from vlm.models.batch import Features, Model
-from vlm.models.prepared import Unit
+from vlm.models.prepared import PlacedUnit
 from vlm.models.processor import PreparedRequest, Processor
 
 logger = logging.getLogger(__name__)
@@ -67,6 +69,10 @@ class Engine:
         )
         self.scheduler = Scheduler(limits, pool, self._encoder_cache, self._stats)
         self._unfinished: dict[str, list[Answer]] = {}
+        speculates = kernels.is_batch_invariant if settings.enable_speculation is None else settings.enable_speculation
+        self._step_cost = StepCost() if speculates and model.route == "fused" else None
+        if settings.enable_speculation and not self._step_cost:
+            logger.warning("enable_speculation has no effect on the %s route.", model.route)
 
     @property
     def has_work(self) -> bool:
@@ -81,6 +87,8 @@ class Engine:
             waiting=len(scheduler.waiting),
             kv_blocks_used=scheduler.pool.used,
             encoder_cache_bytes=self._encoder_cache.size,
+            operations=self._model.kernels.work.operations,
+            bytes_read=self._model.kernels.work.bytes_read,
         )
 
     def add(self, request: PreparedRequest, listener: Listener) -> None:
@@ -109,45 +117,69 @@ class Engine:
     def step(self) -> None:
         step = self.scheduler.schedule()
         spans = cast(dict[Answer, Span], step.spans)
-        for answer in spans:
-            answer.first_scheduled = answer.first_scheduled or time.monotonic()
+        started, answers = time.monotonic(), list(spans)
+        for answer in answers:
+            answer.first_scheduled = answer.first_scheduled or started
+        if cost := None if step.prompts else self._step_cost:  # a prompt leaves no arithmetic to spare
+            add_guesses(step, answers, self.scheduler, cost)
+            self._stats.guessed_tokens += step.tokens - len(answers)
         try:
             self._encode_images(step)
-            output = run_spans(self._model, spans, self._encoder_cache)
-            choices = read_out(spans, output, self._processor.tokenizer)
+            rounds = read_out(spans, run_spans(self._model, spans, self._encoder_cache), self._processor.tokenizer)
+            choices = next(rounds)
         except Exception as error:
-            self._recover(list(spans), error)
+            self._recover(answers, error)
             return
+        if cost:
+            cost.observe(step.tokens, time.monotonic() - started)
         stats = self._stats
         stats.steps += 1
         stats.largest_step_sequences = max(stats.largest_step_sequences, len(spans))
         stats.largest_step_tokens = max(stats.largest_step_tokens, step.tokens)
         for answer, span in spans.items():
-            answer.computed = span.end
+            answer.computed = span.end - len(answer.guesses)
         self._encoder_cache.trim_around(self.scheduler.running)
-        for answer, choice in choices.items():
-            if answer.request.id in self._unfinished:
-                self._record(answer, choice)
+        while choices:
+            for answer, choice in choices.items():
+                if answer.request.id in self._unfinished:
+                    self._record(answer, choice)
+                    self._check_guess(answer)
+            try:
+                choices = next(rounds, {})
+            except Exception as error:
+                self._recover(answers, error)
+                return
+
+    def _check_guess(self, answer: Answer) -> None:
+        if answer.guesses and answer.blocks and answer.guesses.pop(0) == answer.token_ids[-1]:
+            self.scheduler.confirm(answer)
+            self._stats.confirmed_tokens += 1
+        else:
+            answer.guesses.clear()
 
     def _encode_images(self, step: Step) -> None:
+        missing: list[tuple[Hashable, Answer, PlacedUnit]] = []
         for key, (sequence, placed) in step.encodes.items():
-            listener, units = cast(Answer, sequence).listener, sequence.prompt.units
-            done = units.index(placed)
-            listener(Encoding(done, len(units)))
-            features = self._features(placed.unit)
-            # Even an empty entry weighs something, or those would pile up for ever.
-            self._encoder_cache.put(key, features, sum(rows.nbytes for rows in features.values()) or 2**20)
-            listener(Encoding(done + 1, len(units)))
+            if self._disk_cache and (features := self._disk_cache.get(placed.unit.key)):
+                self._stats.encoder_cache_hits += 1
+                self._keep(key, features)
+            else:
+                missing.append((key, cast(Answer, sequence), placed))
+        for first in range(0, len(missing), size := self._model.units_at_once):
+            group = missing[first : first + size]
+            _, answer, placed = group[0]
+            answer.listener(Encoding(answer.prompt.units.index(placed), len(answer.prompt.units)))
+            encoded = self._model.encode_all([placed.unit for _, _, placed in group])
+            for (key, answer, placed), features in zip(group, encoded, strict=True):
+                self._stats.encoded_units += 1
+                self._keep(key, features)
+                if self._disk_cache:
+                    self._disk_cache.put(placed.unit.key, features)
+                answer.listener(Encoding(answer.prompt.units.index(placed) + 1, len(answer.prompt.units)))
 
-    def _features(self, unit: Unit) -> Features:
-        if self._disk_cache and (features := self._disk_cache.get(unit.key)):
-            self._stats.encoder_cache_hits += 1
-            return features
-        features = self._model.encode(unit)
-        self._stats.encoded_units += 1
-        if self._disk_cache:
-            self._disk_cache.put(unit.key, features)
-        return features
+    def _keep(self, key: Hashable, features: Features) -> None:
+        # Even an empty entry weighs something, or those would pile up for ever.
+        self._encoder_cache.put(key, features, sum(rows.nbytes for rows in features.values()) or 2**20)
 
     def _record(self, answer: Answer, choice: Choice) -> None:
         if isinstance(choice, VlmError):
@@ -164,6 +196,8 @@ class Engine:
             self.end(answer.request.id, Finished())
             return
         self._stats.generated_tokens += 1
+        if self._step_cost and not answer.guesser:
+            answer.guesser = Guesser(answer.token_ids)
         token = answer.append(*choice)
         answer.listener(token)
         if token.finish_reason:
@@ -180,6 +214,8 @@ class Engine:
         logger.debug("A step of %d sequences failed.", len(suspects), exc_info=True)
         scheduler = self.scheduler
         scheduler.requeue_running()
+        for answer in suspects:
+            answer.guesses.clear()
         for device in self._devices:
             device.release_memory()
         if len(suspects) > 1:

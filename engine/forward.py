@@ -11,7 +11,16 @@ def run_spans(model: Model, spans: dict[Answer, Span], encoder_cache: EncoderCac
     for answer, span in spans.items():
         is_pooled = answer.request.pooler is not None
         members.append(
-            Member(answer.prompt, answer.token_ids, span, row, answer.state, answer.needs_every_position, is_pooled)
+            Member(
+                answer.prompt,
+                answer.token_ids,
+                span,
+                row,
+                answer.state,
+                answer.needs_every_position,
+                is_pooled,
+                answer.guesses,
+            )
         )
         for placed in answer.units_in(span.start, span.end):
             first, last = max(span.start, placed.start), min(span.end, placed.end)

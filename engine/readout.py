@@ -1,5 +1,7 @@
 """From a step's hidden states to what each sequence gets: a token, pooled states, or an error."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -18,10 +20,15 @@ _SCORED_ROWS = 64  # prompt positions whose logits exist at once
 Choice = tuple[int, TokenLogprobs | None] | Pooled | VlmError
 
 
-def read_out(spans: dict[Answer, Span], output: Output, tokenizer: Tokenizer) -> dict[Answer, Choice]:
-    """For every sequence that this step brings to its end, or that fails."""
+def read_out(spans: dict[Answer, Span], output: Output, tokenizer: Tokenizer) -> Iterator[dict[Answer, Choice]]:
+    """For every sequence that this step brings to its end, or that fails.
+
+    Each further round has the next token of those whose guess the caller has confirmed. So every token is chosen just
+    as it would be in a step of its own.
+    """
     choices: dict[Answer, Choice] = {}
-    last_rows: dict[Answer, int] = {}
+    rows: list[int] = []
+    places: dict[Answer, int] = {}  # of each one's next row among the logits
     end = 0
     for answer, span in spans.items():
         start, end = end, end + len(span)
@@ -30,11 +37,21 @@ def read_out(spans: dict[Answer, Span], output: Output, tokenizer: Tokenizer) ->
                 choices[answer] = pooled
         elif answer.needs_every_position and not _score_prompt(answer, span, start, output, tokenizer):
             choices[answer] = VlmError(NOT_FINITE)
-        elif span.end == len(answer):
-            last_rows[answer] = end - 1
-    if last_rows:
-        choices |= _choose(output.logits(list(last_rows.values())), list(last_rows), tokenizer)
-    return choices
+        elif span.end >= len(answer):
+            places[answer] = len(rows)
+            rows += range(end - 1 - len(answer.guesses), end)
+    if not rows:
+        yield choices
+        return
+    logits = output.logits(rows)
+    while places:
+        yield choices | _choose(_pick(logits, list(places.values())), list(places), tokenizer)
+        choices, places = {}, {answer: place + 1 for answer, place in places.items() if answer.awaits_choice}
+
+
+def _pick(logits: Tensor, rows: list[int]) -> Tensor:
+    is_run = rows[-1] - rows[0] + 1 == len(rows)
+    return logits[rows[0] : rows[-1] + 1] if is_run else logits.index_select(0, upload(rows, logits.device))
 
 
 def _choose(logits: Tensor, answers: list[Answer], tokenizer: Tokenizer) -> dict[Answer, Choice]:

@@ -68,6 +68,22 @@ class Scheduler:
             self._admit(step)
         return step
 
+    def extend(self, step: Step, sequence: Sequence) -> bool:
+        """One more row for a guessed token, if that takes nothing from anyone."""
+        span = step.spans[sequence]
+        needs_block = span.end == len(sequence.blocks) * self.limits.block_size
+        if step.tokens >= self.limits.tokens or (needs_block and self.pool.free <= len(self.running)):
+            return False
+        if needs_block:
+            sequence.blocks.append(self.pool.allocate())
+        step.spans[sequence], step.tokens = Span(span.start, span.end + 1, sequence.blocks), step.tokens + 1
+        return True
+
+    def confirm(self, sequence: Sequence) -> None:
+        """The last token is the one that was guessed, so it is computed already."""
+        self._publish(sequence, sequence.computed, len(sequence))
+        sequence.computed = len(sequence)
+
     def _make_room(self, sequence: Sequence) -> bool:
         """A block for the next token. When there is none, the youngest sequence gives way and is computed again."""
         while len(sequence.blocks) * self.limits.block_size < len(sequence):
@@ -160,7 +176,7 @@ class Scheduler:
         return end
 
     def _add(self, step: Step, sequence: Sequence, end: int) -> None:
-        start, block_size = sequence.computed, self.limits.block_size
+        start = sequence.computed
         if end <= start:
             return
         step.spans[sequence] = Span(start, end, sequence.blocks)
@@ -175,6 +191,10 @@ class Scheduler:
                 self._stats.encoder_cache_hits += 1
         # Published before they are filled: a layer writes all its keys before it reads any, so prompts that arrive
         # together can share a prefix within one step.
+        self._publish(sequence, start, end)
+
+    def _publish(self, sequence: Sequence, start: int, end: int) -> None:
+        block_size = self.limits.block_size
         if self.limits.prefix_cache:
             for index in range(start // block_size, end // block_size):
                 self.pool.publish(sequence.blocks[index], sequence.block_hashes(block_size)[index])

@@ -36,6 +36,10 @@ class Sequence:
     def is_decoding(self) -> bool:
         return self.prompt_length <= self.computed == len(self) - 1
 
+    @property
+    def awaits_choice(self) -> bool:
+        return bool(self.blocks) and self.computed == len(self)
+
     def units_in(self, start: int, end: int) -> Iterator[PlacedUnit]:
         if start < self.prompt_length:
             yield from (placed for placed in self.prompt.units if placed.start < end and start < placed.end)

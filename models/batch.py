@@ -27,6 +27,7 @@ class Member:
     state: dict[str, Any]  # the model's own, until the sequence ends or is preempted
     needs_every_position: bool
     is_pooled: bool
+    guesses: Sequence[int] = ()  # the span's last tokens, which follow token_ids
 
     @property
     def rows(self) -> slice:
@@ -43,7 +44,7 @@ class Batch:
         return [member.span for member in self.members]
 
     def token_ids(self) -> list[int]:
-        return [token_id for m in self.members for token_id in m.token_ids[m.span.start : m.span.end]]
+        return [token_id for m in self.members for token_id in (*m.token_ids[m.span.start : m.span.end], *m.guesses)]
 
     def positions(self, has_axes: bool) -> Array:
         """[1, tokens], or [3, 1, tokens] under M-RoPE."""
@@ -87,6 +88,7 @@ class Model(Protocol):
     kernels: Kernels
     reuses_prefixes: bool = True
     most_sequences: int | None = None
+    units_at_once: int = 1
 
     def block_bytes(self, block_size: int) -> list[int]:
         """On each of its devices."""
@@ -98,5 +100,8 @@ class Model(Protocol):
         return range(0)
 
     def encode(self, unit: Unit) -> Features: ...
+
+    def encode_all(self, units: Sequence[Unit]) -> list[Features]:
+        return list(map(self.encode, units))
 
     def forward(self, batch: Batch) -> Output: ...

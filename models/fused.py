@@ -14,6 +14,7 @@ from vlm.devices.transfer import upload
 from vlm.models.batch import Batch, Features, Model
 from vlm.models.checkpoint import Checkpoint
 from vlm.models.layers import load_layers, load_norm
+from vlm.models.meter import Meter
 from vlm.models.prepared import Unit
 
 
@@ -35,7 +36,7 @@ class _Output:
 
 class FusedModel(Model):
     route = "fused"
-    tower: Callable[[Any], Features]
+    tower: Callable[[Sequence[Any]], list[Features]]
     _stack: LayerStack
 
     def __init__(self, skeleton: Any, checkpoint: Checkpoint, kernels: Kernels, heads: Heads, ranks: Ranks) -> None:
@@ -51,6 +52,7 @@ class FusedModel(Model):
         self._final_norm = load_norm(body.norm, checkpoint, kernels)
         # transformers' own module, so that every RoPE scaling and M-RoPE split is the reference's.
         self._angles = type(body.rotary_emb)(body.rotary_emb.config).to(kernels.device)
+        self._meter = Meter(skeleton, kernels, heads, self._layers.block_bytes(16)[0] // 16)
         self._has_axes = hasattr(skeleton.base_model, "get_rope_index")
 
     def block_bytes(self, block_size: int) -> list[int]:
@@ -60,9 +62,13 @@ class FusedModel(Model):
         self._stack = self._layers.ranks.lead(self._layers.stack(pool))
 
     def encode(self, unit: Unit) -> Features:
-        return self.tower(unit)
+        return self.tower([unit])[0]
+
+    def encode_all(self, units: Sequence[Unit]) -> list[Features]:
+        return self.tower(units)
 
     def forward(self, batch: Batch) -> _Output:
+        self._meter.count(batch)
         hidden = self.embed(upload(batch.token_ids(), self.kernels.device))
         deepstack = batch.place_images(hidden)
         cos, sin = self._angles(hidden, upload(batch.positions(self._has_axes), self.kernels.device))

@@ -34,6 +34,10 @@ class Grammar:
         """Whether the answer is now complete, with nothing that could follow."""
         return self._matcher.consume_token(token_id) and self._matcher.is_stopped()
 
+    def forced(self) -> list[int]:
+        """The usual tokens for the text that must come next."""
+        return self._matcher.compute_ff_tokens()
+
     def problem(self) -> str:
         return shorten(" ".join(self._matcher.get_error().split()), 300)
 

@@ -39,6 +39,8 @@ from vlm.models.tower import Tower, vision_head_size
 
 logger = logging.getLogger(__name__)
 
+_UNITS_AT_ONCE = 16  # of those that a step's budget for images allows
+
 
 class _Lookup(nn.Module):
     def __init__(self, rows: Callable[[Tensor], Tensor]) -> None:
@@ -133,9 +135,11 @@ class Blueprint:
         checkpoint = Checkpoint(self._files.weights(), skeleton)
         model = FusedModel(skeleton, checkpoint, kernels, architecture.heads, ranks)
         if architecture.vision == "whole":
-            model.tower = partial(capture, self._load_wrapper(place, model.embed), kernels)
+            encode = partial(capture, self._load_wrapper(place, model.embed), kernels)
+            model.tower = lambda units: list(map(encode, units))
         elif architecture.vision:
             model.tower = Tower(skeleton, architecture.vision, checkpoint, kernels).encode
+            model.units_at_once = _UNITS_AT_ONCE
         return model
 
     def _load_wrapper(self, place: Place, embed: Callable[[Tensor], Tensor]) -> Any:

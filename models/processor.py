@@ -87,6 +87,11 @@ class Processor:
         layouts = [self._images.layout(image, overrides) for image in request.prompt.images] if self._images else []
         return self._token_ids(request, content, layouts)
 
+    def formatted(self, prompt: ChatPrompt) -> tuple[str, bool]:
+        """Its text, and whether a tokenizer should add its start token."""
+        text, add_start = visible(self._chat.render(prompt)), self._adds_start(Request("", prompt))
+        return text, self.tokenizer.lacks_start(text) if add_start is None else add_start
+
     def detokenize(self, token_ids: Sequence[int]) -> str:
         self._check_token_ids("tokens", token_ids)
         return self.tokenizer.decode(token_ids)

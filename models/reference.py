@@ -1,6 +1,7 @@
 """Plain transformers, used as a script would use it. `vlm verify` and `vlm bench` run it beside our engine."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from vlm.configs.settings import Settings
 from vlm.core.errors import DeviceError, VlmError
 from vlm.core.outputs import RequestOutput
-from vlm.core.requests import Image
+from vlm.core.requests import ChatPrompt, Image
 from vlm.core.text import format_size
 from vlm.devices.base import Device
 from vlm.inputs.decode import decode_image
@@ -17,7 +18,7 @@ from vlm.models.files import ModelFiles
 from vlm.models.model import Blueprint
 from vlm.models.plain import neutral_generation
 from vlm.models.pretrained import load_options, loading
-from vlm.models.processor import load_image_side
+from vlm.models.processor import Processor, load_image_side
 from vlm.models.tokenizer import load_transformers_tokenizer
 from vlm.models.whole_prompt import BLANK
 
@@ -51,10 +52,15 @@ class ReferenceModel:
         self._model.generation_config = neutral_generation(model)
 
     @torch.inference_mode()
-    def generate(self, cases: Sequence[Case], new_tokens: int) -> list[list[int]]:
-        """The answers' token ids, for one static batch."""
-        outputs = self._model.generate(**self._inputs(cases), max_new_tokens=new_tokens)
-        return list(outputs[:, -new_tokens:].tolist())
+    def chat(self, prompts: Sequence[ChatPrompt], new_tokens: int) -> list[tuple[str, int]]:
+        """Each answer's text and its prompt's length, for one static batch."""
+        texts = [self._formatter.formatted(prompt) for prompt in prompts]
+        options = {"add_special_tokens": texts[0][1], "padding": True, "return_tensors": "pt"}
+        inputs = self._process([text for text, _ in texts], [prompt.images for prompt in prompts], **options)
+        inputs.pop("labels", None)
+        outputs = self._model.generate(**inputs.to(self._model.device), max_new_tokens=new_tokens)
+        answers = self._tokenizer.batch_decode(outputs[:, -new_tokens:], skip_special_tokens=True)
+        return list(zip(answers, inputs["attention_mask"].sum(1).tolist(), strict=True))
 
     @torch.inference_mode()
     def logprobs(self, case: Case) -> Tensor:
@@ -69,6 +75,10 @@ class ReferenceModel:
             return_dict_in_generate=True,
         )
         return torch.cat(output.logits).float().log_softmax(-1)
+
+    @cached_property
+    def _formatter(self) -> Processor:
+        return Processor(self._files, self._architecture, self._settings)
 
     def _inputs(self, cases: Sequence[Case]) -> Any:
         texts, ours = [result.prompt or "" for result, _ in cases], [result.prompt_token_ids for result, _ in cases]

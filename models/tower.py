@@ -1,8 +1,10 @@
 """transformers' own vision tower, with its matrix products and attention moved onto the device's kernels."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
@@ -36,11 +38,12 @@ def _attend(
     **_: Any,
 ) -> Any:
     assert attention_mask is None, "units are encoded alone, so nothing is padded"
-    images, _heads, tokens, _size = q.shape
+    images, heads, tokens, size = q.shape
     if cu_seq_lens_q is not None and not hasattr(cu_seq_lens_q, "vlm_lengths"):
         # Every layer gets the same tensor, and reading it waits for the device.
         cu_seq_lens_q.vlm_lengths = tuple(end - start for start, end in pairwise(cu_seq_lens_q.tolist()) if end > start)
     lengths = (tokens,) * images if cu_seq_lens_q is None else cu_seq_lens_q.vlm_lengths
+    module.vlm_kernels.work.operations += 4 * heads * size * sum(length**2 for length in lengths)
     packed = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
     return module.vlm_kernels.vision_attention(*packed, lengths, scaling).unflatten(0, (images, tokens)), None
 
@@ -49,12 +52,15 @@ AttentionInterface.register(_ATTENTION, _attend)
 
 
 class Projection(nn.Module):
-    def __init__(self, linear: Linear, kernels: Kernels, activation: Activation | None = None) -> None:
+    def __init__(
+        self, linear: Linear, kernels: Kernels, activation: Activation | None = None, weights: int = 0
+    ) -> None:
         super().__init__()
-        self._linear, self._activation = linear, activation
+        self._linear, self._activation, self._work, self._weights = linear, activation, kernels.work, weights
         self.weight = torch.empty(0, dtype=kernels.dtype).to(kernels.device)  # models read its dtype and device
 
     def forward(self, x: Tensor) -> Tensor:
+        self._work.operations += 2 * self._weights * x.shape[:-1].numel()
         return self._linear(x.to(self.weight.dtype), self._activation)
 
 
@@ -79,7 +85,8 @@ def _load(module: Any, checkpoint: Checkpoint, kernels: Kernels) -> nn.Module:
     """Fill an empty module with weights, or return the one to take its place."""
 
     def projection(*layers: nn.Module, activation: Activation | None = None) -> Projection:
-        return Projection(kernels.linear(*checkpoint.stacked(*layers), gated=len(layers) == 2), kernels, activation)
+        weight, bias = checkpoint.stacked(*layers)
+        return Projection(kernels.linear(weight, bias, gated=len(layers) == 2), kernels, activation, weight.numel())
 
     if isinstance(module, nn.Linear):
         return projection(module)
@@ -121,18 +128,21 @@ class Tower:
         self._encoder = _load(encoder, checkpoint, kernels)
         self._connector = _load(body.connector, checkpoint, kernels) if vision == "tiles" else None
 
-    def encode(self, unit: ImageUnit) -> Features:
+    def encode(self, units: Sequence[ImageUnit]) -> list[Features]:
+        """In one pass, whichever requests they belong to. Attention keeps each to itself."""
         deeper: Features = {}
-        pixels = upload(unit.tower_input(), self._kernels.device).to(self._kernels.dtype)
+        inputs = np.concatenate([unit.tower_input() for unit in units])
+        pixels, tokens = upload(inputs, self._kernels.device).to(self._kernels.dtype), [unit.tokens for unit in units]
         if self._connector:
-            features: Tensor = self._connector(self._encoder(pixel_values=pixels).last_hidden_state)[0]
+            features: Tensor = self._connector(self._encoder(pixel_values=pixels).last_hidden_state).flatten(0, 1)
         else:
-            assert unit.grid
-            grid = torch.tensor([[1, *(size * self._merge for size in unit.grid)]], device=pixels.device)
-            encoded = self._encoder(pixels.flatten(1), grid_thw=grid)
+            grids = [[1, *(size * self._merge for size in unit.grid or ())] for unit in units]
+            encoded = self._encoder(pixels.flatten(1), grid_thw=torch.tensor(grids, device=pixels.device))
             features = encoded.pooler_output
             if layers := getattr(encoded, "deepstack_features", None):
                 deeper[DEEPSTACK] = torch.stack(layers, dim=1)
-        if len(features) != unit.tokens:
-            raise ValueError(f"the vision tower gave {len(features)} rows where the processor placed {unit.tokens}")
-        return {EMBEDDINGS: features, **deeper}
+        if len(features) != sum(tokens):
+            raise ValueError(f"the vision tower gave {len(features)} rows where the processor placed {sum(tokens)}")
+        # Copies, so that the cache can free each on its own.
+        parts = {name: rows.split(tokens) for name, rows in {EMBEDDINGS: features, **deeper}.items()}
+        return [{name: rows[index].clone() for name, rows in parts.items()} for index in range(len(units))]

@@ -75,3 +75,4 @@ DecoderArguments = _struct(
     batch=Batch,
     cache=Cache,
 )
+ProbeArguments = _struct("ProbeArguments", memory=_address, result=_address, operations=_int, bytes=_int)

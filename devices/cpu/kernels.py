@@ -10,6 +10,7 @@ from torch import Tensor, distributed
 
 from vlm.core.plan import Span
 from vlm.devices.batched import BatchedAttention
+from vlm.devices.ceilings import MEMORY_BYTES, Ceilings, best_rate
 from vlm.devices.cpu import abi
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.linear import ACTIVATIONS, PackedLinear
@@ -18,6 +19,8 @@ from vlm.devices.kernels import Kernels
 from vlm.devices.layers import DecoderLayer, Heads, Linear, Norm, PoolShape
 from vlm.devices.operations import Operations
 from vlm.devices.stack import LayerStack, Reduce
+
+_PROBE_OPERATIONS = 6 * 10**9  # for each thread
 
 
 def _layer_floats(heads: Heads, block_size: int) -> int:
@@ -103,7 +106,7 @@ class _CompiledStack:
 
 
 class CompiledKernels(Kernels):
-    packs_weights = True
+    packs_weights = is_batch_invariant = True
 
     def __init__(self, library: Library, weight_dtype: torch.dtype | None = None) -> None:
         super().__init__(torch.device("cpu"), torch.float32, grow_cache=True, weight_dtype=weight_dtype)
@@ -140,6 +143,16 @@ class CompiledKernels(Kernels):
         )
         self._library.call("attention", arguments)
         return out
+
+    def ceilings(self) -> Ceilings:
+        memory, result = untouched_bytes(MEMORY_BYTES).fill_(1), torch.zeros(1)
+
+        def rate(amount: int, **work: int) -> float:
+            arguments = abi.ProbeArguments(self._library.address(memory), self._library.address(result), **work)
+            return best_rate(amount, lambda: self._library.call("probe", arguments))
+
+        operations = _PROBE_OPERATIONS * torch.get_num_threads()
+        return Ceilings(rate(operations, operations=operations), rate(MEMORY_BYTES, bytes=MEMORY_BYTES))
 
     def block_bytes(self, layers: int, heads: Heads, block_size: int) -> int:
         return 4 * layers * _layer_floats(heads, block_size)

@@ -1,140 +1,112 @@
-"""Times the workloads on our engine, then the very same requests on plain transformers."""
+"""Gives every contender the very same requests, one contender at a time, and sums up."""
 
 import logging
-import resource
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from itertools import pairwise
 from random import Random
 from statistics import median, median_low
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import psutil
-
 from vlm.configs.settings import Settings
-from vlm.core.errors import InputError, suggestion
-from vlm.core.outputs import RequestOutput
-from vlm.core.requests import ChatPrompt, Image, Request
-from vlm.core.sampling import SamplingParams
-from vlm.runners.bench.workloads import USUAL, WARM_UP, WORKLOADS, Workload, sample_texts
-from vlm.runners.client import EngineClient, open_client
-from vlm.runners.generate.drive import run_all
+from vlm.core.errors import InputError
+from vlm.core.requests import ChatPrompt
+from vlm.runners.bench.contenders import Contender, Reply
+from vlm.runners.bench.lineup import Entry
+from vlm.runners.bench.workloads import WARM_UP, WORKLOADS
 
 logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class _Run:
-    prompts: list[ChatPrompt]
-    results: list[RequestOutput]
+    replies: list[Reply]
     seconds: float
-
-    @property
-    def cases(self) -> list[tuple[RequestOutput, tuple[Image, ...]]]:
-        return [(result, prompt.images) for result, prompt in zip(self.results, self.prompts, strict=True)]
+    operations: float
+    bytes_read: float
 
 
-@contextmanager
-def with_random_weights(settings: Settings, most_layers: int | None) -> Iterator[Settings]:
-    """On disk, so that workers and transformers load the same weights in their usual way."""
-    from vlm.devices.npu.device import import_torch_npu
-
-    import_torch_npu()
-    from vlm.models.random_weights import write_small_files, write_weights
-
-    with TemporaryDirectory(prefix="vlm-") as parent:
-        folder = Path(parent, f"random-{Path(settings.model).name}")
-        folder.mkdir()
-        logger.info("Writing random weights to %s.", folder)
-        write_small_files(settings, folder, sample_texts())
-        write_weights(settings, folder, most_layers)
-        yield replace(settings, model=str(folder), revision=None)
-
-
-def measure(settings: Settings, names: Sequence[str], runs: int, beside_transformers: bool) -> dict[str, Any]:
-    for name in names:
-        if name not in WORKLOADS:
-            raise InputError(
-                f"Unknown workload '{name}'{suggestion(name, WORKLOADS)} There are {', '.join(WORKLOADS)}."
-            )
-    settings = replace(settings, sampling={})  # the workloads are greedy, whatever the config says
-    client, random = open_client(settings), Random(settings.seed)
-    chosen = list(dict.fromkeys(names)) or [
-        name for name in USUAL if client.facts().image_marker is not None or not WORKLOADS[name].needs_images
-    ]
-    for name in chosen:
-        client.check(Request("", WORKLOADS[name].make(random)[-1]))
-    client.start()
-    warm_up = _run_ours(client, WARM_UP, random)
-    ours = {}
-    for name in chosen:
-        logger.info("Running %s.", name)
-        ours[name] = [_run_ours(client, WORKLOADS[name], random) for _ in range(runs)]
-    # Taken before transformers' copy of the model is loaded.
-    peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak_memory += sum(worker.memory_info().rss for worker in psutil.Process().children())
-    client.close()
-    rows = [_summary(name, done) for name, done in ours.items()]
-    if beside_transformers:
-        _add_transformers(rows, ours, settings, warm_up)
-    return {"engine": client.describe(), "runs": runs, "peak_memory_bytes": peak_memory, "workloads": rows}
+def measure(entries: Sequence[Entry], runs: dict[str, int], seed: int | None) -> Json:
+    """The first entry is the one that the others are compared with. `runs` is by workload."""
+    random = Random(seed)
+    prompts = {name: [WORKLOADS[name].make(random) for _ in range(times)] for name, times in runs.items()}
+    warm_up = WARM_UP.make(random)
+    results: dict[str, dict[str, list[_Run]]] = {name: {} for name in runs}
+    contenders: dict[str, Json] = {}
+    for entry in entries:
+        if not (own := [name for name in runs if name in (entry.workloads or runs)]):
+            continue
+        with closing(entry.make()) as contender:
+            contender.start()
+            contender.answer(warm_up, WARM_UP)
+            for name in own:
+                logger.info("Running %s on %s.", name, entry.name)
+                results[name][entry.name] = [_run(contender, name, each) for each in prompts[name]]
+            peaks = (contender.peak_memory(), contenders.get(entry.name, {}).get("peak_memory_bytes"))
+            contenders[entry.name] = {
+                "engine": contender.describe(),
+                "peak_memory_bytes": max(filter(None, peaks), default=None),
+            }
+    ours = entries[0].name
+    rows = [_row(name, done.pop(ours), done) for name, done in results.items()]
+    return contenders.pop(ours) | {"peers": contenders, "workloads": rows}
 
 
-def _run_ours(client: EngineClient, workload: Workload, random: Random) -> _Run:
-    prompts = workload.make(random)
-    params = SamplingParams(temperature=0, repetition_penalty=1, max_tokens=workload.new_tokens, ignore_eos=True)
-    requests = [Request(str(index), prompt, params) for index, prompt in enumerate(prompts)]
-    start = time.perf_counter()
-    results = run_all(client, requests, at_once=workload.at_once)
-    seconds = time.perf_counter() - start
-    for result in results:
-        if result.error or result.usage.completion_tokens < workload.new_tokens:
-            raise result.error or InputError("The context is too short for this workload.")
-    return _Run(prompts, results, seconds)
+def add_ceilings(report: Json, settings: Settings) -> None:
+    """Of one device, so only for an engine that has one."""
+    from vlm.devices.select import select_devices
+
+    device, *others = select_devices(settings).devices
+    settings, report["hardware"] = settings.for_device(device.kind), device.name()
+    if others:
+        return
+    device.activate(settings.threads)
+    report["ceilings"] = asdict(ceilings := device.kernels(settings, "bfloat16").ceilings())
+    for row in report["workloads"]:
+        if row["operations_per_second"]:
+            row["share_of_arithmetic"] = row["operations_per_second"] / ceilings.operations_per_second
+            row["share_of_bandwidth"] = row["bytes_per_second"] / ceilings.bytes_per_second
 
 
-def _summary(name: str, runs: Sequence[_Run]) -> dict[str, Any]:
-    def total(field: str) -> int:
-        return median_low(sum(int(getattr(result.usage, field)) for result in run.results) for run in runs)
+def _run(contender: Contender, name: str, prompts: list[ChatPrompt]) -> _Run:
+    before, start = contender.work(), time.perf_counter()
+    replies = contender.answer(prompts, WORKLOADS[name])
+    seconds, after = time.perf_counter() - start, contender.work()
+    if any(reply.new_tokens != WORKLOADS[name].new_tokens for reply in replies):
+        raise InputError(f"An answer in {name} ended early: the context is too short, or ignore_eos was not obeyed.")
+    return _Run(replies, seconds, after[0] - before[0], after[1] - before[1])
 
-    return {
-        "name": name,
-        "requests": len(runs[0].results),
-        "prompt_tokens": total("prompt_tokens"),
-        "cached_tokens": total("cached_tokens"),
-        "new_tokens": total("completion_tokens"),
-        "seconds": median(run.seconds for run in runs),
+
+def _spread(seconds: list[float]) -> Json | None:
+    return {"median": median(seconds), "p99": sorted(seconds)[len(seconds) * 99 // 100]} if seconds else None
+
+
+def _summary(runs: Sequence[_Run]) -> Json:
+    replies = [reply for run in runs for reply in run.replies]
+    summary: Json = {
+        name: median_low(sum(getattr(reply, name) for reply in run.replies) for run in runs)
+        for name in ("prompt_tokens", "cached_tokens", "new_tokens")
+    }
+    return summary | {
+        "seconds": (seconds := median(run.seconds for run in runs)),
+        "tokens_per_second": summary["new_tokens"] / seconds,
+        "first_token_seconds": _spread([reply.arrivals[0] - reply.sent for reply in replies if reply.arrivals]),
+        "between_tokens_seconds": _spread([b - a for reply in replies for a, b in pairwise(reply.arrivals)]),
     }
 
 
-def _add_transformers(
-    rows: list[dict[str, Any]], ours: dict[str, list[_Run]], settings: Settings, warm_up: _Run
-) -> None:
-    from vlm.devices.select import select_devices
-    from vlm.models.reference import ReferenceModel
-
-    device = select_devices(settings).devices[0]
-    settings = settings.for_device(device.kind)
-    plain = ReferenceModel(settings, device, device.kernels(settings, "bfloat16").dtype)  # float32 on the CPU
-    plain.load()
-    plain.generate(warm_up.cases, WARM_UP.new_tokens)
-    for row in rows:
-        logger.info("Running %s on transformers.", row["name"])
-        workload, times, same = WORKLOADS[row["name"]], [], []
-        for run in ours[row["name"]]:
-            start = time.perf_counter()
-            batches = (run.cases[i : i + workload.at_once] for i in range(0, len(run.cases), workload.at_once))
-            answers = [answer for batch in batches for answer in plain.generate(batch, workload.new_tokens)]
-            times.append(time.perf_counter() - start)
-            same += [ids == result.outputs[0].token_ids for ids, result in zip(answers, run.results, strict=True)]
-        seconds = median(times)
-        row["transformers"] = {
-            "seconds": seconds,
-            "speedup": seconds / row["seconds"],
-            "answers": len(same),
-            "same_answers": sum(same),
-        }
+def _row(name: str, runs: list[_Run], peers: dict[str, list[_Run]]) -> Json:
+    row: Json = {"name": name, "runs": len(runs), "requests": len(runs[0].replies)} | _summary(runs)
+    row["operations_per_second"] = median(run.operations / run.seconds for run in runs)
+    row["bytes_per_second"] = median(run.bytes_read / run.seconds for run in runs)
+    row["peers"] = {}
+    for peer, theirs in peers.items():
+        pairs = [pair for a, b in zip(runs, theirs, strict=True) for pair in zip(a.replies, b.replies, strict=True)]
+        summary = row["peers"][peer] = _summary(theirs)
+        summary["speedup"], summary["answers"] = summary["seconds"] / row["seconds"], len(pairs)
+        summary["same_answers"] = sum(a.text.strip() == b.text.strip() for a, b in pairs)
+    return row

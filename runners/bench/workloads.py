@@ -70,6 +70,10 @@ def _batch(random: Random) -> list[ChatPrompt]:
     return [_user(f"{_words(random, 4)}: write a story about these.") for _ in range(32)]
 
 
+def _long(random: Random) -> list[ChatPrompt]:
+    return [_user(f"{_words(random, 1960)}. Write a story about these.") for _ in range(4)]
+
+
 def _ask(random: Random) -> list[ChatPrompt]:
     strip = _strip(random)
     return [_user(strip, f"Is there any {word} in these pictures?") for word in random.sample(_WORDS, 16)]
@@ -103,6 +107,7 @@ WORKLOADS = {
     "caption": Workload(_caption, new_tokens=32, at_once=4),
     "agent": Workload(_agent, new_tokens=16, at_once=1),
     "batch": Workload(_batch, new_tokens=128, at_once=32, needs_images=False),
+    "long": Workload(_long, new_tokens=64, at_once=4, needs_images=False),
 }
 USUAL = ("single", "rewrite", "ask", "caption", "agent")
 

@@ -63,6 +63,10 @@ class Metrics(Collector):
             "prefix_cache_hits": stats.cached_tokens,
             "mm_cache_queries": stats.encoder_cache_hits + stats.encoded_units,
             "mm_cache_hits": stats.encoder_cache_hits,
+            "spec_decode_num_draft_tokens": stats.guessed_tokens,
+            "spec_decode_num_accepted_tokens": stats.confirmed_tokens,
+            "estimated_flops_per_gpu": stats.operations,
+            "estimated_read_bytes_per_gpu": stats.bytes_read,
         }
         for name, value in (gauges | {"kv_cache_usage_perc": usage, "gpu_cache_usage_perc": usage} | counters).items():
             kind = CounterMetricFamily if name in counters else GaugeMetricFamily

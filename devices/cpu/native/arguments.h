@@ -99,4 +99,11 @@ struct DecoderArguments {
   Cache cache;
 };
 
+// Does this many floating-point operations in registers, and reads this much memory, as fast as the CPU can.
+struct ProbeArguments {
+  const char* memory;
+  float* result;
+  i64 operations, bytes;
+};
+
 }  // namespace vlm

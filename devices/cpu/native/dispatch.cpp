@@ -41,6 +41,7 @@ bool call(std::string_view version, std::string_view operation, const void* argu
     if (operation == "linear") return invoke(candidate->linear, arguments, size, threads);
     if (operation == "attention") return invoke(candidate->attention, arguments, size, threads);
     if (operation == "decoder") return invoke(candidate->decoder, arguments, size, threads);
+    if (operation == "probe") return invoke(candidate->probe, arguments, size, threads);
   }
   return false;
 }

@@ -17,6 +17,7 @@ struct Version {
   void (*linear)(const LinearArguments&, const Threads&);
   void (*attention)(const AttentionArguments&, const Threads&);
   void (*decoder)(const DecoderArguments&, const Threads&);
+  void (*probe)(const ProbeArguments&, const Threads&);
 };
 
 extern const Version kAvx512, kAvx2, kNeon, kPortable;

@@ -5,6 +5,7 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "probe.h"
 
 inline float* reserve_packed(i64 rows, i64 inputs, const Threads& threads) {
   static thread_local Scratch<float> memory;
