@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard devices/cpu/n
 LINKS := build/links
 FOLDERS := cli configs core devices engine inputs models runners
 
-.PHONY: install demo test test-full test-sweep test-device test-neon lint format docs clean
+.PHONY: install demo test test-full test-sweep test-device test-neon bench lint format docs clean
 
 install:
 	@$(INSTALL)
@@ -56,6 +56,9 @@ test-device: $(VENV)/.developing
 
 test-neon: $(VENV)/.developing
 	$(BIN)/pytest -m neon
+
+bench: $(VENV)/.installed
+	$(BIN)/python benchmarks/report.py $(PEERS)
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .

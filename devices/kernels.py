@@ -124,6 +124,15 @@ class Kernels:
         rounded = quantise(weight, bits, weight.shape[1] if bits == 8 else GROUP)
         return _QuantisedLinear(self.operations.quantised_linear(rounded, self.dtype, self.device), placed_bias, swiglu)
 
+    def decoder_linear(
+        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
+    ) -> Linear:
+        """For a matrix that is read whole for every new token, so that its size counts for more than its arithmetic."""
+        return self.linear(weight, bias, gated, bits)
+
+    def decoder_weight_bytes(self, stored: torch.dtype) -> float:
+        return self.weight_bytes(stored)
+
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self.operations.norm(x, None, norm)[0]
 

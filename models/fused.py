@@ -46,7 +46,7 @@ class FusedModel(Model):
         # The largest tensors come first, while there is most room for their passing copies.
         is_tied = head.weight is embedding.weight and not (checkpoint.has(head) and checkpoint.has(embedding))
         table = head if is_tied and checkpoint.has(head) else embedding
-        self._head = kernels.linear(*checkpoint.stacked(table if is_tied else head), bits=kernels.head_bits)
+        self._head = kernels.decoder_linear(*checkpoint.stacked(table if is_tied else head), bits=kernels.head_bits)
         self.embed = (self._head if is_tied and not kernels.bits else kernels.linear(checkpoint.tensor(table))).rows
         self._layers = load_layers(skeleton, checkpoint, kernels, heads, ranks)
         self._final_norm = load_norm(body.norm, checkpoint, kernels)

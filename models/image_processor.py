@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,6 +18,7 @@ from vlm.models.files import ModelFiles
 from vlm.models.processors import load_processor
 
 _RECENT_PIXELS = 32 * MIB
+_RECENT_SIZES = 1024
 
 
 class ImageProcessor:
@@ -35,22 +36,30 @@ class ImageProcessor:
         except InputError as error:
             raise SettingsError(str(error)) from None
         self._recent: ByteCache[CutImage] = ByteCache(_RECENT_PIXELS if settings.enable_encoder_cache else 0)
-        self._in_progress: WeakValueDictionary[tuple[bytes, str], threading.Semaphore] = WeakValueDictionary()
+        self._sizes: ByteCache[tuple[int, int]] = ByteCache(_RECENT_SIZES if settings.enable_encoder_cache else 0)
+        self._in_progress: WeakValueDictionary[Hashable, threading.Semaphore] = WeakValueDictionary()
         self._lock = threading.Lock()
 
     def layout(self, image: Image, overrides: Mapping[str, Any]) -> str:
-        """Decodes the image, to find any damage, but keeps no pixels."""
-        return self._layout(image, decode_image(image, self._settings).size, self.options(image, overrides))
+        """Decodes a new image, to find any damage, but keeps no pixels."""
+        options, data = self.options(image, overrides), file_bytes(image, self._settings)
+        if data is None:
+            return self._layout(image, decode_image(image, self._settings).size, options)
+        with self._turn(key := hashlib.sha256(data).digest()):
+            with self._lock:
+                size = self._sizes[key] if key in self._sizes else None  # noqa: SIM401 (not a dict)
+            size = size or decode_image(image, self._settings, data).size
+            with self._lock:
+                self._sizes.put(key, size, 1)
+                self._sizes.trim()
+        return self._layout(image, size, options)
 
     def cut(self, image: Image, overrides: Mapping[str, Any], max_tokens: int) -> CutImage:
         options = self.options(image, overrides)
         data = file_bytes(image, self._settings)
         picture = None if data is not None else decode_image(image, self._settings)
         content = repr(picture.size).encode() + picture.tobytes() if picture else data or b""
-        key = (hashlib.sha256(content).digest(), repr(sorted(options.items())))
-        with self._lock:
-            turn = self._in_progress.setdefault(key, threading.Semaphore())
-        with turn:  # requests that arrive together with one image wait for the first, and share its pixels
+        with self._turn(key := (hashlib.sha256(content).digest(), repr(sorted(options.items())))):
             with self._lock:
                 if key in self._recent:
                     return self._recent[key]
@@ -67,6 +76,11 @@ class ImageProcessor:
 
     def options(self, image: Image, overrides: Mapping[str, Any]) -> Options:
         return self.cutter.with_detail(self._defaults | self.cutter.checked(overrides), image.detail)
+
+    def _turn(self, key: Hashable) -> threading.Semaphore:
+        """Requests that arrive together with one image wait for the first, and share its work."""
+        with self._lock:
+            return self._in_progress.setdefault(key, threading.Semaphore())
 
     def _layout(self, image: Image, size: tuple[int, int], options: Options) -> str:
         try:

@@ -65,14 +65,14 @@ def load_layers(skeleton: Any, checkpoint: Checkpoint, kernels: Kernels, heads: 
         def stacked(parameter: str) -> torch.Tensor:
             return torch.cat([checkpoint.tensor(module, parameter, rows=rows) for module, rows in parts])
 
-        return kernels.linear(
+        return kernels.decoder_linear(
             stacked("weight"), None if parts[0][0].bias is None else stacked("bias"), gated, kernels.bits
         )
 
     def by_inputs(module: Any, columns: range) -> Linear:
         # The ranks' outputs are summed, so only one adds the bias.
         bias = checkpoint.tensor(module, "bias") if module.bias is not None and ranks.rank == 0 else None
-        return kernels.linear(checkpoint.tensor(module, columns=columns), bias, bits=kernels.bits)
+        return kernels.decoder_linear(checkpoint.tensor(module, columns=columns), bias, bits=kernels.bits)
 
     def layer(source: Any) -> DecoderLayer:
         attention, mlp = source.self_attn, source.mlp

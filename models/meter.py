@@ -15,8 +15,8 @@ class Meter:
         self._head_weights = skeleton.get_output_embeddings().weight.numel()
         self._pair_operations = 4 * len(layers) * heads.query * heads.size  # of one query with one key
         sizes = ((self._layer_weights, kernels.bits), (self._head_weights, kernels.head_bits))
-        unchanged = kernels.weight_bytes(skeleton.dtype)
-        self._weight_bytes = sum(weights * bits // 8 if bits else weights * unchanged for weights, bits in sizes)
+        unchanged = kernels.decoder_weight_bytes(skeleton.dtype)
+        self._weight_bytes = int(sum(weights * (bits / 8 if bits else unchanged) for weights, bits in sizes))
 
     def count(self, batch: Batch) -> None:
         work = self._work

@@ -127,11 +127,11 @@ def move_to_devices(model: Any, architecture: Architecture, places: Sequence[Pla
     homes = spread(sizes, model.num_parameters() - sum(sizes), [place.device.capacity() for place in places])
     mover = _Mover(keeps_linears=architecture.is_remote)
     for layer, home in zip(layers, homes, strict=True):
-        mover.move(layer, places[home].kernels, places[home].kernels.bits)
+        mover.move(layer, places[home].kernels, decodes=True)
         if home:
             _lodge(layer, places[home], first)
     mover.head = model.get_output_embeddings()
-    mover.move(model, first.kernels, None)
+    mover.move(model, first.kernels, decodes=False)
 
 
 @cache
@@ -148,23 +148,24 @@ class _Mover:
         self._done: set[int] = set()
         self.head: nn.Module | None = None
 
-    def move(self, module: Any, kernels: Kernels, bits: int | None) -> None:
+    def move(self, module: Any, kernels: Kernels, decodes: bool) -> None:
         if id(module) in self._done:
             return
         self._done.add(id(module))
         module.vlm_kernels = kernels
         for name, child in list(module.named_children()):
-            own_bits = kernels.head_bits if child is self.head else bits
+            own_bits = kernels.head_bits if child is self.head else kernels.bits if decodes else None
             wants_packing = own_bits or (kernels.packs_weights and not self._keeps_linears)
             if type(child) is nn.Linear and wants_packing and name not in _weights_read_by(module.__class__):
-                projection = Projection(kernels.linear(child.weight, child.bias, bits=own_bits), kernels)
+                pack = kernels.decoder_linear if decodes or child is self.head else kernels.linear
+                projection = Projection(pack(child.weight, child.bias, bits=own_bits), kernels)
                 vars(projection).update(in_features=child.in_features, out_features=child.out_features)
                 setattr(module, name, projection)
             elif type(child) is nn.Conv3d and child.stride == child.kernel_size and not any(child.padding):
                 linear = kernels.linear(child.weight.flatten(1), child.bias)
                 setattr(module, name, PatchProjection(linear, child.kernel_size, kernels.dtype))
             else:
-                self.move(child, kernels, bits)
+                self.move(child, kernels, decodes)
         for name, weight in list(module.named_parameters(recurse=False)):
             if not hasattr(weight, "vlm_placed"):  # tied weights stay tied
                 weight.vlm_placed = nn.Parameter(_placed(weight.data, kernels), requires_grad=False)

@@ -14,6 +14,10 @@ def _struct(name: str, **fields: Any) -> Any:
 _address, _int = c_void_p, c_int64
 
 Matrix = _struct("Matrix", panels=_address, bias=_address, inputs=_int, outputs=_int, format=_int, gated=_int)
+CompactArguments = _struct(
+    "CompactArguments", matrix=Matrix, weights=_address, outliers=_address, capacity=_int, used=_address
+)
+RowsArguments = _struct("RowsArguments", matrix=Matrix, indices=_address, out=_address, count=_int)
 Activation = _struct("Activation", linear=c_double, cubic=c_double)
 Norm = _struct("Norm", weight=_address, eps=c_double)
 LinearArguments = _struct(

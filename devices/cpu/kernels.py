@@ -1,4 +1,4 @@
-"""The kernel seam on the compiled CPU kernels. Weights keep their 16 bits, and all arithmetic is float32."""
+"""The kernel seam on the compiled CPU kernels. Weights keep their values, and all arithmetic is float32."""
 
 from collections.abc import Sequence
 from itertools import accumulate, chain, pairwise
@@ -123,6 +123,15 @@ class CompiledKernels(Kernels):
     ) -> Linear:
         placed_bias = None if bias is None else self.place(bias)
         return PackedLinear(self._library, self._arena, self._rounded(weight), placed_bias, gated, bits)
+
+    def decoder_linear(
+        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
+    ) -> Linear:
+        placed_bias = None if bias is None else self.place(bias)
+        return PackedLinear(self._library, self._arena, self._rounded(weight), placed_bias, gated, bits, compacts=True)
+
+    def decoder_weight_bytes(self, stored: torch.dtype) -> float:
+        return 1.5 if (self.weight_dtype or stored) == torch.bfloat16 else self.weight_bytes(stored)
 
     def vision_attention(self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
         if not q.shape == k.shape == v.shape or q.dtype != torch.float32 or sum(lengths) != len(q):

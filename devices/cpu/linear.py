@@ -15,6 +15,8 @@ from vlm.devices.quantised import Quantised, quantise
 _HALF = abi.PANEL_COLUMNS // 2
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _CODE_FORMATS = {8: 3, 4: 4}
+_COMPACT, _COMPACT_HEADER_BYTES = 5, 128
+_WEIGHTS_PER_OUTLIER = 256  # with more of them, the 12-bit form would be the slower one
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
 ACTIVATIONS = {
     None: abi.Activation(0, 0),
@@ -67,19 +69,29 @@ def _pack_codes(weight: Quantised, bits: int, gated: bool, arena: Arena) -> Tens
 
 class PackedLinear:
     def __init__(
-        self, library: Library, arena: Arena, weight: Tensor, bias: Tensor | None, gated: bool, bits: int | None
+        self,
+        library: Library,
+        arena: Arena,
+        weight: Tensor,
+        bias: Tensor | None,
+        gated: bool,
+        bits: int | None,
+        compacts: bool = False,
     ) -> None:
         weight = weight if weight.dtype in _FORMATS else weight.float()
         self._library = library
         self._outputs, self._inputs = len(weight) // (2 if gated else 1), weight.shape[1]
-        if bits:
-            panels, format = _pack_codes(quantise(weight, bits), bits, gated, arena), _CODE_FORMATS[bits]
-        else:
-            (panels, self._weights), format = _pack_floats(weight, gated, arena), _FORMATS[weight.dtype]
-        self._panels = panels
         self._bias = None if bias is None else torch.cat(_panel_halves(bias[:, None], gated), dim=1).contiguous()
         bias_address = None if self._bias is None else library.address(self._bias)
-        self.matrix = abi.Matrix(library.address(panels), bias_address, self._inputs, self._outputs, format, gated)
+        self.matrix = abi.Matrix(None, bias_address, self._inputs, self._outputs, _FORMATS[weight.dtype], gated)
+        if bits:
+            self._panels = _pack_codes(quantise(weight, bits), bits, gated, arena)
+            self.matrix.format = _CODE_FORMATS[bits]
+        elif compacts and weight.dtype == torch.bfloat16 and self._compact(weight.contiguous(), arena):
+            self.matrix.format = _COMPACT
+        else:
+            self._panels, self._weights = _pack_floats(weight, gated, arena)
+        self.matrix.panels = library.address(self._panels)
 
     def __call__(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         if x.shape[-1] != self._inputs or x.dtype != torch.float32:
@@ -96,5 +108,28 @@ class PackedLinear:
         self._library.call("linear", arguments)
         return y
 
+    @property
+    def is_compact(self) -> bool:
+        return bool(self.matrix.format == _COMPACT)
+
     def rows(self, indices: Tensor) -> Tensor:
-        return self._weights[indices // (2 * _HALF), indices // _HALF % 2, indices % _HALF].float()
+        if not self.is_compact:
+            return self._weights[indices // (2 * _HALF), indices // _HALF % 2, indices % _HALF].float()
+        address, indices = self._library.address, indices.long().contiguous()
+        out = torch.empty(*indices.shape, self._inputs, dtype=torch.float32)
+        self._library.call("rows", abi.RowsArguments(self.matrix, address(indices), address(out), indices.numel()))
+        return out
+
+    def _compact(self, weight: Tensor, arena: Arena) -> bool:
+        """False if too many weights are far smaller than their neighbours."""
+        address, capacity = self._library.address, weight.numel() // _WEIGHTS_PER_OUTLIER + 16
+        panels = -(-self._outputs // (_HALF if self.matrix.gated else 2 * _HALF))
+        size = panels * (_COMPACT_HEADER_BYTES + -(-self._inputs // 4) * abi.PANEL_COLUMNS * 6)
+        self._panels, used = arena.zeros(size, torch.uint8), torch.zeros(1, dtype=torch.int64)
+        self._outliers = torch.empty(capacity, dtype=torch.int64)
+        self.matrix.panels = address(self._panels)
+        arguments = abi.CompactArguments(self.matrix, address(weight), address(self._outliers), capacity, address(used))
+        self._library.call("compact", arguments)
+        if int(used) > capacity:
+            arena.give_back(self._panels)
+        return int(used) <= capacity

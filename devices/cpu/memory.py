@@ -23,7 +23,7 @@ class Arena:
     """Lays matrices end to end, since most are smaller than a huge page."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._rest = self._before_last = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, count: int, dtype: torch.dtype) -> Tensor:
         size = count * dtype.itemsize
@@ -31,5 +31,11 @@ class Arena:
             return untouched_bytes(size).view(dtype)
         if size > len(self._rest):
             self._rest = untouched_bytes(_SLAB_BYTES)
+        self._before_last = self._rest
         taken, self._rest = self._rest[:size], self._rest[size + -size % _ALIGNMENT :]
         return taken.view(dtype)
+
+    def give_back(self, last: Tensor) -> None:
+        if last.data_ptr() == self._before_last.data_ptr():
+            self._rest = self._before_last
+            last.zero_()

@@ -30,7 +30,7 @@ def test_random_weights_beside_transformers(cli, tiny_smolvlm):
     flags = ["--random-weights", "--layers", 1, "-w", "batch,caption", "--beside", "transformers", "--json"]
     report = json.loads(cli("bench", "-m", tiny_smolvlm, *flags).out)
     assert "random-" in report["engine"]
-    assert [row["transformers"]["answers"] for row in report["workloads"]] == [32, 4]
+    assert [row["peers"]["transformers"]["answers"] for row in report["workloads"]] == [32, 4]
 
 
 @pytest.mark.parametrize(("size", "billions"), [("7B", 8.29), ("3B", 3.75)])

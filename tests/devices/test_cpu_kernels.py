@@ -76,6 +76,41 @@ def test_quantised_linear(kernels, bits, inputs, outputs, gated):
         assert torch.equal(linear(x[:rows], "silu"), whole[:rows])
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "gated"), [(1, 1, False), (63, 31, True), (130, 97, False), (257, 48, True)]
+)
+def test_compact_linear(kernels, inputs, outputs, gated):
+    weight, x = torch.randn(outputs * (1 + gated), inputs).bfloat16() / inputs**0.5, torch.randn(61, inputs)
+    weight[-1, 0], x[:, 0] = 1e-7, x[:, 0] * 1e7 * (torch.arange(61) % 2)  # an outlier that counts
+    weight[:-1, 0], bias = 0, torch.randn(len(weight))
+    linear = kernels.decoder_linear(weight, bias, gated)
+    whole = linear(x, "silu")
+    assert linear.is_compact
+    assert_close(whole, REFERENCE.linear(weight, bias, gated)(x, "silu"), atol=2e-5, rtol=2e-5)
+    for rows in range(1, 27):
+        assert torch.equal(linear(x[:rows], "silu"), whole[:rows])
+
+
+def test_compact_weights_lose_nothing(kernels):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+    usual = every[(every.abs() >= 2.0**-126) & (every.abs() < 2.0**74)]
+    strays = torch.cat((every[~((every.abs() > 1e-5) & (every.abs() < 2.0**74))][::37], every[:1]))
+    mixed = torch.randn(len(strays), 515).bfloat16()
+    mixed[torch.arange(len(strays)), torch.arange(len(strays)) % 515] = strays  # tiny, huge, infinite and NaN
+    for weight in (usual.view(-1, 8), usual.view(-1, 1280), mixed):
+        linear = kernels.decoder_linear(weight)
+        assert linear.is_compact
+        assert_close(linear.rows(torch.arange(len(weight))), weight.float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_weights_of_all_sizes_stay_in_16_bits(kernels):
+    weight = (torch.randn(40, 64) * 4.0 ** -torch.arange(64)).bfloat16()
+    wide, usual = kernels.decoder_linear(weight), kernels.decoder_linear(weight[:, :2])
+    assert (wide.is_compact, usual.is_compact) == (False, True)
+    assert torch.equal(wide(torch.eye(64)).T, weight.float())
+    assert torch.equal(usual(torch.eye(2)).T, weight[:, :2].float())
+
+
 def test_linear_in_several_bands(kernels):
     weight, x = torch.randn(40, 1700).bfloat16() / 32, torch.randn(2, 55, 1700)
     assert_close(kernels.linear(weight)(x), REFERENCE.linear(weight)(x), atol=2e-5, rtol=2e-5)
@@ -125,7 +160,7 @@ def make_stack(kernels, heads, block_size, window, blocks):
 
     def linear(outputs, inputs, gated=False):
         weight = (torch.randn(outputs, inputs, generator=generator) * 1.5 / inputs**0.5).bfloat16()
-        return kernels.linear(weight, torch.randn(outputs, generator=generator) / 4, gated)
+        return kernels.decoder_linear(weight, torch.randn(outputs, generator=generator) / 4, gated)
 
     def norm(size):
         return Norm(1 + torch.randn(size, generator=generator) / 4, 1e-5)

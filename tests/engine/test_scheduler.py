@@ -1,6 +1,7 @@
 """Properties of the scheduler, block pool and encoder cache, against a model of what each KV slot holds."""
 
 from collections import Counter
+from copy import copy
 
 import numpy as np
 from hypothesis import given, settings
@@ -38,7 +39,8 @@ def history(sequence, position):
 
 
 class Simulation:
-    def __init__(self, blocks=100, idle_limit=None, cache_size=100, encoder_cache=True, **limits):
+    def __init__(self, blocks=100, idle_limit=None, cache_size=100, encoder_cache=True, guesses=False, **limits):
+        self.guesses = guesses
         defaults = {"sequences": 8, "tokens": 64, "image_tokens": 4, "block_size": 4}
         self.limits = SchedulerLimits(**defaults | {"prefix_cache": True, "chunked_prefill": True} | limits)
         self.stats, self.cache = EngineStats(), EncoderCache(cache_size, encoder_cache)
@@ -55,15 +57,27 @@ class Simulation:
         self.scheduler.remove(sequence)
         del self.wanted[sequence]
 
+    def guess(self, step):
+        """Up to three tokens for each decode, of which every fifth position's is wrong."""
+        texts = {sequence: copy(sequence) for sequence in step.spans}
+        for sequence, text in texts.items():
+            text.token_ids = list(sequence.token_ids)
+            room = self.wanted[sequence] - sequence.generated - 1
+            for _ in range(min(3, room) if self.guesses and not step.prompts else 0):
+                if self.scheduler.extend(step, sequence):
+                    text.token_ids.append(7 if len(text) % 5 == 0 else len(text) % 2)
+        return texts
+
     def step(self):
         limits, step = self.limits, self.scheduler.schedule()
+        texts = self.guess(step)
         assert 1 <= len(step.spans) <= limits.sequences, "there is work, so a step must make progress"
         assert step.tokens == sum(map(len, step.spans.values()))
         if limits.chunked_prefill:
             assert step.tokens <= limits.tokens
             assert step.image_tokens <= limits.image_tokens or len(step.encodes) == 1
         else:
-            assert all(span.end == len(sequence) for sequence, span in step.spans.items())
+            assert all(span.end >= len(sequence) for sequence, span in step.spans.items())
         for key, (_, placed) in step.encodes.items():
             self.cache.put(key, placed.unit.key, placed.unit.tokens)
         self.computed_tokens += step.tokens
@@ -71,17 +85,19 @@ class Simulation:
         for sequence, span in step.spans.items():
             for placed in sequence.units_in(span.start, span.end):
                 assert self.cache[self.cache.key(sequence, placed)] == placed.unit.key
-            self.slots.update({self.slot(span, i): history(sequence, i) for i in range(span.start, span.end)})
+            self.slots.update({self.slot(span, i): history(texts[sequence], i) for i in range(span.start, span.end)})
         for sequence, span in step.spans.items():
-            assert all(self.slots[self.slot(span, i)] == history(sequence, i) for i in range(span.end))
-            sequence.computed = span.end
+            assert all(self.slots[self.slot(span, i)] == history(texts[sequence], i) for i in range(span.end))
+            sequence.computed = min(span.end, len(sequence))
         self.cache.trim_around(self.scheduler.running)
         assert self.cache.size <= self.cache.capacity + 9 * len(self.scheduler.running)
-        for sequence, span in step.spans.items():
-            if span.end == len(sequence):
+        for sequence, text in texts.items():
+            while sequence.awaits_choice:
                 sequence.token_ids.append(len(sequence) % 2)
                 if sequence.generated == self.wanted[sequence]:
                     self.remove(sequence)
+                elif sequence.token_ids == text.token_ids[: len(sequence)]:
+                    self.scheduler.confirm(sequence)
         assert self.scheduler.pool.used == len(Counter(b for s in self.scheduler.running for b in s.blocks))
         return step
 
@@ -118,6 +134,7 @@ actions = st.one_of(
             "prefix_cache": st.booleans(),
             "chunked_prefill": st.booleans(),
             "encoder_cache": st.booleans(),
+            "guesses": st.booleans(),
             "cache_size": st.integers(0, 20),
             "idle_limit": st.none() | st.integers(1, 4),
         }
@@ -168,6 +185,15 @@ def test_decodes_go_on_and_text_goes_ahead_while_an_image_is_encoded():
     assert list(step.spans) == [streaming, large, text]
     assert len(step.encodes) == 1
     assert other_image in simulation.scheduler.waiting
+
+
+def test_a_later_prompt_reuses_confirmed_guesses_and_no_wrong_one():
+    simulation = Simulation(guesses=True)
+    first = simulation.add("01", new_tokens=23)
+    assert simulation.finish().computed_tokens > len(first)  # so some guesses were wrong
+    later = simulation.add("".join(map(str, first.token_ids)))
+    simulation.finish()
+    assert later.cached_tokens == 24
 
 
 def test_the_youngest_is_preempted():

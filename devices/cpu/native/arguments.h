@@ -10,19 +10,42 @@ using i64 = std::int64_t;
 constexpr int kPanelColumns = 32;
 constexpr int kPageTokens = 16;
 
-enum Format : i64 { kFloat32, kFloat16, kBfloat16, kInt8, kInt4 };
+enum Format : i64 { kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kCompact };
 
 // Weights as [panel][input][32 columns], so that a panel is read front to back. bfloat16 stores columns c and c + 16
 // side by side, which a shift and a mask then widen. A gated panel holds 16 gate columns and their 16 up columns.
 //
 // Quantised panels come in groups of 64 inputs: a bfloat16 row of scales, for 4 bits one of offsets, then rows of 16
 // words. Word c holds the signed codes of columns c and c + 16 for one input after another, from the low bits up.
+// compact.h describes the 12-bit panels.
 struct Matrix {
   const void* panels;
   const float* bias;  // [panel][32], or null
   i64 inputs, outputs;
   Format format;
   i64 gated;
+};
+
+struct Outlier {
+  std::int32_t place;  // input * 32 + column
+  float weight;
+};
+
+// Fills the matrix's zeroed panels from bfloat16 rows. They are of no use if `used` comes back above `capacity`.
+struct CompactArguments {
+  Matrix matrix;
+  const std::uint16_t* weights;
+  Outlier* outliers;
+  i64 capacity;
+  i64* used;
+};
+
+// Reads a compact matrix's weights back, as an embedding.
+struct RowsArguments {
+  Matrix matrix;
+  const i64* indices;
+  float* out;
+  i64 count;
 };
 
 // x * sigmoid(linear * x + cubic * x^3) covers SiLU, quick GELU and tanh GELU. linear == 0 means no activation.

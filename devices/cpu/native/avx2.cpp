@@ -32,5 +32,5 @@ inline Vec load_float16(const void* from) {
 #pragma GCC pop_options
 #endif
 
-const vlm::Version vlm::kAvx2{"avx2", avx2::linear, avx2::attention, avx2::decoder, avx2::probe};
+const vlm::Version vlm::kAvx2{"avx2", avx2::run};
 #endif

@@ -32,5 +32,5 @@ inline Vec load_float16(const void* from) {
 #pragma GCC pop_options
 #endif
 
-const vlm::Version vlm::kAvx512{"avx512", avx512::linear, avx512::attention, avx512::decoder, avx512::probe};
+const vlm::Version vlm::kAvx512{"avx512", avx512::run};
 #endif

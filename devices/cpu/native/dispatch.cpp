@@ -17,16 +17,6 @@ std::vector<const Version*> detect_versions() {
   return versions;
 }
 
-template <class Arguments>
-bool invoke(void (*kernel)(const Arguments&, const Threads&), const void* bytes, std::size_t size,
-            const Threads& threads) {
-  if (size != sizeof(Arguments)) return false;
-  Arguments arguments;
-  std::memcpy(&arguments, bytes, size);
-  kernel(arguments, threads);
-  return true;
-}
-
 }  // namespace
 
 const std::vector<const Version*>& runnable_versions() {
@@ -37,11 +27,7 @@ const std::vector<const Version*>& runnable_versions() {
 bool call(std::string_view version, std::string_view operation, const void* arguments, std::size_t size,
           const Threads& threads) {
   for (const Version* candidate : runnable_versions()) {
-    if (version != candidate->name) continue;
-    if (operation == "linear") return invoke(candidate->linear, arguments, size, threads);
-    if (operation == "attention") return invoke(candidate->attention, arguments, size, threads);
-    if (operation == "decoder") return invoke(candidate->decoder, arguments, size, threads);
-    if (operation == "probe") return invoke(candidate->probe, arguments, size, threads);
+    if (version == candidate->name) return candidate->run(operation, {arguments, size, threads});
   }
   return false;
 }

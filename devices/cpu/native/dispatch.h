@@ -12,12 +12,24 @@
 
 namespace vlm {
 
+struct Call {
+  const void* bytes;
+  std::size_t size;
+  const Threads& threads;
+
+  template <class Arguments>
+  bool to(void (*kernel)(const Arguments&, const Threads&)) const {
+    if (size != sizeof(Arguments)) return false;
+    Arguments arguments;
+    std::memcpy(&arguments, bytes, size);
+    kernel(arguments, threads);
+    return true;
+  }
+};
+
 struct Version {
   const char* name;
-  void (*linear)(const LinearArguments&, const Threads&);
-  void (*attention)(const AttentionArguments&, const Threads&);
-  void (*decoder)(const DecoderArguments&, const Threads&);
-  void (*probe)(const ProbeArguments&, const Threads&);
+  bool (*run)(std::string_view operation, const Call&);
 };
 
 extern const Version kAvx512, kAvx2, kNeon, kPortable;

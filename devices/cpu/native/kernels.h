@@ -3,6 +3,11 @@
 
 #include "elementwise.h"
 
+#include "tiles.h"
+
+#include "compact.h"
+#include "quantised.h"
+
 #include "attention.h"
 #include "linear.h"
 #include "probe.h"
@@ -57,4 +62,13 @@ void decoder(const DecoderArguments& args, const Threads& threads) {
       run_linear(worker, {layer.out, {}, {}, inner, args.hidden, tokens, !args.partial}, packed);
     }
   });
+}
+
+bool run(std::string_view operation, const Call& call) {
+  if (operation == "linear") return call.to(linear);
+  if (operation == "attention") return call.to(attention);
+  if (operation == "decoder") return call.to(decoder);
+  if (operation == "compact") return call.to(compact);
+  if (operation == "rows") return call.to(read_rows);
+  return operation == "probe" && call.to(probe);
 }

@@ -19,5 +19,5 @@ inline Vec load_float16(const void* from) {
 
 }  // namespace vlm::neon
 
-const vlm::Version vlm::kNeon{"neon", neon::linear, neon::attention, neon::decoder, neon::probe};
+const vlm::Version vlm::kNeon{"neon", neon::run};
 #endif

@@ -22,4 +22,4 @@ inline Vec load_float16(const void* from) {
 
 }  // namespace vlm::portable
 
-const vlm::Version vlm::kPortable{"portable", portable::linear, portable::attention, portable::decoder, portable::probe};
+const vlm::Version vlm::kPortable{"portable", portable::run};

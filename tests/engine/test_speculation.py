@@ -1,0 +1,75 @@
+"""Guessing changes how many steps an answer takes, and nothing else."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.helpers import QWEN_IMAGE, greedy, noise, with_images
+from vlm import LLM
+from vlm.engine.guesses import Guesser
+from vlm.engine.speculation import StepCost
+
+PROMPTS = ["abcabcabcabcab", "one two, one two, one", with_images(f"{QWEN_IMAGE} aaaa", noise(1, 56, 84))]
+FEW_TOKENS = {"allowed_token_ids": [70, 71, 72]}  # so that a random model repeats itself
+SCHEMA = {
+    "type": "object",
+    "properties": {"a_rather_long_name": {"type": "boolean"}, "another_long_name": {"enum": ["first", "second"]}},
+    "required": ["a_rather_long_name", "another_long_name"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def engines(tiny_qwen):
+    with (
+        LLM(tiny_qwen, enable_speculation=True, block_size=4) as guessing,
+        LLM(tiny_qwen, enable_speculation=False, block_size=4) as plain,
+    ):
+        yield guessing, plain
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        FEW_TOKENS | {"logprobs": 3},
+        FEW_TOKENS | {"temperature": 0.7, "seed": 5, "n": 2, "top_p": 0.9, "logprobs": 1},
+        FEW_TOKENS | {"frequency_penalty": 0.05, "repetition_penalty": 1.1},
+        {"regex": "(ab){9}STOP(ab){9}", "stop": ["TO"]},
+        {"schema": SCHEMA, "temperature": 1, "seed": 1},
+    ],
+    ids=["greedy", "sampled", "penalised", "stopped", "schema"],
+)
+def test_answers_and_logprobs_are_the_same_to_the_bit(engines, fields):
+    guessing, plain = engines
+    before = guessing.stats().confirmed_tokens
+    ours, expected = ([result.outputs for result in llm.generate(PROMPTS, greedy(90, **fields))] for llm in engines)
+    assert ours == expected
+    assert guessing.stats().confirmed_tokens > before
+    assert plain.stats().guessed_tokens == guessing.stats().kv_blocks_used == 0
+
+
+def test_text_that_repeats_takes_few_steps_and_text_that_does_not_wastes_few_rows(tiny_text):
+    with LLM(tiny_text, enable_speculation=True) as llm:
+        llm.generate("x", greedy(300, allowed_token_ids=[70]))
+        repeating = llm.stats()
+        llm.generate("x", greedy(300, temperature=50, seed=0))
+        assert llm.stats().guessed_tokens - repeating.guessed_tokens < 100
+    assert repeating.generated_tokens == 300 > 2 * repeating.steps
+
+
+@given(st.lists(st.integers(0, 200_000), min_size=14, max_size=40, unique=True), st.integers(1, 12))
+def test_a_copy_is_expected_to_go_on(source, copied):
+    guesser = Guesser(source)
+    for token_id in source[:copied]:
+        guesser.learn(token_id)
+    tokens, chances = zip(*guesser.guess(None), strict=True)
+    assert list(tokens) == (source * 2)[copied : copied + len(tokens)]
+    assert list(chances) == sorted(chances, reverse=True)
+
+
+@pytest.mark.parametrize("fixed_rows", [0.5, 30])
+def test_the_cost_of_a_row_is_learnt_from_the_steps(fixed_rows):
+    cost = StepCost()
+    for step in range(50):
+        cost.observe(1 + step % 6, (fixed_rows + 1 + step % 6) / 1000)
+    assert cost.fixed_rows == pytest.approx(fixed_rows)
