@@ -1,44 +1,27 @@
 """The `vlm` command: its subcommands, and how failures and signals become exit codes."""
 
+import gc
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from types import FrameType
 from typing import Annotated, Any
 
 import typer
 
 import vlm
-from vlm.cli import bench, devices, embed, generate, models, serve, stop, verify
 from vlm.cli.console import complain, is_debugging, set_up_output
 from vlm.cli.options import SectionedCommand
 from vlm.configs.flags import respell
 from vlm.core.errors import VlmError, summary
 
 _HELP = ["-h", "--help"]
-_COMMANDS: dict[str, Any] = {
-    "generate": generate.generate,
-    "serve": serve.serve,
-    "embed": embed.embed,
-    "devices": devices.devices,
-    "models": models.models,
-    "verify": verify.verify,
-    "bench": bench.bench,
-    "stop": stop.stop,
-}
-
-# Plain help: Rich's takes longer to import than the rest of the command takes to run, and clips long flags.
-app = typer.Typer(
-    add_completion=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": _HELP, "max_content_width": 120},
-)
-for _name, _command in _COMMANDS.items():
-    app.command(_name, cls=SectionedCommand)(_command)
+_COMMANDS = ("generate", "serve", "embed", "devices", "models", "verify", "bench", "stop")
+_YOUNG_OBJECTS = 50_000  # between collections, of which start-up needs none
 
 
-@app.callback(invoke_without_command=True)
 def _root(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
 ) -> None:
@@ -51,18 +34,36 @@ def _root(
         raise typer.Exit(2)
 
 
+def _root_command(name: str) -> Any:
+    """With only the named subcommand, if there is one: building them all would slow every call in a script."""
+    # Plain help: Rich's takes longer to import than the rest of the command takes to run, and clips long flags.
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": _HELP, "max_content_width": 120},
+    )
+    app.callback(invoke_without_command=True)(_root)
+    for each in [name] if name in _COMMANDS else _COMMANDS:
+        app.command(each, cls=SectionedCommand)(_function(each))
+    return typer.main.get_command(app)
+
+
+def _function(name: str) -> Any:
+    return getattr(import_module(f"vlm.cli.{name}"), name)
+
+
 def run(arguments: Sequence[str]) -> int:
     """Runs a command line, and returns its exit code."""
     set_up_output(debug=False, quiet=False)
-    root: Any = typer.main.get_command(app)
     name, *rest = arguments or [""]
+    root = _root_command(name)
     try:
         if name in _COMMANDS:
             options = [option for option in root.commands[name].params if hasattr(option, "is_flag")]
             flags = dict.fromkeys(_HELP, False) | {
                 flag: not option.is_flag for option in options for flag in option.opts
             }
-            arguments = [name, *respell(rest, _COMMANDS[name].declarations, flags)]
+            arguments = [name, *respell(rest, _function(name).declarations, flags)]
         return root.main(list(arguments), prog_name="vlm", standalone_mode=False) or 0
     except typer.TyperException as error:
         complain(f"{error.format_message()} See `vlm {name + ' ' if name in _COMMANDS else ''}--help`.")
@@ -84,6 +85,7 @@ def main() -> None:
         received.append(number)
         raise KeyboardInterrupt
 
+    gc.set_threshold(_YOUNG_OBJECTS)
     signal.signal(signal.SIGTERM, interrupt)
     signal.signal(signal.SIGINT, interrupt)
     try:
@@ -93,4 +95,5 @@ def main() -> None:
     if received:
         # The engine may be seconds into a step, and nothing is left to save. Output is flushed as it is written.
         os._exit(128 + received[0])
+    gc.freeze()  # or Python walks every object once more on its way out
     sys.exit(code)

@@ -136,6 +136,9 @@ class Kernels:
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self.operations.norm(x, None, norm)[0]
 
+    def logits(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
+        return head(self.rms_norm(hidden, norm)).float()
+
     def vision_attention(self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
         return self.operations.vision_attention(q, k, v, lengths, scale)
 

@@ -21,11 +21,15 @@ NOT_FINITE = "The model's logits are not finite. In float16 they may have overfl
 
 def sample(logits: Tensor, answers: Sequence[Answer]) -> Tensor:
     """A token id for each row, or a negative number for `failure`. Changes `logits`, and never waits for the device."""
+    if is_free_to_read(logits) and all(map(_takes_likeliest, answers)):
+        values = logits.numpy()
+        with np.errstate(all="ignore"):
+            return torch.from_numpy(np.where(np.isfinite(values.sum(-1)), values.argmax(-1), _NOT_FINITE))
     finite = logits.sum(-1).isfinite()
     for row, answer in zip(logits, answers, strict=True):
         _restrict(row, answer)
         _penalise(row, answer)
-    best, tokens = logits.max(-1)
+    best, tokens = _likeliest(logits)
     if drawn := [index for index, answer in enumerate(answers) if answer.sampling.temperature]:
         rows = _indices(drawn, logits)
         likeliest = tokens.index_select(0, rows)
@@ -37,6 +41,20 @@ def sample(logits: Tensor, answers: Sequence[Answer]) -> Tensor:
 
 def failure(code: int, answer: Answer) -> VlmError:
     return VlmError(NOT_FINITE) if code == _NOT_FINITE else _dead_end(answer)
+
+
+def _takes_likeliest(answer: Answer) -> bool:
+    s = answer.sampling
+    is_restricted = s.allowed_token_ids or s.logit_bias or s.bad_words or answer.generated < s.min_tokens
+    is_penalised = s.repetition_penalty != 1 or s.frequency_penalty or s.presence_penalty
+    return not (s.temperature or answer.grammar or is_restricted or is_penalised)
+
+
+def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
+    if not is_free_to_read(logits):
+        return logits.max(-1)
+    tokens = torch.from_numpy(logits.numpy().argmax(-1))  # many times faster than torch
+    return logits.gather(1, tokens[:, None])[:, 0], tokens
 
 
 def _dead_end(answer: Answer) -> InputError:

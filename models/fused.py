@@ -11,6 +11,7 @@ from vlm.devices.layers import Heads, Linear, Norm, PoolShape
 from vlm.devices.ranks import Ranks
 from vlm.devices.stack import LayerStack
 from vlm.devices.transfer import upload
+from vlm.models.angles import Angles
 from vlm.models.batch import Batch, Features, Model
 from vlm.models.checkpoint import Checkpoint
 from vlm.models.layers import load_layers, load_norm
@@ -28,7 +29,7 @@ class _Output:
     def logits(self, rows: Sequence[int]) -> Tensor:
         hidden = self.hidden
         wanted = hidden if len(rows) == len(hidden) else hidden.index_select(0, upload(rows, hidden.device))
-        return self.head(self.kernels.rms_norm(wanted, self.norm)).float()
+        return self.kernels.logits(wanted, self.norm, self.head)
 
     def states(self, rows: slice) -> Tensor:
         return self.kernels.rms_norm(self.hidden[rows], self.norm)
@@ -50,8 +51,7 @@ class FusedModel(Model):
         self.embed = (self._head if is_tied and not kernels.bits else kernels.linear(checkpoint.tensor(table))).rows
         self._layers = load_layers(skeleton, checkpoint, kernels, heads, ranks)
         self._final_norm = load_norm(body.norm, checkpoint, kernels)
-        # transformers' own module, so that every RoPE scaling and M-RoPE split is the reference's.
-        self._angles = type(body.rotary_emb)(body.rotary_emb.config).to(kernels.device)
+        self._angles = Angles(body.rotary_emb, kernels)
         self._meter = Meter(skeleton, kernels, heads, self._layers.block_bytes(16)[0] // 16)
         self._has_axes = hasattr(skeleton.base_model, "get_rope_index")
 
@@ -71,6 +71,6 @@ class FusedModel(Model):
         self._meter.count(batch)
         hidden = self.embed(upload(batch.token_ids(), self.kernels.device))
         deepstack = batch.place_images(hidden)
-        cos, sin = self._angles(hidden, upload(batch.positions(self._has_axes), self.kernels.device))
-        hidden = self._stack(hidden, cos[0], sin[0], batch.spans, deepstack)
+        cos, sin = self._angles(batch.positions(self._has_axes))
+        hidden = self._stack(hidden, cos, sin, batch.spans, deepstack)
         return _Output(hidden, self.kernels, self._final_norm, self._head)

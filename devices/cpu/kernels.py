@@ -133,6 +133,10 @@ class CompiledKernels(Kernels):
     def decoder_weight_bytes(self, stored: torch.dtype) -> float:
         return 1.5 if (self.weight_dtype or stored) == torch.bfloat16 else self.weight_bytes(stored)
 
+    def logits(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
+        assert isinstance(head, PackedLinear)
+        return head(hidden, norm=norm)
+
     def vision_attention(self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
         if not q.shape == k.shape == v.shape or q.dtype != torch.float32 or sum(lengths) != len(q):
             return super().vision_attention(q, k, v, lengths, scale)

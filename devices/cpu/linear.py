@@ -9,7 +9,7 @@ from torch.nn import functional
 from vlm.devices.cpu import abi
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.memory import Arena
-from vlm.devices.layers import Activation
+from vlm.devices.layers import Activation, Norm
 from vlm.devices.quantised import Quantised, quantise
 
 _HALF = abi.PANEL_COLUMNS // 2
@@ -93,7 +93,7 @@ class PackedLinear:
             self._panels, self._weights = _pack_floats(weight, gated, arena)
         self.matrix.panels = library.address(self._panels)
 
-    def __call__(self, x: Tensor, activation: Activation | None = None) -> Tensor:
+    def __call__(self, x: Tensor, activation: Activation | None = None, norm: Norm | None = None) -> Tensor:
         if x.shape[-1] != self._inputs or x.dtype != torch.float32:
             raise ValueError(f"expected float32 rows of {self._inputs}, got {x.dtype} {tuple(x.shape)}")
         x = x.contiguous()
@@ -105,6 +105,8 @@ class PackedLinear:
             y=self._library.address(y),
             rows=x.numel() // self._inputs,
         )
+        if norm:
+            arguments.norm = abi.Norm(self._library.address(norm.weight), norm.eps)
         self._library.call("linear", arguments)
         return y
 

@@ -83,19 +83,26 @@ inline void prepare_token(const AttentionArguments& args, i64 sequence, i64 toke
   }
 }
 
+// A decode reads each page once, and pages lie too far apart for the CPU to foresee the next.
+constexpr bool waits_on_memory(int rows) { return rows < kRows; }
+
 // scores[page][row][16] from queries[head size][row]. It may read one page past `count`.
 template <int Rows>
 inline void score_pages(const float* queries, const Page* pages, i64 count, i64 size, float* scores) {
   constexpr int kVectors = kAccumulators / kRows;
   for (i64 first = 0; first < count * kPageVectors; first += kVectors) {
-    const float* keys[kVectors];
+    const float *keys[kVectors], *next[kVectors];
     VLM_UNROLL for (int v = 0; v < kVectors; ++v) {
       keys[v] = pages[(first + v) / kPageVectors].keys + (first + v) % kPageVectors * kLanes;
+      next[v] = pages[std::min(count, (first + v + kVectors) / kPageVectors)].keys;
     }
     Vec sums[Rows][kVectors] = {};
     for (i64 i = 0; i < size; ++i) {
       Vec key[kVectors];
-      VLM_UNROLL for (int v = 0; v < kVectors; ++v) key[v] = load(keys[v] + i * kPageTokens);
+      VLM_UNROLL for (int v = 0; v < kVectors; ++v) {
+        key[v] = load(keys[v] + i * kPageTokens);
+        if (waits_on_memory(Rows) && v % kPageVectors == 0) __builtin_prefetch(next[v] + i * kPageTokens);
+      }
       VLM_UNROLL for (int row = 0; row < Rows; ++row) {
         const Vec query = splat(queries[i * Rows + row]);
         VLM_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(query, key[v], sums[row][v]);
@@ -140,10 +147,14 @@ inline void mix_values(const float* weights, const Page* pages, i64 count, const
       Vec sums[Rows][Vectors] = {};
       for (i64 p = 0; p < count; ++p) {
         const float* values = pages[p].keys + heads.size * kPageTokens + column;
+        const i64 ahead = pages[p + 1].keys - pages[p].keys;
         const float* weight = weights + p * Rows * kPageTokens;
         for (const float* end = weight + pages[p].count; weight < end; ++weight, values += padded) {
           Vec value[Vectors];
-          VLM_UNROLL for (int v = 0; v < Vectors; ++v) value[v] = load(values + v * kLanes);
+          VLM_UNROLL for (int v = 0; v < Vectors; ++v) {
+            value[v] = load(values + v * kLanes);
+            if (waits_on_memory(Rows) && v % kPageVectors == 0) __builtin_prefetch(values + ahead + v * kLanes);
+          }
           VLM_UNROLL for (int row = 0; row < Rows; ++row) {
             const Vec share = splat(weight[row * kPageTokens]);
             VLM_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = multiply_add(share, value[v], sums[row][v]);

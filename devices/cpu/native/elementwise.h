@@ -1,6 +1,6 @@
 // Vector helpers and the element-wise steps that the larger kernels fuse.
 
-#define VLM_UNROLL _Pragma("GCC unroll 16")
+#define VLM_UNROLL _Pragma("GCC unroll 32")
 
 inline Vec load(const void* from) {
   Vec value;

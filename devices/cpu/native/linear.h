@@ -2,7 +2,7 @@
 
 constexpr i64 kSlabRows = 1152;      // bounds the copy of the rows
 constexpr i64 kBandBytes = 300'000;  // the rows that stay in L2 while the panels go by
-constexpr int kCompactTiles = 3;     // past this many, expanding a panel costs less than decoding it for each
+constexpr int kCompactTiles = 2;     // past this many, expanding a panel costs less than decoding it for each
 
 inline i64 tile_floats(i64 inputs) { return round_up(inputs, kChunk) * kRows; }
 inline i64 expanded_floats(i64 inputs) { return round_up(inputs, kChunk) * kPanelColumns; }
@@ -77,6 +77,10 @@ inline void multiply_band(const LinearArguments& args, const float* tiles, i64 f
   alignas(64) float sums[kRows * kPanelColumns];
   for (i64 row = first_row; row < end_row; row += kRows, tiles += tile_floats(matrix.inputs)) {
     const int rows = std::min<i64>(kRows, end_row - row);
+    for (i64 ahead = row; ahead < row + rows; ++ahead) {
+      const float* y = args.y + ahead * matrix.outputs + panel * panel_outputs(matrix);
+      for (i64 column = 0; column < panel_outputs(matrix); column += kHalfPanel) __builtin_prefetch(y + column, 1);
+    }
     multiply(rows, tiles, weights, matrix.inputs, sums);
     if (header) restore_sums(*header, tiles, rows, sums);
     finish_tile(args, sums, panel, row, rows);
