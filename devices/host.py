@@ -12,6 +12,7 @@ import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_M_ARENA_MAX, _CORES_PER_HEAP = -8, 4
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,13 @@ def trim_heap() -> None:
     """glibc keeps what each thread has freed, which after weights or large photos is hundreds of megabytes."""
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def share_heaps() -> None:
+    """glibc gives each thread a heap, and each heap keeps the space of the largest image that passed through it."""
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        with suppress(AttributeError, OSError):
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, -(-usable_cores() // _CORES_PER_HEAP))
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -8,6 +8,7 @@ from vlm.engine.scheduler import Scheduler, Step
 
 _MEMORY = 0.98  # of the step times
 _LEAST_VARIANCE = 1.0
+_LEAST_FIXED_ROWS, _MOST_FIXED_ROWS = 2, 64  # with less, noise could stop the guessing that would correct it
 _CAUTION = 1.1  # a guess must promise this much more than it costs
 
 
@@ -25,11 +26,14 @@ class StepCost:
         self._variance = (1 - share) * (self._variance + share * more_rows**2)
         self._covariance = (1 - share) * (self._covariance + share * more_rows * more_seconds)
         if self._weight > 8 and self._variance > _LEAST_VARIANCE and self._covariance > 0:
-            self.fixed_rows = min(64, max(0, self._seconds * self._variance / self._covariance - self._rows))
+            fixed_rows = self._seconds * self._variance / self._covariance - self._rows
+            self.fixed_rows = min(_MOST_FIXED_ROWS, max(_LEAST_FIXED_ROWS, fixed_rows))
 
 
 def add_guesses(step: Step, answers: Iterable[Answer], scheduler: Scheduler, cost: StepCost) -> None:
     """The likeliest first, for as long as one more row brings more tokens than the step's rows do on average."""
+    if step.tokens > 2 * cost.fixed_rows:
+        return  # a batch this large spends its time on arithmetic, of which a guess saves none
     offers: list[tuple[float, int, int, Answer, Iterator[tuple[int, float]]]] = []
 
     def offer(order: int, answer: Answer, guesses: Iterator[tuple[int, float]]) -> None:

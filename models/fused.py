@@ -48,7 +48,8 @@ class FusedModel(Model):
         is_tied = head.weight is embedding.weight and not (checkpoint.has(head) and checkpoint.has(embedding))
         table = head if is_tied and checkpoint.has(head) else embedding
         self._head = kernels.decoder_linear(*checkpoint.stacked(table if is_tied else head), bits=kernels.head_bits)
-        self.embed = (self._head if is_tied and not kernels.bits else kernels.linear(checkpoint.tensor(table))).rows
+        shares_head = is_tied and not kernels.bits
+        self.embed = (self._head if shares_head else kernels.decoder_linear(checkpoint.tensor(table))).rows
         self._layers = load_layers(skeleton, checkpoint, kernels, heads, ranks)
         self._final_norm = load_norm(body.norm, checkpoint, kernels)
         self._angles = Angles(body.rotary_emb, kernels)

@@ -19,6 +19,11 @@ SCHEMA = {
 }
 
 
+@pytest.fixture
+def untimed(monkeypatch):
+    monkeypatch.setattr(StepCost, "observe", lambda *_: None)
+
+
 @pytest.fixture(scope="module")
 def engines(tiny_qwen):
     with (
@@ -39,7 +44,7 @@ def engines(tiny_qwen):
     ],
     ids=["greedy", "sampled", "penalised", "stopped", "schema"],
 )
-def test_answers_and_logprobs_are_the_same_to_the_bit(engines, fields):
+def test_answers_and_logprobs_are_the_same_to_the_bit(engines, fields, untimed):
     guessing, plain = engines
     before = guessing.stats().confirmed_tokens
     ours, expected = ([result.outputs for result in llm.generate(PROMPTS, greedy(90, **fields))] for llm in engines)
@@ -48,13 +53,20 @@ def test_answers_and_logprobs_are_the_same_to_the_bit(engines, fields):
     assert plain.stats().guessed_tokens == guessing.stats().kv_blocks_used == 0
 
 
-def test_text_that_repeats_takes_few_steps_and_text_that_does_not_wastes_few_rows(tiny_text):
+def test_text_that_repeats_takes_few_steps_and_text_that_does_not_wastes_few_rows(tiny_text, untimed):
     with LLM(tiny_text, enable_speculation=True) as llm:
         llm.generate("x", greedy(300, allowed_token_ids=[70]))
         repeating = llm.stats()
         llm.generate("x", greedy(300, temperature=50, seed=0))
         assert llm.stats().guessed_tokens - repeating.guessed_tokens < 100
     assert repeating.generated_tokens == 300 > 2 * repeating.steps
+
+
+def test_a_large_batch_is_left_alone(engines, untimed):
+    guessing, _ = engines
+    before = guessing.stats().guessed_tokens
+    guessing.generate("x", greedy(40, allowed_token_ids=[70], n=16, temperature=1))
+    assert guessing.stats().guessed_tokens == before
 
 
 @given(st.lists(st.integers(0, 200_000), min_size=14, max_size=40, unique=True), st.integers(1, 12))
@@ -67,7 +79,7 @@ def test_a_copy_is_expected_to_go_on(source, copied):
     assert list(chances) == sorted(chances, reverse=True)
 
 
-@pytest.mark.parametrize("fixed_rows", [0.5, 30])
+@pytest.mark.parametrize("fixed_rows", [3, 30])
 def test_the_cost_of_a_row_is_learnt_from_the_steps(fixed_rows):
     cost = StepCost()
     for step in range(50):
