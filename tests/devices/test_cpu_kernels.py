@@ -66,13 +66,13 @@ def test_linear(kernels, dtype, rows, inputs, outputs, activation, gated, biased
     ("inputs", "outputs", "gated"), [(1, 1, False), (63, 31, True), (130, 97, False), (256, 48, True)]
 )
 def test_quantised_linear(kernels, bits, inputs, outputs, gated):
-    weight, x = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5, torch.randn(29, inputs)
+    weight, x = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5, torch.randn(61, inputs)
     rounded, bias = quantise(weight, bits).weights(), torch.randn(len(weight))
     assert (rounded - weight).norm() <= weight.norm() * {8: 0.01, 4: 0.12}[bits]
     linear = kernels.linear(weight, bias, gated, bits)
     whole = linear(x, "silu")
     assert_close(whole, REFERENCE.linear(rounded, bias, gated)(x, "silu"), atol=2e-5, rtol=2e-5)
-    for rows in range(1, 14):  # few rows read the codes directly, and many expand them first
+    for rows in range(1, 27):  # few rows read the codes directly, and many expand them first
         assert torch.equal(linear(x[:rows], "silu"), whole[:rows])
 
 

@@ -1,7 +1,7 @@
 // bfloat16 weights in 12 bits each, with nothing lost. Decoding waits on memory, so it gains what the bytes lose.
 //
 // Nearly all of a column's exponents lie within 15 of its largest, so 4 bits hold them. A code is a bfloat16 whose four
-// high exponent bits are zero: the weight, scaled down by its column's power of two. The few weights that do not fit are
+// high exponent bits are zero: the weight, scaled down by its column's power of two. The few that do not fit are
 // listed beside the panel. Three rows of words hold three inputs' codes, and in their spare bits, a fourth's.
 
 using Half = std::uint16_t;
@@ -26,14 +26,13 @@ inline Words gather_fourth(Words a, Words b, Words c) {
   return ((a << 1) & 0x80008000u) | ((a >> 3) & 0x07000700u) | ((b >> 7) & 0x00f000f0u) | ((c >> 11) & 0x000f000fu);
 }
 
-// Both halves' codes for one input of a group, from column `lane` on.
-inline void load_codes(const char* group, int input, int lane, Vec& low, Vec& high) {
-  const auto words = [=](int row) { return Bits(load(group + row * kWordRowBytes + 4 * lane)); };
+// Both halves' codes for one input of a group.
+inline void read_codes(const Bits (&words)[3], int input, Vec& low, Vec& high) {
   if (input < 3) {
-    low = Vec((words(input) << 16) & (kCodeBits << 16));
-    high = Vec(words(input) & (kCodeBits << 16));
+    low = Vec((words[input] << 16) & (kCodeBits << 16));
+    high = Vec(words[input] & (kCodeBits << 16));
   } else {
-    const Bits pairs = gather_fourth(words(0), words(1), words(2));
+    const Bits pairs = gather_fourth(words[0], words[1], words[2]);
     low = Vec(pairs << 16);
     high = Vec(pairs & 0xffff0000u);
   }
@@ -42,6 +41,7 @@ inline void load_codes(const char* group, int input, int lane, Vec& low, Vec& hi
 template <int Rows>
 __attribute__((noinline)) void multiply_compact(const float* tile, const char* panel, i64 inputs, float* sums) {
   constexpr int kVectors = vectors_per_pass(Rows);
+  constexpr bool kHasSpareRegisters = (2 * Rows + 3) * kVectors <= kAccumulators;
   for (int lane = 0; lane < kHalfPanel; lane += kVectors * kLanes) {
     Vec low[Rows][kVectors] = {}, high[Rows][kVectors] = {};
     const char* group = panel + sizeof(CompactHeader);
@@ -49,12 +49,17 @@ __attribute__((noinline)) void multiply_compact(const float* tile, const char* p
     for (i64 left = inputs; left > 0; left -= kChunk, chunk += kRows * kChunk) {
       const float* end = chunk + std::min<i64>(kChunk, left);
       for (const float* x = chunk; x < end; x += kGroupInputs, group += kGroupBytes) {
-        VLM_UNROLL for (int input = 0; input < kGroupInputs; ++input) {
-          if (input < 3) __builtin_prefetch(group + kPrefetchBytes + input * kWordRowBytes);
-          Vec low_codes[kVectors], high_codes[kVectors];
+        Bits words[kVectors][3];
+        VLM_UNROLL for (int row = 0; row < 3; ++row) {
+          __builtin_prefetch(group + kPrefetchBytes + row * kWordRowBytes);
           VLM_UNROLL for (int v = 0; v < kVectors; ++v) {
-            load_codes(group, input, lane + v * kLanes, low_codes[v], high_codes[v]);
+            const char* from = group + row * kWordRowBytes + 4 * (lane + v * kLanes);
+            words[v][row] = kHasSpareRegisters ? load_once(from) : Bits(load(from));
           }
+        }
+        VLM_UNROLL for (int input = 0; input < kGroupInputs; ++input) {
+          Vec low_codes[kVectors], high_codes[kVectors];
+          VLM_UNROLL for (int v = 0; v < kVectors; ++v) read_codes(words[v], input, low_codes[v], high_codes[v]);
           VLM_UNROLL for (int row = 0; row < Rows; ++row) {
             const Vec value = splat(x[row * kChunk + input]);
             VLM_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -103,7 +108,9 @@ inline void restore_sums(const CompactHeader& header, const float* tile, int row
   for (const Outlier* outlier = header.outliers; outlier < header.outliers + header.count; ++outlier) {
     const i64 input = outlier->place / kPanelColumns, column = outlier->place % kPanelColumns;
     const float* x = tile + input / kChunk * kRows * kChunk + input % kChunk;
-    for (int row = 0; row < rows; ++row) sums[row * kPanelColumns + column] += x[row * kChunk] / kBoost * outlier->weight;
+    for (int row = 0; row < rows; ++row) {
+      sums[row * kPanelColumns + column] += x[row * kChunk] / kBoost * outlier->weight;
+    }
   }
 }
 
@@ -202,10 +209,12 @@ void read_rows(const RowsArguments& args, const Threads&) {
     const char* panel = static_cast<const char*>(matrix.panels) + index / kPanelColumns * compact_bytes(matrix.inputs);
     const auto& header = *reinterpret_cast<const CompactHeader*>(panel);
     const float scale = widen(header.scales[slot_of(column)]);
+    const Half* codes = reinterpret_cast<const Half*>(&header + 1) + slot_of(column);
     for (i64 i = 0; i < matrix.inputs; ++i) {
-      const Half* at = reinterpret_cast<const Half*>(&header + 1) + i / kGroupInputs * 3 * kPanelColumns + slot_of(column);
-      const auto code = i % kGroupInputs < 3 ? at[i % kGroupInputs * kPanelColumns] & kCodeBits
-                                             : gather_fourth<std::uint32_t>(at[0], at[kPanelColumns], at[2 * kPanelColumns]);
+      const Half* group = codes + i / kGroupInputs * 3 * kPanelColumns;
+      const std::uint32_t words[] = {group[0], group[kPanelColumns], group[2 * kPanelColumns]};
+      const int input = i % kGroupInputs;
+      const auto code = input < 3 ? words[input] & kCodeBits : gather_fourth(words[0], words[1], words[2]);
       to[i] = widen(code) * kBoost * scale;
     }
     for (const Outlier* outlier = header.outliers; outlier < header.outliers + header.count; ++outlier) {

@@ -8,6 +8,15 @@ inline Vec load(const void* from) {
   return value;
 }
 
+// For a value with several uses, which the compiler would otherwise load again for each.
+inline Bits load_once(const void* from) {
+  Bits value = Bits(load(from));
+#if defined(__x86_64__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 inline void store(float* to, Vec value) { __builtin_memcpy(to, &value, sizeof value); }
 
 inline float sum_lanes(Vec value) {

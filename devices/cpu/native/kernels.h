@@ -55,10 +55,9 @@ void decoder(const DecoderArguments& args, const Threads& threads) {
       Cache cache = args.cache;
       cache.data += half / 2 * cache.layer_stride;
       run_linear(worker, {layer.qkv, layer.attention_norm, {}, args.hidden, qkv, tokens, false}, packed);
-      run_attention(
-          worker,
-          {q, k, v, inner, heads, layer.q_norm, layer.k_norm, args.cos, args.sin, args.batch, cache, true, layer.window},
-          plan);
+      const AttentionArguments attention{
+          q, k, v, inner, heads, layer.q_norm, layer.k_norm, args.cos, args.sin, args.batch, cache, true, layer.window};
+      run_attention(worker, attention, plan);
       run_linear(worker, {layer.out, {}, {}, inner, args.hidden, tokens, !args.partial}, packed);
     }
   });

@@ -2,7 +2,7 @@
 
 constexpr i64 kSlabRows = 1152;      // bounds the copy of the rows
 constexpr i64 kBandBytes = 300'000;  // the rows that stay in L2 while the panels go by
-constexpr int kCompactTiles = 2;     // past this many, expanding a panel costs less than decoding it for each
+constexpr int kDecodedTiles = 4;     // past this many, expanding a panel costs less than decoding it for each
 
 inline i64 tile_floats(i64 inputs) { return round_up(inputs, kChunk) * kRows; }
 inline i64 expanded_floats(i64 inputs) { return round_up(inputs, kChunk) * kPanelColumns; }
@@ -59,11 +59,12 @@ inline void multiply_band(const LinearArguments& args, const float* tiles, i64 f
   const auto* header = matrix.format == kCompact ? reinterpret_cast<const CompactHeader*>(weights) : nullptr;
   if (header) __builtin_prefetch(header->outliers);
   Format format = matrix.format;
-  if (is_quantised(format) && end_row - first_row > kRows) {
+  const bool expands = end_row - first_row > kDecodedTiles * kRows;
+  if (expands && is_quantised(format)) {
     (format == kInt8 ? expand_panel<kInt8> : expand_panel<kInt4>)(weights, matrix.inputs, expanded);
     weights = reinterpret_cast<const char*>(expanded);
     format = kFloat32;
-  } else if (header && end_row - first_row > kCompactTiles * kRows) {
+  } else if (expands && header) {
     expand_compact(weights, matrix.inputs, expanded);
     weights = reinterpret_cast<const char*>(expanded);
     format = kBfloat16;
@@ -87,29 +88,42 @@ inline void multiply_band(const LinearArguments& args, const float* tiles, i64 f
   }
 }
 
+inline void pack_tile(const LinearArguments& args, i64 first_row, i64 end_row, float* tile) {
+  const i64 inputs = args.matrix.inputs;
+  const float boost = args.matrix.format == kCompact ? kBoost : 1;
+  for (i64 row = first_row; row < end_row; ++row) {
+    pack_row(args.x + row * inputs, inputs, args.norm, boost, tile + (row - first_row) * kChunk);
+  }
+}
+
 // `packed` holds packed_floats(rows, inputs, threads).
 inline void run_linear(Worker& worker, const LinearArguments& args, float* packed) {
-  const i64 inputs = args.matrix.inputs, per_tile = tile_floats(inputs);
-  const i64 panels = panel_count(args.matrix);
-  const float boost = args.matrix.format == kCompact ? kBoost : 1;
-  float* expanded = packed + worker.id * expanded_floats(inputs);
+  const i64 inputs = args.matrix.inputs, per_tile = tile_floats(inputs), panels = panel_count(args.matrix);
+  // A lone tile waits on memory, where long runs prefetch best. More rows wait on arithmetic, and want even loads.
+  const i64 runs = std::min<i64>(panels, worker.team_size * (args.rows <= kRows ? 1 : 4));
+  float* own = packed + worker.id * expanded_floats(inputs);
+  if (0 < args.rows && args.rows <= kRows) {  // each thread copies so few rows sooner than it could wait for them
+    bool is_packed = false;
+    return worker.share(runs, [&](i64 run) {
+      if (!is_packed) pack_tile(args, 0, args.rows, own);
+      is_packed = true;
+      for (i64 panel = run * panels / runs; panel < (run + 1) * panels / runs; ++panel) {
+        multiply_band(args, own, 0, args.rows, panel, nullptr);
+      }
+    });
+  }
   packed += worker.team_size * expanded_floats(inputs);
   for (i64 slab = 0; slab < args.rows; slab += kSlabRows) {
     const i64 end = std::min(args.rows, slab + kSlabRows), tiles = ceil_div(end - slab, kRows);
     worker.share(tiles, [&](i64 tile) {
-      const i64 first = slab + tile * kRows;
-      for (i64 row = first; row < std::min(end, first + kRows); ++row) {
-        pack_row(args.x + row * inputs, inputs, args.norm, boost, packed + tile * per_tile + (row - first) * kChunk);
-      }
+      pack_tile(args, slab + tile * kRows, std::min(end, slab + (tile + 1) * kRows), packed + tile * per_tile);
     });
     const i64 bands = ceil_div(tiles, std::max<i64>(48 / kRows, kBandBytes / (per_tile * 4)));
-    // A lone tile waits on memory, where long runs prefetch best. More rows wait on arithmetic, and want even loads.
-    const i64 runs = std::min<i64>(panels, worker.team_size * (tiles == 1 ? 1 : 4));
     worker.share(bands * runs, [&](i64 item) {
       const i64 band = item / runs, run = item % runs;
       const i64 first_tile = band * tiles / bands, end_row = std::min(end, slab + (band + 1) * tiles / bands * kRows);
       for (i64 panel = run * panels / runs; panel < (run + 1) * panels / runs; ++panel) {
-        multiply_band(args, packed + first_tile * per_tile, slab + first_tile * kRows, end_row, panel, expanded);
+        multiply_band(args, packed + first_tile * per_tile, slab + first_tile * kRows, end_row, panel, own);
       }
     });
   }

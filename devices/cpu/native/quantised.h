@@ -3,7 +3,9 @@
 constexpr bool is_quantised(Format format) { return format == kInt8 || format == kInt4; }
 constexpr int code_bits(Format format) { return format == kInt8 ? 8 : 4; }
 constexpr int header_bytes(Format format) { return kWordRowBytes * (format == kInt8 ? 1 : 2); }
-constexpr int group_bytes(Format format) { return header_bytes(format) + kChunk * kPanelColumns * code_bits(format) / 8; }
+constexpr int group_bytes(Format format) {
+  return header_bytes(format) + kChunk * kPanelColumns * code_bits(format) / 8;
+}
 
 using Signed = std::int32_t __attribute__((vector_size(sizeof(Vec))));
 
@@ -40,10 +42,12 @@ __attribute__((noinline)) void multiply_codes(const float* tile, const char* pan
       const char* words = group + header_bytes(F);
       for (const float* x = chunk; x < chunk + kChunk; x += Codes<F>::kInputsPerWord, words += kWordRowBytes) {
         __builtin_prefetch(words + kPrefetchBytes);
+        Bits word[kVectors];
+        VLM_UNROLL for (int v = 0; v < kVectors; ++v) word[v] = load_once(words + 4 * (lane + v * kLanes));
         VLM_UNROLL for (int input = 0; input < Codes<F>::kInputsPerWord; ++input) {
           VLM_UNROLL for (int v = 0; v < kVectors; ++v) {
             VLM_UNROLL for (int half = 0; half < 2; ++half) {
-              const Vec weights = codes[v].weights(Bits(load(words + 4 * (lane + v * kLanes))), input, half);
+              const Vec weights = codes[v].weights(word[v], input, half);
               VLM_UNROLL for (int row = 0; row < Rows; ++row) {
                 totals[row][v][half] = multiply_add(splat(x[row * kChunk + input]), weights, totals[row][v][half]);
               }
@@ -70,6 +74,7 @@ inline void expand_panel(const char* group, i64 inputs, float* to) {
       codes.read_header(group, lane);
       const char* words = group + header_bytes(F) + 4 * lane;
       for (int first = 0; first < kChunk; first += Codes<F>::kInputsPerWord, words += kWordRowBytes) {
+        __builtin_prefetch(words + kPrefetchBytes);
         VLM_UNROLL for (int input = 0; input < Codes<F>::kInputsPerWord; ++input) {
           float* row = to + (first + input) * kPanelColumns + lane;
           store(row, codes.weights(Bits(load(words)), input, 0));

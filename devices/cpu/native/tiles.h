@@ -6,7 +6,7 @@
 constexpr int kHalfPanel = kPanelColumns / 2;
 constexpr int kChunk = 64;  // a tile of rows is copied as [chunk][kRows][kChunk], which has fixed offsets
 constexpr int kWordRowBytes = 4 * kHalfPanel;
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 3072;
 
 constexpr int panel_row_bytes(Format format) { return kPanelColumns * (format == kFloat32 ? 4 : 2); }
 inline i64 panel_outputs(const Matrix& matrix) { return matrix.gated ? kHalfPanel : kPanelColumns; }
