@@ -34,6 +34,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True)
+def untimed_speculation(monkeypatch):
+    """Or the clock would decide how many steps and blocks an answer takes."""
+    monkeypatch.setattr("vlm.engine.speculation.StepCost.observe", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def tiny_qwen(tmp_path_factory):
     return tiny.make_qwen_vl(tmp_path_factory.mktemp("qwen2_5_vl"))

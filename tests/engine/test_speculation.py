@@ -19,11 +19,6 @@ SCHEMA = {
 }
 
 
-@pytest.fixture
-def untimed(monkeypatch):
-    monkeypatch.setattr(StepCost, "observe", lambda *_: None)
-
-
 @pytest.fixture(scope="module")
 def engines(tiny_qwen):
     with (
@@ -44,7 +39,7 @@ def engines(tiny_qwen):
     ],
     ids=["greedy", "sampled", "penalised", "stopped", "schema"],
 )
-def test_answers_and_logprobs_are_the_same_to_the_bit(engines, fields, untimed):
+def test_answers_and_logprobs_are_the_same_to_the_bit(engines, fields):
     guessing, plain = engines
     before = guessing.stats().confirmed_tokens
     ours, expected = ([result.outputs for result in llm.generate(PROMPTS, greedy(90, **fields))] for llm in engines)
@@ -53,7 +48,7 @@ def test_answers_and_logprobs_are_the_same_to_the_bit(engines, fields, untimed):
     assert plain.stats().guessed_tokens == guessing.stats().kv_blocks_used == 0
 
 
-def test_text_that_repeats_takes_few_steps_and_text_that_does_not_wastes_few_rows(tiny_text, untimed):
+def test_text_that_repeats_takes_few_steps_and_text_that_does_not_wastes_few_rows(tiny_text):
     with LLM(tiny_text, enable_speculation=True) as llm:
         llm.generate("x", greedy(300, allowed_token_ids=[70]))
         repeating = llm.stats()
@@ -62,7 +57,7 @@ def test_text_that_repeats_takes_few_steps_and_text_that_does_not_wastes_few_row
     assert repeating.generated_tokens == 300 > 2 * repeating.steps
 
 
-def test_a_large_batch_is_left_alone(engines, untimed):
+def test_a_large_batch_is_left_alone(engines):
     guessing, _ = engines
     before = guessing.stats().guessed_tokens
     guessing.generate("x", greedy(40, allowed_token_ids=[70], n=16, temperature=1))
@@ -80,7 +75,8 @@ def test_a_copy_is_expected_to_go_on(source, copied):
 
 
 @pytest.mark.parametrize("fixed_rows", [3, 30])
-def test_the_cost_of_a_row_is_learnt_from_the_steps(fixed_rows):
+def test_the_cost_of_a_row_is_learnt_from_the_steps(fixed_rows, monkeypatch):
+    monkeypatch.undo()
     cost = StepCost()
     for step in range(50):
         cost.observe(1 + step % 6, (fixed_rows + 1 + step % 6) / 1000)

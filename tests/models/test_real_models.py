@@ -54,7 +54,7 @@ def test_smolvlm_with_no_one_and_two_images():
 
 
 def test_smolvlm_in_a_pool_small_enough_to_preempt():
-    with LLM(SMOLVLM, max_cache_size=13 * BLOCK_BYTES) as llm:
+    with LLM(SMOLVLM, max_cache_size=13 * BLOCK_BYTES, enable_speculation=False) as llm:
         check(llm, UNSPLIT[1:3], split=False)  # both prompts fit, and both answers do not
         assert llm.stats().preemptions > 0
         check(llm, UNSPLIT, split=False)
