@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ _VIDEOS = {".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".mpg", ".mpeg", ".f
 _DOCUMENTS = {".pdf", ".tif", ".tiff"}
 _TABLES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt"}
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
+_LOOK_AHEAD = 100
 
 
 @dataclass(frozen=True)
@@ -101,14 +103,22 @@ def _file_rows(path: Path, name: str, choice: PageChoice) -> Iterator[Row]:
         yield Row(own := f"{name}#page={page.number}", own, {"image": page})
 
 
+def _is_batch_line(fields: dict[str, Any], suffix: str) -> bool:
+    return "body" in fields and not {"custom_id", "url"}.isdisjoint(fields) and suffix not in (".csv", ".tsv")
+
+
 def _table_rows(stream: Any, name: str, suffix: str, folder: Path) -> Iterator[Row]:
-    is_batch = False
-    for number, (line, fields) in enumerate(read_table(stream, name, suffix), start=1):
+    lines, opening, is_batch = iter(read_table(stream, name, suffix)), [], False
+    # A damaged line is answered in the format of the last good one, or at the start, of the first.
+    for line, fields in islice(lines, _LOOK_AHEAD):
+        opening.append((line, fields))
+        if isinstance(fields, dict):
+            is_batch = _is_batch_line(fields, suffix)
+            break
+    for number, (line, fields) in enumerate(chain(opening, lines), start=1):
         own = None
         if isinstance(fields, dict):
-            is_batch = (
-                "body" in fields and not {"custom_id", "url"}.isdisjoint(fields) and suffix not in (".csv", ".tsv")
-            )
+            is_batch = _is_batch_line(fields, suffix)
             own = fields.get("custom_id" if is_batch else "id")
         row_id = str(number if own is None else own).encode(errors="backslashreplace").decode()
         yield Row(row_id, f"{name}:{line}", fields, folder, is_batch)

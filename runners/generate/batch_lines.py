@@ -22,7 +22,9 @@ def read_call(fields: dict[str, Any]) -> BatchCall:
     url, body = fields.get("url"), fields["body"]
     if "custom_id" not in fields:
         raise InputError("A batch line needs a custom_id.")
-    if url not in (CHAT, COMPLETIONS, EMBEDDINGS) or str(fields.get("method", "POST")).upper() != "POST":
+    if str(method := fields.get("method", "POST")).strip().upper() != "POST":
+        raise InputError(f"A batch line's method must be POST, not {shorten(repr(method))}.")
+    if url not in (CHAT, COMPLETIONS, EMBEDDINGS):
         raise InputError(f"A batch line must POST to {CHAT}, {COMPLETIONS} or {EMBEDDINGS}, not {shorten(repr(url))}.")
     if not isinstance(body, dict) or body.get("stream"):
         raise InputError("A batch line's body must be an object, and cannot ask for a stream.")

@@ -70,3 +70,13 @@ def test_a_dry_run_finds_the_same_bad_lines(job, photos):
     write_batch(photos)
     done = job("--input", "photos/batch.jsonl", "--dry-run")
     assert ("4 can run, 5 failed" in done.err, " route" in done.err) == (True, False), done.err
+
+
+def test_a_damaged_first_line_and_a_wrong_method_are_answered_as_batch_lines(job, photos):
+    good = line("good", messages=[asking("Hi")])
+    (photos / "batch.jsonl").write_text(
+        "\n".join(["# exported", good.replace("POST", "GET"), good.replace("good", "b")])
+    )
+    rows = list(map(json.loads, job("--input", "photos/batch.jsonl").out.split("\n")[:-1]))
+    problems = {row["custom_id"]: row["error"] and row["error"]["message"] for row in rows}
+    assert (":1: " in problems["1"], "not 'GET'" in problems["good"], problems["b"]) == (True, True, None)
