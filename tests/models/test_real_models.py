@@ -121,7 +121,13 @@ def test_smolvlm2_watches_a_video(tmp_path):
 
 
 @pytest.mark.sweep
-def test_a_video_is_read_as_by_transformers_own_video_processor(tmp_path):
+def test_a_video_is_read_as_by_transformers_own_video_processor(tmp_path, monkeypatch):
+    from transformers import video_processing_utils as loading
+
+    # It has a PyAV reader, but no setting that chooses it.
+    load = loading.load_video
+    monkeypatch.setattr(loading, "is_torchcodec_usable", lambda **_: True)
+    monkeypatch.setattr(loading, "load_video", lambda path, backend, **rest: load(path, backend="pyav", **rest))
     model = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
     pictures = [PHOTOS[name].resize((320, 240)) for name in ("cat", "rocket") for _ in range(15)]
     parts = [
