@@ -6,7 +6,7 @@ from statistics import median
 
 from vlm import LLM, SamplingParams
 
-RUNS = 3
+RUNS = 9
 NOTE = (
     "The ferry to the island leaves the north harbour at seven every morning, and returns at six in the evening. "
     "Tickets are sold at the green kiosk by the fish market, and cost twelve euros for adults and five for children. "
@@ -29,28 +29,21 @@ TASKS = {
 }
 
 
-def timed(model: str, speculates: bool) -> dict[str, tuple[float, list[int]]]:
-    results = {}
-    with LLM(model, enable_speculation=speculates, disable_prefix_cache=True) as llm:
-        for name, text in TASKS.items():
-            times = []
-            for _ in range(RUNS):
-                start = time.perf_counter()
-                (result,) = llm.chat(
-                    [{"role": "user", "content": text}], SamplingParams(temperature=0, max_tokens=110), False
-                )
-                times.append(time.perf_counter() - start)
-            results[name] = median(times), list(result.outputs[0].token_ids)
-    return results
+def timed(llm: LLM, text: str) -> tuple[float, list[int]]:
+    start = time.perf_counter()
+    (result,) = llm.chat([{"role": "user", "content": text}], SamplingParams(temperature=0, max_tokens=110), False)
+    return time.perf_counter() - start, list(result.outputs[0].token_ids)
 
 
 def main(model: str = "smollm2-135m") -> None:
-    plain, guessing = timed(model, False), timed(model, True)
-    for name, (seconds, tokens) in plain.items():
-        faster, same = guessing[name][0], "the same" if guessing[name][1] == tokens else "DIFFERENT"
-        print(
-            f"{name}: {len(tokens)} tokens in {seconds:.2f} s, or {faster:.2f} s: {seconds / faster:.2f}x, {same} text"
-        )
+    options = {"model": model, "disable_prefix_cache": True}
+    with LLM(enable_speculation=False, **options) as plain, LLM(enable_speculation=True, **options) as guessing:
+        for name, text in TASKS.items():
+            # In turns, so that a machine's slow spell falls on both.
+            pairs = [(timed(plain, text), timed(guessing, text)) for _ in range(RUNS)]
+            gains = [slow[0] / fast[0] for slow, fast in pairs]
+            same = sum(slow[1] == fast[1] for slow, fast in pairs)
+            print(f"{name}: {median(gains):.2f}x, from {min(gains):.2f} to {max(gains):.2f}; {same}/{RUNS} same texts")
 
 
 if __name__ == "__main__":
