@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -27,7 +28,11 @@ THREE_KV_HEADS = {"hidden_size": 144, "num_attention_heads": 6, "num_key_value_h
 
 
 def workers():
-    return [child for child in psutil.Process().children() if "vlm.runners.workers" in child.cmdline()]
+    found = []
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):  # another test's child may be ending
+            found += [child] * ("vlm.runners.workers" in child.cmdline())
+    return found
 
 
 @pytest.fixture(scope="module")

@@ -44,9 +44,12 @@ class Cluster:
         return [process for process in self.processes(node) if "ray::Actor" in process.name()]
 
     def kill(self, node):
+        children = node.live_processes()
         for process in self.processes(node):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+        for _, child in children:
+            child.wait()
 
 
 @contextmanager
