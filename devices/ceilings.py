@@ -8,7 +8,7 @@ import torch
 
 MEMORY_BYTES = 2**29  # far more than any cache
 _SIDE = 4096
-_TRIES = 7
+_TRIES = 25  # enough to outlast a slow spell on a shared machine
 
 
 @dataclass(frozen=True)
