@@ -43,7 +43,7 @@ __attribute__((noinline)) void multiply_compact(const float* tile, const char* p
   constexpr int kVectors = vectors_per_pass(Rows);
   constexpr bool kHasSpareRegisters = (2 * Rows + 3) * kVectors <= kAccumulators;
   for (int lane = 0; lane < kHalfPanel; lane += kVectors * kLanes) {
-    Vec low[Rows][kVectors] = {}, high[Rows][kVectors] = {};
+    TileSums<Rows, kVectors> pass;
     const char* group = panel + sizeof(CompactHeader);
     const float* chunk = tile;
     for (i64 left = inputs; left > 0; left -= kChunk, chunk += kRows * kChunk) {
@@ -60,22 +60,11 @@ __attribute__((noinline)) void multiply_compact(const float* tile, const char* p
         VLM_UNROLL for (int input = 0; input < kGroupInputs; ++input) {
           Vec low_codes[kVectors], high_codes[kVectors];
           VLM_UNROLL for (int v = 0; v < kVectors; ++v) read_codes(words[v], input, low_codes[v], high_codes[v]);
-          VLM_UNROLL for (int row = 0; row < Rows; ++row) {
-            const Vec value = splat(x[row * kChunk + input]);
-            VLM_UNROLL for (int v = 0; v < kVectors; ++v) {
-              low[row][v] = multiply_add(value, low_codes[v], low[row][v]);
-              high[row][v] = multiply_add(value, high_codes[v], high[row][v]);
-            }
-          }
+          pass.add(x + input, low_codes, high_codes);
         }
       }
     }
-    VLM_UNROLL for (int row = 0; row < Rows; ++row) {
-      VLM_UNROLL for (int v = 0; v < kVectors; ++v) {
-        store(sums + row * kPanelColumns + lane + v * kLanes, low[row][v]);
-        store(sums + row * kPanelColumns + kHalfPanel + lane + v * kLanes, high[row][v]);
-      }
-    }
+    pass.write(sums + lane);
   }
 }
 

@@ -48,11 +48,37 @@ constexpr int vectors_per_pass(int rows) {
   return vectors;
 }
 
+// One pass's sums, for both halves of a panel. Everything inlines, so they stay in registers.
+template <int Rows, int Vectors>
+struct TileSums {
+  Vec low[Rows][Vectors] = {}, high[Rows][Vectors] = {};
+
+  // `x` is one input of the first row.
+  __attribute__((always_inline)) void add(const float* x, const Vec* low_weights, const Vec* high_weights) {
+    VLM_UNROLL for (int row = 0; row < Rows; ++row) {
+      const Vec input = splat(x[row * kChunk]);
+      VLM_UNROLL for (int v = 0; v < Vectors; ++v) {
+        low[row][v] = multiply_add(input, low_weights[v], low[row][v]);
+        high[row][v] = multiply_add(input, high_weights[v], high[row][v]);
+      }
+    }
+  }
+
+  __attribute__((always_inline)) void write(float* to) const {
+    VLM_UNROLL for (int row = 0; row < Rows; ++row) {
+      VLM_UNROLL for (int v = 0; v < Vectors; ++v) {
+        store(to + row * kPanelColumns + v * kLanes, low[row][v]);
+        store(to + row * kPanelColumns + kHalfPanel + v * kLanes, high[row][v]);
+      }
+    }
+  }
+};
+
 template <int Rows, Format F>
 __attribute__((noinline)) void multiply_tile(const float* tile, const char* panel, i64 inputs, float* sums) {
   constexpr int kVectors = vectors_per_pass(Rows);
   for (int lane = 0; lane < kHalfPanel; lane += kVectors * kLanes) {
-    Vec low[Rows][kVectors] = {}, high[Rows][kVectors] = {};
+    TileSums<Rows, kVectors> pass;
     const char* weights = panel;
     const float* chunk = tile;
     for (i64 left = inputs; left > 0; left -= kChunk, chunk += kRows * kChunk) {
@@ -63,20 +89,9 @@ __attribute__((noinline)) void multiply_tile(const float* tile, const char* pane
         VLM_UNROLL for (int v = 0; v < kVectors; ++v) {
           load_weights<F>(weights, lane + v * kLanes, low_weights[v], high_weights[v]);
         }
-        VLM_UNROLL for (int row = 0; row < Rows; ++row) {
-          const Vec input = splat(x[row * kChunk]);
-          VLM_UNROLL for (int v = 0; v < kVectors; ++v) {
-            low[row][v] = multiply_add(input, low_weights[v], low[row][v]);
-            high[row][v] = multiply_add(input, high_weights[v], high[row][v]);
-          }
-        }
+        pass.add(x, low_weights, high_weights);
       }
     }
-    VLM_UNROLL for (int row = 0; row < Rows; ++row) {
-      VLM_UNROLL for (int v = 0; v < kVectors; ++v) {
-        store(sums + row * kPanelColumns + lane + v * kLanes, low[row][v]);
-        store(sums + row * kPanelColumns + kHalfPanel + lane + v * kLanes, high[row][v]);
-      }
-    }
+    pass.write(sums + lane);
   }
 }
