@@ -21,14 +21,10 @@ NOT_FINITE = "The model's logits are not finite. In float16 they may have overfl
 
 def sample(logits: Tensor, answers: Sequence[Answer]) -> Tensor:
     """A token id for each row, or a negative number for `failure`. Changes `logits`, and never waits for the device."""
-    if is_free_to_read(logits) and all(map(_takes_likeliest, answers)):
-        values = logits.numpy()
-        with np.errstate(all="ignore"):
-            return torch.from_numpy(np.where(np.isfinite(values.sum(-1)), values.argmax(-1), _NOT_FINITE))
+    if is_free_to_read(logits) and not any(answer.sampling.temperature for answer in answers):
+        return _choose_on_host(logits, answers)
     finite = logits.sum(-1).isfinite()
-    for row, answer in zip(logits, answers, strict=True):
-        _restrict(row, answer)
-        _penalise(row, answer)
+    _adjust(logits, answers)
     best, tokens = _likeliest(logits)
     if drawn := [index for index, answer in enumerate(answers) if answer.sampling.temperature]:
         rows = _indices(drawn, logits)
@@ -43,11 +39,22 @@ def failure(code: int, answer: Answer) -> VlmError:
     return VlmError(NOT_FINITE) if code == _NOT_FINITE else _dead_end(answer)
 
 
-def _takes_likeliest(answer: Answer) -> bool:
-    s = answer.sampling
-    is_restricted = s.allowed_token_ids or s.logit_bias or s.bad_words or answer.generated < s.min_tokens
-    is_penalised = s.repetition_penalty != 1 or s.frequency_penalty or s.presence_penalty
-    return not (s.temperature or answer.grammar or is_restricted or is_penalised)
+def _choose_on_host(logits: Tensor, answers: Sequence[Answer]) -> Tensor:
+    """For rows that draw nothing. NumPy's small operations cost a fraction of torch's."""
+    values = logits.numpy()
+    with np.errstate(all="ignore"):
+        finite = np.isfinite(values.sum(-1))
+    _adjust(logits, answers)
+    tokens = values.argmax(-1)
+    tokens[~np.isfinite(values[np.arange(len(values)), tokens])] = _DEAD_END
+    tokens[~finite] = _NOT_FINITE
+    return torch.from_numpy(tokens)
+
+
+def _adjust(logits: Tensor, answers: Sequence[Answer]) -> None:
+    for row, answer in zip(logits, answers, strict=True):
+        _restrict(row, answer)
+        _penalise(row, answer)
 
 
 def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
