@@ -60,7 +60,7 @@ def bench(
         if random_weights:
             settings = stack.enter_context(with_random_weights(settings, layers))
         peers = [read_peer(peer, settings) for peer in beside or ()]
-        key = next(iter(settings.server.get("api_key", ())), None)
+        key = settings.first_api_key
         if url:
             ours, names = Entry("the server", partial(Server, url, key)), names or USUAL
         else:

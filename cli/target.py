@@ -59,7 +59,7 @@ def _server(engine: dict[str, Any], url: str, api_key: str | None) -> Target:
     if theirs := [name for name in engine if name not in (*_ON_THIS_SIDE, *FRAME_SETTINGS)]:
         raise SettingsError(f"{flag(theirs[0])} cannot be used with --server. Give it to `vlm serve`.")
     settings = load_settings(engine)
-    client = RemoteClient(url, api_key or next(iter(settings.server.get("api_key", ())), None), settings)
+    client = RemoteClient(url, api_key or settings.first_api_key, settings)
     about = client.about
     if model and model not in about["names"] and _resolved(model) not in about["names"]:
         raise SettingsError(f"The server has no model '{model}'. It has {about['names'][0]}.")

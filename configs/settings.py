@@ -137,5 +137,10 @@ class Settings:
     sampling: dict[str, Any] = field(default_factory=dict)
     per_device: dict[str, dict[str, Any]] = field(default_factory=dict)
 
+    @property
+    def first_api_key(self) -> str | None:
+        """What a client with these settings sends."""
+        return next(iter(self.server.get("api_key", ())), None)
+
     def for_device(self, kind: str) -> "Settings":
         return replace(self, **self.per_device.get(kind, {}), per_device={})

@@ -169,7 +169,7 @@ class Engine:
             group = missing[first : first + size]
             _, answer, placed = group[0]
             answer.listener(Encoding(answer.prompt.units.index(placed), len(answer.prompt.units)))
-            encoded = self._model.encode_all([placed.unit for _, _, placed in group])
+            encoded = self._model.encode([placed.unit for _, _, placed in group])
             for (key, answer, placed), features in zip(group, encoded, strict=True):
                 self._stats.encoded_units += 1
                 self._keep(key, features)

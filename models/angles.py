@@ -21,16 +21,16 @@ class Angles:
         self._like = torch.empty(0, dtype=kernels.dtype).to(kernels.device)
         self._is_fixed = self._module.rope_type not in ("dynamic", "longrope")  # those follow the longest position
         self._table: tuple[Tensor, ...] = ()
-        self._length = 0
 
     def __call__(self, positions: Array) -> tuple[Tensor, ...]:
         """Each is [tokens, head size], for positions of [1, tokens], or [3, 1, tokens] under M-RoPE."""
         first = positions.reshape(-1, positions.shape[-1])[0]
         if not self._is_fixed or (positions.ndim == 3 and (positions != first).any()):
             return self._compute(positions)
-        if (last := int(first.max())) >= self._length:
+        last = int(first.max())
+        if not self._table or last >= self._table[0].shape[0]:
             length = max(_FIRST_POSITIONS, 1 << last.bit_length())
-            self._table, self._length = self._compute(np.tile(np.arange(length), (*positions.shape[:-1], 1))), length
+            self._table = self._compute(np.tile(np.arange(length), (*positions.shape[:-1], 1)))
         rows = upload(first, self._device)
         return tuple(table.index_select(0, rows) for table in self._table)
 

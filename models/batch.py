@@ -99,9 +99,7 @@ class Model(Protocol):
         """The tokens that must be computed in one step, because they see each other."""
         return range(0)
 
-    def encode(self, unit: Unit) -> Features: ...
-
-    def encode_all(self, units: Sequence[Unit]) -> list[Features]:
-        return list(map(self.encode, units))
+    def encode(self, units: Sequence[Unit]) -> list[Features]:
+        """Given at most `units_at_once`."""
 
     def forward(self, batch: Batch) -> Output: ...

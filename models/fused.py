@@ -62,10 +62,7 @@ class FusedModel(Model):
     def allocate_cache(self, pool: PoolShape) -> None:
         self._stack = self._layers.ranks.lead(self._layers.stack(pool))
 
-    def encode(self, unit: Unit) -> Features:
-        return self.tower([unit])[0]
-
-    def encode_all(self, units: Sequence[Unit]) -> list[Features]:
+    def encode(self, units: Sequence[Unit]) -> list[Features]:
         return self.tower(units)
 
     def forward(self, batch: Batch) -> _Output:

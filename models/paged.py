@@ -70,9 +70,10 @@ class PagedModel(Model):
     def unbroken(self, prompt: PreparedPrompt) -> range:
         return range(prompt.units[0].start, prompt.units[-1].end) if self._lookahead and prompt.units else range(0)
 
-    def encode(self, unit: Unit) -> Features:
+    def encode(self, units: Sequence[Unit]) -> list[Features]:
+        (unit,) = units
         assert isinstance(unit, PromptUnit)
-        return capture(self._model, self.kernels, unit, may_look_ahead=bool(self._lookahead))
+        return [capture(self._model, self.kernels, unit, may_look_ahead=bool(self._lookahead))]
 
     def forward(self, batch: Batch) -> _Output:
         device = self.kernels.device

@@ -70,8 +70,8 @@ class PlainModel(Model):
     def unbroken(self, prompt: PreparedPrompt) -> range:
         return range(len(prompt.token_ids))
 
-    def encode(self, unit: Unit) -> Features:
-        return {}  # the model's own forward pass does
+    def encode(self, units: Sequence[Unit]) -> list[Features]:
+        return [{} for _ in units]  # the model's own forward pass does
 
     def forward(self, batch: Batch) -> _Output:
         output = _Output()

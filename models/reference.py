@@ -68,7 +68,7 @@ class ReferenceModel:
         answer = case[0].outputs[0].token_ids
         forced = iter(answer)
         output = self._model.generate(
-            **self._inputs([case]),
+            **self._inputs(*case),
             max_new_tokens=len(answer),
             prefix_allowed_tokens_fn=lambda *_: [next(forced)],
             output_logits=True,
@@ -80,13 +80,11 @@ class ReferenceModel:
     def _formatter(self) -> Processor:
         return Processor(self._files, self._architecture, self._settings)
 
-    def _inputs(self, cases: Sequence[Case]) -> Any:
-        texts, ours = [result.prompt or "" for result, _ in cases], [result.prompt_token_ids for result, _ in cases]
+    def _inputs(self, result: RequestOutput, images: Sequence[Image]) -> Any:
         # A processor may add a start token by itself, or only when asked, or the text may have one.
         for options in ({"add_special_tokens": False}, {"add_special_tokens": True}, {}):
-            inputs = self._process(texts, [images for _, images in cases], padding=True, return_tensors="pt", **options)
-            pairs = zip(inputs["input_ids"], inputs["attention_mask"], strict=True)
-            if [ids[mask.bool()].tolist() for ids, mask in pairs] == ours:
+            inputs = self._process([result.prompt or ""], [images], padding=True, return_tensors="pt", **options)
+            if inputs["input_ids"][inputs["attention_mask"].bool()].tolist() == result.prompt_token_ids:
                 inputs.pop("labels", None)
                 return inputs.to(self._model.device)
         raise VlmError("transformers tokenises a prompt differently, so the two cannot be compared.")

@@ -149,13 +149,13 @@ def test_a_request_that_breaks_a_step_fails_alone(qwen_llm, monkeypatch):
     prompts = [
         with_images(f"{OPENING}{QWEN_IMAGE}", noise(seed + 50, 56, 84 if seed == 2 else 56)) for seed in range(5)
     ]
-    encode_all = FusedModel.encode_all
+    encode = FusedModel.encode
 
     def brittle(model, units):
-        return 1 / 0 if any(unit.grid == (3, 2) for unit in units) else encode_all(model, units)
+        return 1 / 0 if any(unit.grid == (3, 2) for unit in units) else encode(model, units)
 
     with monkeypatch.context() as patch:
-        patch.setattr(FusedModel, "encode_all", brittle)
+        patch.setattr(FusedModel, "encode", brittle)
         results = qwen_llm.generate(prompts, greedy())
     assert "division by zero" in str(results.pop(2).error)
     del prompts[2]
