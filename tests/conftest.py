@@ -35,6 +35,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 @pytest.fixture(autouse=True)
+def seeded_tensors():
+    """Or they would depend on which tests this process ran before."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def untimed_speculation(monkeypatch):
     """Or the clock would decide how many steps and blocks an answer takes."""
     monkeypatch.setattr("vlm.engine.speculation.StepCost.observe", lambda *_: None)

@@ -38,7 +38,7 @@ def test_the_simulation_is_strict():
 def test_a_step_waits_for_the_device_once(folder, fields):
     with LLM(folder, devices="npu:0") as llm:
         calls.clear()
-        llm.generate(["a", "bc", "def"], greedy(12, min_tokens=12, **fields))
+        llm.generate(["a", "bc", "def"], greedy(12, min_tokens=12, seed=0, **fields))
         steps = llm.stats().steps
     assert calls["read"] == steps >= 12
     assert calls["npu_fused_infer_attention_score"] == calls["npu_scatter_pa_kv_cache"] == 2 * steps

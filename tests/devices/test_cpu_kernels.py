@@ -35,7 +35,6 @@ def library(request, tmp_path_factory):
 @pytest.fixture
 def kernels(library, monkeypatch):
     monkeypatch.setattr(memory, "_SLAB_BYTES", 2**16)  # so that these small matrices cross slabs too
-    torch.manual_seed(0)
     return CompiledKernels(library)
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.arrivals import arriving_together
 from tests.support.helpers import QWEN_IMAGE, greedy, noise, with_images
 from vlm import LLM, DeviceError, InputError
 from vlm.configs.settings import Settings
@@ -23,7 +24,8 @@ BLOCK_BYTES = 16 * 896
 
 
 def stats_after(model, prompts=SAME_IMAGE, **settings):
-    with LLM(model, **settings) as llm:
+    together = min(len(prompts), settings.get("max_seqs_per_batch", len(prompts)))
+    with LLM(model, **settings) as llm, arriving_together(together):
         llm.generate(prompts, greedy(60))
         return llm.stats()
 
@@ -46,7 +48,7 @@ def test_the_encoder_cache_keeps_to_its_bytes(tiny_qwen):
 
 def test_equal_tiles_are_encoded_once(tiny_smolvlm):
     blank = noise(0, 1, 1).resize((96, 96))
-    assert stats_after(tiny_smolvlm, with_images("<image>", blank)).encoded_units == 1
+    assert stats_after(tiny_smolvlm, [with_images("<image>", blank)]).encoded_units == 1
 
 
 def test_batch_limits(tiny_qwen):
@@ -110,11 +112,12 @@ def client(tiny_qwen):
 
 
 def test_aborting_frees_everything_at_any_stage(client):
-    endings, all_ended = {}, threading.Event()
+    endings, all_submitted, all_ended = {}, threading.Event(), threading.Event()
     requests = [Request(str(i), RawPrompt(f"{i}"), greedy(1000, n=2, temperature=1)) for i in range(8)]
 
     def listen(request_id, event):
         if isinstance(event, Token) and len(endings) == 0:
+            all_submitted.wait(60)  # aborting an id that is not known yet does nothing
             for request in requests:  # running, waiting, being prepared, and in the backlog
                 client.abort(request.id)
         if isinstance(event, Finished):
@@ -124,6 +127,7 @@ def test_aborting_frees_everything_at_any_stage(client):
 
     for request in requests:
         client.submit(request, lambda event, request_id=request.id: listen(request_id, event))
+    all_submitted.set()
     assert all_ended.wait(60)
     assert set(endings.values()) == {Finished(aborted=True)}
     stats = client.stats()
@@ -133,9 +137,10 @@ def test_aborting_frees_everything_at_any_stage(client):
 
 def test_closing_ends_unfinished_requests(client):
     events = []
-    client.submit(Request("0", RawPrompt("x"), greedy(1000)), events.append)
-    client.close()
-    assert isinstance(events[-1], Finished)
+    with arriving_together(2):  # so it cannot finish first
+        client.submit(Request("0", RawPrompt("x"), greedy(1000)), events.append)
+        client.close()
+    assert events[-1] == Finished(aborted=True)
 
 
 def test_an_image_that_goes_bad_after_the_check_fails_alone(client):
@@ -154,7 +159,7 @@ def test_a_request_that_breaks_a_step_fails_alone(qwen_llm, monkeypatch):
     def brittle(model, units):
         return 1 / 0 if any(unit.grid == (3, 2) for unit in units) else encode(model, units)
 
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, arriving_together(len(prompts)):
         patch.setattr(FusedModel, "encode", brittle)
         results = qwen_llm.generate(prompts, greedy())
     assert "division by zero" in str(results.pop(2).error)
@@ -174,5 +179,6 @@ def test_running_out_of_memory_retries_with_a_smaller_batch(qwen_llm, monkeypatc
         return forward(model, batch)
 
     monkeypatch.setattr(FusedModel, "forward", cramped)
-    assert [result.outputs for result in qwen_llm.generate(prompts, greedy(50))] == expected
+    with arriving_together(len(prompts)):
+        assert [result.outputs for result in qwen_llm.generate(prompts, greedy(50))] == expected
     assert failures

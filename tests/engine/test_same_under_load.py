@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.arrivals import arriving_together
 from tests.support.helpers import QWEN_IMAGE, greedy, noise, with_images
 from vlm import LLM
 from vlm.devices.cpu.library import compiled_versions
@@ -26,11 +27,11 @@ def test_alone_in_a_crowd_in_chunks_and_from_the_cache(request, model, marker, d
     bare = {"disable_prefix_cache": True, "disable_encoder_cache": True, "enable_speculation": False}
     with LLM(folder, dtype=dtype, max_seqs_per_batch=1, **bare) as llm:
         alone = together(llm)
-    with LLM(folder, dtype=dtype) as llm:
+    with LLM(folder, dtype=dtype) as llm, arriving_together(len(prompts)):
         assert together(llm) == alone
         assert together(llm) == alone
         assert llm.stats().cached_tokens
-    with LLM(folder, dtype=dtype, max_tokens_per_batch=7) as llm:
+    with LLM(folder, dtype=dtype, max_tokens_per_batch=7) as llm, arriving_together(len(prompts)):
         assert together(llm) == alone
 
 

@@ -11,6 +11,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.arrivals import arriving_together
 from tests.support.helpers import greedy
 from tests.support.reference import reference
 from vlm import LLM, InputError, SamplingParams
@@ -95,8 +96,8 @@ def test_a_seeded_request_is_the_same_alone_and_in_a_crowd(text_llm, tiny_text):
     seeded = SamplingParams(temperature=1.2, top_p=0.9, seed=7, n=2, max_tokens=30, logprobs=0)
     (alone,) = text_llm.generate(PROMPT, seeded)
     choose = random.Random(0)
-    crowd = [greedy(40, temperature=choose.random(), top_k=choose.randrange(9)) for _ in range(9)]
-    with LLM(tiny_text, max_tokens_per_batch=9, max_cache_size=12 * 16 * 896) as llm:
+    crowd = [greedy(40, temperature=choose.random(), top_k=choose.randrange(9), seed=seed) for seed in range(9)]
+    with LLM(tiny_text, max_tokens_per_batch=9, max_cache_size=12 * 16 * 896) as llm, arriving_together(10):
         among = llm.generate([f"Other {i}" for i in range(9)] + [PROMPT], [*crowd, seeded])[-1]
         assert llm.stats().preemptions
     assert among.outputs == alone.outputs

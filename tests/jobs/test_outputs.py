@@ -1,17 +1,17 @@
 import csv
 import json
-import random
 import resource
 import shutil
 import signal
 import sqlite3
 import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from tests.support.helpers import VLM, noise, run_process, wait_until
+from tests.support.helpers import ROOT, VLM, noise, run_process, wait_until
 from vlm.runners.generate.ledger import Ledger
 
 OUT = ("--input", "photos", "--output", "out.jsonl")
@@ -131,42 +131,31 @@ def test_the_loop_guard(job):
 
 @pytest.fixture
 def long_job(job, tiny_text, tmp_path):
-    (tmp_path / "rows.txt").write_text("".join(f"Prompt {i}\n" for i in range(400)))
-    flags = [
-        "-m",
-        tiny_text,
-        "--input",
-        "rows.txt",
-        "--max-tokens",
-        20,
-        "--max-seqs-per-batch",
-        4,
-        "--seed",
-        1,
-        "--temperature",
-        1,
-    ]
+    rows = [f"Prompt {i}\n" for i in range(400)] + ["HOLD\n"]  # rigged, the job cannot end before it is killed
+    (tmp_path / "rows.txt").write_text("".join(rows))
+    options = "--input rows.txt --max-tokens 20 --ignore-eos --max-seqs-per-batch 4 --seed 1 --temperature 1"
+    flags = ["-m", tiny_text, *options.split()]
     job(*flags, "--output", "calm.jsonl")
     return [VLM, "generate", *map(str, flags), "--output", "out.jsonl"]
 
 
 def test_a_job_killed_again_and_again_ends_like_an_undisturbed_one(long_job, tmp_path):
-    output, choose, kills = tmp_path / "out.jsonl", random.Random(0), 0
+    output = tmp_path / "out.jsonl"
+    rigged = [sys.executable, "-P", ROOT / "tests/support/rigged.py", *long_job[1:]]
 
     def lines():
         return output.read_bytes().count(b"\n") if output.exists() else 0
 
-    while True:
-        goal = lines() + choose.randint(40, 140)
-        with subprocess.Popen(long_job, stderr=subprocess.DEVNULL) as process:
-            wait_until(lambda process=process, goal=goal: process.poll() is not None or lines() >= goal)
-            process.send_signal(signal.SIGINT if kills == 1 else signal.SIGKILL)
-        if process.returncode == 0:
-            break
-        kills += 1
+    for goal, ending in [(50, signal.SIGKILL), (170, signal.SIGINT), (290, signal.SIGKILL)]:
+        with subprocess.Popen(rigged, stderr=subprocess.DEVNULL) as process:
+            try:
+                wait_until(lambda goal=goal: lines() >= goal)
+            finally:
+                process.send_signal(ending)
+        assert process.returncode != 0
         with output.open("a") as torn:
             torn.write('{"id": "half a')
-    assert kills >= 2
+    assert "done before" in run_process(*long_job).stderr
     assert results() == results("calm.jsonl")
 
 

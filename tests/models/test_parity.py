@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support import tiny
+from tests.support.arrivals import arriving_together
 from tests.support.helpers import QWEN_IMAGE, greedy, noise, user, with_images
 from tests.support.reference import assert_same_answer, reference
 from vlm import LLM
@@ -60,7 +61,8 @@ def test_vision_models(folder, settings):
 def test_a_pool_small_enough_to_preempt(folder, prefix_cache):
     plain, conversations = reference(folder), CONVERSATIONS[1:3] * 2
     with LLM(folder, max_cache_size=18 * 16 * 896, enable_prefix_cache=prefix_cache, encoder_cache_size=1) as llm:
-        results = llm.chat(conversations, greedy(100, logprobs=-1))
+        with arriving_together(len(conversations)):
+            results = llm.chat(conversations, greedy(100, logprobs=-1))
         assert llm.stats().preemptions > 0
     for messages, result in zip(conversations, results, strict=True):
         inputs = plain.inputs(plain.chat_text(messages), images_of(messages))

@@ -8,6 +8,7 @@ import psutil
 import pytest
 import transformers
 
+from tests.support.arrivals import arriving_together
 from tests.support.helpers import SMOLVLM, greedy, user, wait_until
 from tests.support.media import all_frames, write_video
 from tests.support.reference import assert_same_answer, reference
@@ -54,7 +55,7 @@ def test_smolvlm_with_no_one_and_two_images():
 
 
 def test_smolvlm_in_a_pool_small_enough_to_preempt():
-    with LLM(SMOLVLM, max_cache_size=13 * BLOCK_BYTES, enable_speculation=False) as llm:
+    with LLM(SMOLVLM, max_cache_size=13 * BLOCK_BYTES, enable_speculation=False) as llm, arriving_together(2):
         check(llm, UNSPLIT[1:3], split=False)  # both prompts fit, and both answers do not
         assert llm.stats().preemptions > 0
         check(llm, UNSPLIT, split=False)
@@ -80,7 +81,7 @@ def test_smolvlm_matrix(settings):
 
 @pytest.mark.full
 def test_split_images_in_a_pool_small_enough_to_preempt():
-    with LLM(SMOLVLM, max_cache_size=45 * BLOCK_BYTES) as llm:
+    with LLM(SMOLVLM, max_cache_size=45 * BLOCK_BYTES) as llm, arriving_together(2):
         check(llm, SPLIT[:2], split=True)  # both prompts fit, and both answers do not
         assert llm.stats().preemptions > 0
         check(llm, SPLIT, split=True)

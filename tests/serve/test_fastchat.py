@@ -19,18 +19,28 @@ FASTCHAT_PYTHON = ROOT / "build/fastchat/bin/python"
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "echo": False}
 
 
-def frames(server, **body):
-    *whole, rest = server.post("/worker_generate_stream", **body).content.split(b"\0")
+def split_frames(content):
+    *whole, rest = content.split(b"\0")
     assert rest == b""
     return list(map(json.loads, whole))
 
 
-def test_frames_are_cumulative(rigged):
-    prompt = "SLOW SAY[[one 二 STOP three]]"
-    *earlier, last = frames(rigged, prompt=prompt, temperature=0, stop=["", "STOP"], top_k=-1.0, logprobs=None)
+def frames(server, **body):
+    return split_frames(server.post("/worker_generate_stream", **body).content)
+
+
+def test_frames_are_cumulative(rigged, tmp_path):
+    prompt = f"HOLD[[{tmp_path / 'go'}]] SAY[[one 二 STOP three]]"
+    body = {"prompt": prompt, "temperature": 0, "stop": ["", "STOP"], "top_k": -1.0, "logprobs": None}
+    received = b""
+    with rigged.http.stream("POST", "/worker_generate_stream", json=body | {"max_new_tokens": 14}) as stream:
+        for chunk in stream.iter_bytes():
+            received += chunk
+            (tmp_path / "go").touch()
+    *earlier, last = split_frames(received)
     assert (last["text"], last["finish_reason"], last["error_code"]) == (prompt + "one 二 ", "stop", 0)
     assert last["usage"]["total_tokens"] == last["usage"]["prompt_tokens"] + 12
-    assert len(earlier) > 1
+    assert earlier
     assert all(last["text"].startswith(frame["text"]) and frame["finish_reason"] is None for frame in earlier)
     (space,) = rigged.ask("/tokenize", prompt=" ")["tokens"]
     assert rigged.ask("/worker_generate", prompt=prompt, stop_token_ids=[space], **GREEDY)["text"] == "one"
@@ -61,15 +71,16 @@ def test_the_small_routes(server, tiny_qwen):
     assert (answer["embedding"][0], answer["token_num"]) == (pytest.approx([v / length for v in mean], abs=1e-5), 5)
 
 
-def test_requests_past_the_concurrency_limit_wait(tiny_text):
+def test_requests_past_the_concurrency_limit_wait(tiny_text, tmp_path):
     flags = ["--limit-worker-concurrency", 1, "--conv-template", "vicuna_v1.1", "--model-names", "a,b"]
     with serving(tiny_text, *flags, rigged=True) as server, ThreadPoolExecutor() as pool:
-        body = {"prompt": f"SLOW SAY[[{'x' * 50}]]", "echo": False}
+        body = {"prompt": f"HOLD[[{tmp_path / 'go'}]] SAY[[{'x' * 50}]]", "echo": False, "max_new_tokens": 60}
         answers = [pool.submit(server.ask, "/worker_generate", **body) for _ in range(3)]
         wait_until(
             lambda: server.ask("/worker_get_status") == {"model_names": ["a", "b"], "speed": 1, "queue_length": 3}
         )
         assert server.metric("num_requests_running") + server.metric("num_requests_waiting") <= 1
+        (tmp_path / "go").touch()
         assert [answer.result()["text"] for answer in answers] == ["x" * 50] * 3
         assert server.ask("/worker_get_conv_template")["conv"]["sep2"] == "</s>"
 

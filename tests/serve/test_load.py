@@ -34,7 +34,7 @@ def test_two_hundred_at_once_with_malformed_requests_and_hang_ups(rigged):
     generated_before = rigged.metric("generation_tokens_total")
 
     def endless(number, text):
-        messages = [asking(f"SLOW {number} {text}")]
+        messages = [asking(f"SLOW HOLD {number} {text}")]
         return open_request(rigged, messages=messages, ignore_eos=True, max_tokens=900, stream=number % 2 == 0)
 
     def send(number):

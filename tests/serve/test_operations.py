@@ -10,7 +10,6 @@ import trustme
 from tests.support.helpers import noise, wait_until
 from tests.support.server import CHAT, asking, refusal, serving
 
-SLOW = {"messages": [asking("SLOW")], "max_tokens": 60, "ignore_eos": True}
 QUICK = {"messages": [asking("Hi")], "max_tokens": 2}
 KEY = {"Authorization": "Bearer second"}
 
@@ -29,7 +28,8 @@ def test_metrics_and_the_log_count_a_request_without_quoting_it(server):
     answer = server.chat(noise(77), "a private matter", max_tokens=5, extra_body={"ignore_eos": True})
     added = [server.metric(name) - earlier for name, earlier in zip(names, before, strict=True)]
     assert added == [5, answer.usage.prompt_tokens, 1, 1, 1, 4]
-    (line,) = [line for line in server.log.splitlines() if answer.id.removeprefix("chatcmpl-") in line]
+    request_id = answer.id.removeprefix("chatcmpl-")
+    (line,) = wait_until(lambda: [line for line in server.log.splitlines() if request_id in line])
     assert f"POST {CHAT} 200" in line
     assert "private matter" not in server.log
     assert "base64" not in server.log
@@ -103,17 +103,19 @@ def test_a_unix_socket_and_unloading(tiny_qwen, tmp_path_factory):
     assert not path.exists()
 
 
-def test_a_full_queue_and_then_sigterm(tiny_qwen):
+def test_a_full_queue_and_then_sigterm(tiny_qwen, tmp_path):
     flags = ["--max-seqs-per-batch", 1, "--max-waiting-requests", 1]
     with serving(tiny_qwen, *flags, rigged=True) as server, ThreadPoolExecutor() as pool:
-        running = pool.submit(server.ask, CHAT, **SLOW | {"max_tokens": 200})
+        held = [asking(f"SLOW HOLD[[{tmp_path / 'go'}]]")]
+        running = pool.submit(server.ask, CHAT, messages=held, max_tokens=60, ignore_eos=True)
         wait_until(lambda: server.metric("num_requests_running"))
         waiting = pool.submit(server.ask, CHAT, **QUICK)
         wait_until(lambda: server.metric("num_requests_waiting"))
         response = server.post(CHAT, **QUICK)
         assert (refusal(response, 429)["type"], response.headers["retry-after"]) == ("rate_limit_error", "1")
         server.process.send_signal(signal.SIGTERM)
-        assert [answer.result()["usage"]["completion_tokens"] for answer in (running, waiting)] == [200, 2]
+        (tmp_path / "go").touch()
+        assert [answer.result()["usage"]["completion_tokens"] for answer in (running, waiting)] == [60, 2]
         assert server.process.wait(60) == 143
         assert "Traceback" not in server.log
 
@@ -131,7 +133,8 @@ def test_out_of_memory_costs_only_the_request_that_cannot_fit(rigged):
 
 def test_a_dead_engine_fails_health_and_leaves_nobody_waiting(tiny_qwen):
     with serving(tiny_qwen, rigged=True) as server:
-        with server.http.stream("POST", CHAT, json=SLOW | {"stream": True, "max_tokens": 900}) as stream:
+        held = {"messages": [asking("HOLD")], "max_tokens": 60, "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", CHAT, json=held) as stream:
             assert "device is gone" in refusal(server.post(CHAT, messages=[asking("FATAL")]), 500)["message"]
             *_, error, done = filter(None, stream.iter_lines())
         assert ("device is gone" in error, done) == (True, "data: [DONE]")
