@@ -53,7 +53,9 @@ def test_servers_by_url_and_as_peers(cli, tiny_smolvlm):
     single, agent = report["workloads"]
     assert (single["peers"]["other"]["same_answers"], agent["peers"], agent["runs"]) == (2, {}, 2)
     assert report["peak_memory_bytes"] > 10**8
-    assert 0 < single["between_tokens_seconds"]["median"] <= single["between_tokens_seconds"]["p99"]
+    first, between = single["first_token_seconds"], single["between_tokens_seconds"]
+    assert 0 < first["median"] <= first["p99"]
+    assert 0 <= between["median"] <= between["p99"]  # tokens that are read together have no gap
 
 
 def test_a_peer_that_cannot_run_is_named(cli, tiny_text):
