@@ -18,6 +18,8 @@ def test_bench_does_the_same_work_as_transformers(cli, tiny_smolvlm):
     work = {"single": (1, 128), "rewrite": (32, 2048), "ask": (16, 512), "caption": (4, 128), "agent": (4, 64)}
     assert {name: (row["requests"], row["new_tokens"]) for name, row in rows.items()} == work
     assert all(row["peers"]["transformers"]["same_answers"] == row["requests"] for row in rows.values())
+    gaps = rows["single"]["between_tokens_seconds"]
+    assert 0 < gaps["median"] <= gaps["p99"]  # in process, each token is stamped on its own
 
 
 def test_bench_on_a_text_model(cli, tiny_text):

@@ -1,5 +1,6 @@
 import csv
 import json
+import random
 import resource
 import shutil
 import signal
@@ -140,13 +141,14 @@ def long_job(job, tiny_text, tmp_path):
 
 
 def test_a_job_killed_again_and_again_ends_like_an_undisturbed_one(long_job, tmp_path):
-    output = tmp_path / "out.jsonl"
+    output, choose, goal = tmp_path / "out.jsonl", random.Random(0), 0
     rigged = [sys.executable, "-P", ROOT / "tests/support/rigged.py", *long_job[1:]]
 
     def lines():
         return output.read_bytes().count(b"\n") if output.exists() else 0
 
-    for goal, ending in [(50, signal.SIGKILL), (170, signal.SIGINT), (290, signal.SIGKILL)]:
+    for ending in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL):
+        goal += choose.randint(40, 120)  # always short of the last row
         with subprocess.Popen(rigged, stderr=subprocess.DEVNULL) as process:
             try:
                 wait_until(lambda goal=goal: lines() >= goal)

@@ -31,7 +31,8 @@ def workers():
     found = []
     for child in psutil.Process().children():
         with suppress(psutil.NoSuchProcess):  # another test's child may be ending
-            found += [child] * ("vlm.runners.workers" in child.cmdline())
+            if "vlm.runners.workers" in child.cmdline():
+                found.append(child)
     return found
 
 
