@@ -33,7 +33,7 @@ template <int Rows, Format F>
 __attribute__((noinline)) void multiply_codes(const float* tile, const char* panel, i64 inputs, float* sums) {
   constexpr int kVectors = Rows == 1 ? std::min(2, kHalfPanel / kLanes) : 1;
   for (int lane = 0; lane < kHalfPanel; lane += kVectors * kLanes) {
-    Vec totals[Rows][kVectors][2] = {};
+    TileSums<Rows, kVectors> pass;
     const char* group = panel;
     const float* chunk = tile;
     for (i64 left = inputs; left > 0; left -= kChunk, chunk += kRows * kChunk, group += group_bytes(F)) {
@@ -49,19 +49,15 @@ __attribute__((noinline)) void multiply_codes(const float* tile, const char* pan
             VLM_UNROLL for (int half = 0; half < 2; ++half) {
               const Vec weights = codes[v].weights(word[v], input, half);
               VLM_UNROLL for (int row = 0; row < Rows; ++row) {
-                totals[row][v][half] = multiply_add(splat(x[row * kChunk + input]), weights, totals[row][v][half]);
+                Vec& sum = (half ? pass.high : pass.low)[row][v];
+                sum = multiply_add(splat(x[row * kChunk + input]), weights, sum);
               }
             }
           }
         }
       }
     }
-    VLM_UNROLL for (int row = 0; row < Rows; ++row) {
-      VLM_UNROLL for (int v = 0; v < kVectors; ++v) {
-        store(sums + row * kPanelColumns + lane + v * kLanes, totals[row][v][0]);
-        store(sums + row * kPanelColumns + kHalfPanel + lane + v * kLanes, totals[row][v][1]);
-      }
-    }
+    pass.write(sums + lane);
   }
 }
 
