@@ -6,13 +6,12 @@ import shutil
 import signal
 import sqlite3
 import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from tests.support.helpers import ROOT, VLM, noise, run_process, wait_until
+from tests.support.helpers import RIGGED_VLM, VLM, noise, run_process, wait_until
 from vlm.runners.generate.ledger import Ledger
 
 OUT = ("--input", "photos", "--output", "out.jsonl")
@@ -142,7 +141,7 @@ def long_job(job, tiny_text, tmp_path):
 
 def test_a_job_killed_again_and_again_ends_like_an_undisturbed_one(long_job, tmp_path):
     output, choose, goal = tmp_path / "out.jsonl", random.Random(0), 0
-    rigged = [sys.executable, "-P", ROOT / "tests/support/rigged.py", *long_job[1:]]
+    rigged = [*RIGGED_VLM, *long_job[1:]]
 
     def lines():
         return output.read_bytes().count(b"\n") if output.exists() else 0

@@ -15,6 +15,7 @@ from vlm import SamplingParams
 ROOT = Path(__file__).resolve().parents[2]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VLM = str(Path(sys.executable).with_name("vlm"))
+RIGGED_VLM = (sys.executable, "-P", str(ROOT / "tests/support/rigged.py"))
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 
 

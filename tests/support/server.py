@@ -3,7 +3,6 @@
 import base64
 import re
 import subprocess
-import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.helpers import ROOT, VLM, encoded, wait_until
+from tests.support.helpers import RIGGED_VLM, ROOT, VLM, encoded, wait_until
 
 CHAT = "/v1/chat/completions"
 
@@ -58,7 +57,7 @@ class Server:
 @contextmanager
 def serving(model, *flags, rigged=False, **options):
     """A rigged server obeys the orders of tests/support/rigged.py."""
-    command = [sys.executable, "-m", "tests.support.rigged"] if rigged else [VLM]
+    command = RIGGED_VLM if rigged else [VLM]
     with tempfile.NamedTemporaryFile() as log:
         arguments = [*command, "serve", *map(str, [model, "--port", 0, "--threads", 1, *flags])]
         process = subprocess.Popen(arguments, stdout=log, stderr=log, cwd=ROOT, **options)
