@@ -17,7 +17,7 @@ from vlm.core.outputs import RequestOutput
 from vlm.core.requests import ChatPrompt, Prompt, Request
 from vlm.core.sampling import SamplingParams
 from vlm.inputs.messages import read_detail, read_messages
-from vlm.runners.client import EngineClient, open_client
+from vlm.launch.client import EngineClient, open_client
 from vlm.runners.generate import drive
 from vlm.runners.generate.progress import BatchProgress
 

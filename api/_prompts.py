@@ -8,7 +8,7 @@ from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, suggestion
 from vlm.core.requests import Detail, RawPrompt
 from vlm.inputs.messages import check_image_count
-from vlm.inputs.sources import open_image
+from vlm.inputs.sources import open_media
 
 _KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
 
@@ -47,7 +47,7 @@ def read_prompt(prompt: Any, settings: Settings, detail: Detail | None) -> tuple
         raise InputError("It needs a string in 'prompt', or a list of ids in 'prompt_token_ids'.")
     sources = _image_sources(_mapping(prompt, "multi_modal_data"))
     check_image_count(len(sources), settings)
-    images = tuple(open_image(source, settings, detail) for source in sources)
+    images = tuple(open_media(source, settings, detail) for source in sources)
     return RawPrompt(content, images), _mapping(prompt, "mm_processor_kwargs")
 
 

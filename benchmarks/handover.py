@@ -7,9 +7,9 @@ import time
 
 import numpy as np
 
-from vlm.models.prepared import ImageUnit, PlacedUnit, PreparedPrompt
-from vlm.runners.workers.channel import Channel
-from vlm.runners.workers.shared_memory import Segment, create_segment
+from vlm.launch.workers.channel import Channel
+from vlm.launch.workers.shared_memory import Segment, create_segment
+from vlm.models.prepared import EncoderInput, PlacedInput, PreparedPrompt
 
 ROUNDS = 300
 
@@ -19,7 +19,10 @@ def answer(channel: Channel) -> None:
     for _ in range(ROUNDS):
         prompt = channel.receive()
         channel.send(time.monotonic())
-        total = sum(int(np.bitwise_xor.reduce(placed.unit.pixels.view(np.uint64), None)) for placed in prompt.units)
+        total = sum(
+            int(np.bitwise_xor.reduce(placed.input.arrays["pixels"].reshape(-1).view(np.uint64), None))
+            for placed in prompt.encoder_inputs
+        )
         del prompt
         channel.send(total)
 
@@ -43,9 +46,12 @@ def median_milliseconds(prompt: PreparedPrompt, shared: bool) -> list[float]:
 
 
 def main() -> None:
-    tiles = np.random.default_rng(0).integers(0, 256, (17, 1, 3, 512, 512), dtype=np.uint8)
-    units = (PlacedUnit(ImageUnit(tile, np.zeros((3, 256), np.float32), 64), 66 * i) for i, tile in enumerate(tiles))
-    prompt = PreparedPrompt(list(range(1150)), tuple(units))
+    tiles = np.random.default_rng(0).integers(0, 256, (17, 1, 512, 512, 3), dtype=np.uint8)
+    inputs = (
+        PlacedInput(EncoderInput.of_pixels(tile, np.ones((2, 3), np.float32), 64), 66 * i)
+        for i, tile in enumerate(tiles)
+    )
+    prompt = PreparedPrompt(list(range(1150)), tuple(inputs))
     by_socket, shared = (median_milliseconds(prompt, shared) for shared in (False, True))
     print(f"{tiles.nbytes / 1e6:.1f} MB, median of {ROUNDS}")
     for name, slow, fast in zip(("handed over", "and read"), by_socket, shared, strict=True):

@@ -11,10 +11,11 @@ import torch
 
 from vlm import LLM, SamplingParams
 from vlm.configs.settings import Settings
-from vlm.core.requests import Image
+from vlm.core.requests import Media
 from vlm.devices.cpu.device import Cpu
 from vlm.inputs.samples import SAMPLE_PHOTOS
-from vlm.models.reference import ReferenceModel
+from vlm.models.fallback.reference import ReferenceModel
+from vlm.models.loader import ModelLoader
 
 NEW_TOKENS, BEST = 64, 200
 ABOUT_PHOTOS = ("Describe this photo in detail.", "What colours do you see, and where?")
@@ -30,7 +31,7 @@ def distance(model: str, quantization: str | None, reference: ReferenceModel) ->
         results = llm.chat([[{"role": "user", "content": parts}] for parts in contents], params, False, detail="low")
     agreeing, divergences = 0, []
     for result, (photo, _) in zip(results, CASES, strict=True):
-        expected = reference.logprobs((result, [Image(photo, "a photo", "low")] * bool(photo))).double()
+        expected = reference.logprobs((result, [Media(photo, "a photo", "low")] * bool(photo))).double()
         agreeing += int((expected.argmax(-1) == torch.tensor(result.outputs[0].token_ids)).sum())
         for step, exact in zip(result.outputs[0].logprobs, expected, strict=True):
             p, q = exact[list(step)].exp(), torch.tensor([entry.logprob for entry in step.values()]).double().exp()
@@ -59,9 +60,10 @@ def main(model: str = Settings.model) -> None:
             "-q",
         ]
         reports[quantization] = json.loads(
-            subprocess.check_output(command + ["--quantization", str(quantization)] * bool(quantization))
+            subprocess.check_output([*command, "--quantization", quantization] if quantization else command)
         )
-    reference = ReferenceModel(Settings(model=model), Cpu())
+    settings = Settings(model=model)
+    reference = ReferenceModel(settings, ModelLoader(settings).processor(), Cpu())
     reference.load()
     for quantization, report in reports.items():
         (single,), (agreement, divergence, steps) = report["workloads"], distance(model, quantization, reference)

@@ -12,12 +12,12 @@ from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, VlmError
 from vlm.core.events import Prefilled, Token
 from vlm.core.outputs import RequestOutput, record, require_json, result_row
-from vlm.core.requests import ChatPrompt, Image, Message, Prompt, RawPrompt, Request
+from vlm.core.requests import ChatPrompt, Media, Message, Prompt, RawPrompt, Request
 from vlm.core.sampling import resolve_sampling
 from vlm.core.text import count, decode_text
 from vlm.inputs.messages import check_image_count, read_detail, usual_prompt
-from vlm.inputs.sources import open_image
-from vlm.runners.client import JobClient
+from vlm.inputs.sources import open_media
+from vlm.launch.client import JobClient
 from vlm.runners.generate.drive import stream
 from vlm.runners.generate.progress import EncodingProgress
 from vlm.runners.generate.question import Question
@@ -52,10 +52,10 @@ def answer(question: Question, images: list[str], videos: list[str], target: Tar
         # Whatever can be refused without torch is, and whatever can be refused without the weights comes next.
         wants_json = resolve_sampling(question.params, settings.sampling, {}).wants_json
         request = Request(_ROW_ID, _read_prompt(question, images, videos, settings), question.params, target.frames)
-        if target.is_own and request.prompt.images:
+        if target.is_own and request.prompt.media:
             from vlm.inputs.decode import decode_image
 
-            for image in request.prompt.images:
+            for image in request.prompt.media:
                 decode_image(image, settings)
         client = target.connect()
         if target.is_own:
@@ -97,11 +97,11 @@ def _read_prompt(question: Question, stills: list[str], videos: list[str], setti
     return ChatPrompt((user,) if question.system is None else (Message("system", (question.system,)), user))
 
 
-def _read_image(source: str, kind: str, detail: str, settings: Settings) -> Image:
+def _read_image(source: str, kind: str, detail: str, settings: Settings) -> Media:
     if source == "-" and (not sys.stdin or sys.stdin.isatty()):
         raise InputError(f"--{kind} - reads stdin, and nothing is piped in.")
     given = sys.stdin.buffer if source == "-" else source
-    return open_image(given, settings, read_detail(detail), expects_video=kind == "video")
+    return open_media(given, settings, read_detail(detail), expects_video=kind == "video")
 
 
 def _read_stdin() -> str:

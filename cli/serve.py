@@ -28,7 +28,7 @@ def serve(
     check_settings(options)
     with listening_socket(options) as listener:
         with heavy_imports():
-            from vlm.runners.client import open_client
+            from vlm.launch.client import open_client
             from vlm.runners.serve.server import run_server
 
             client = open_client(settings)

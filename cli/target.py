@@ -1,4 +1,4 @@
-"""Which engine a command talks to: its own, a kept one, or a server's."""
+"""Which engine a command talks to: its own, the daemon's, or a server's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,7 @@ from vlm.core.errors import SettingsError
 from vlm.core.options import flag, options_of
 from vlm.core.values import DURATION
 from vlm.devices.spec import wanted_devices
-from vlm.runners.client import JobClient, open_client
+from vlm.launch.client import JobClient, open_client
 
 # What still has a meaning when the engine is a server's: the limits on reading files here.
 _ON_THIS_SIDE = ("max_image_size", "max_video_size", "max_image_pixels", "max_images_per_prompt", "fetch_timeout")
@@ -20,6 +20,8 @@ _ON_THIS_SIDE = ("max_image_size", "max_video_size", "max_image_pixels", "max_im
 
 @dataclass(frozen=True)
 class Target:
+    """The settings that a command runs with, and how it connects to its engine."""
+
     settings: Settings
     connect: Callable[[], JobClient]
     is_own: bool = False  # then a refusal before the weights load saves much time
@@ -42,9 +44,10 @@ def choose_target(engine: dict[str, Any], keep_alive: str | None, server: str | 
         seconds = DURATION.parse(keep_alive)
     except ValueError as error:
         raise SettingsError(f"--keep-alive {error}.") from None
-    from vlm.runners.kept.client import AttachedClient
+    from vlm.launch.daemon.link import DaemonLink
+    from vlm.launch.remote import RemoteClient
 
-    return Target(settings, partial(AttachedClient, settings, seconds))
+    return Target(settings, lambda: RemoteClient(DaemonLink(settings, seconds), settings))
 
 
 def _open(settings: Settings) -> JobClient:
@@ -53,23 +56,24 @@ def _open(settings: Settings) -> JobClient:
 
 
 def _server(engine: dict[str, Any], url: str, api_key: str | None) -> Target:
-    from vlm.runners.remote import RemoteClient
+    from vlm.launch.http_link import HttpLink
+    from vlm.launch.remote import RemoteClient
 
     model = engine.pop("model", None)
     if theirs := [name for name in engine if name not in (*_ON_THIS_SIDE, *FRAME_SETTINGS)]:
         raise SettingsError(f"{flag(theirs[0])} cannot be used with --server. Give it to `vlm serve`.")
     settings = load_settings(engine)
-    client = RemoteClient(url, api_key or settings.first_api_key, settings)
-    about = client.about
-    if model and model not in about["names"] and _resolved(model) not in about["names"]:
-        raise SettingsError(f"The server has no model '{model}'. It has {about['names'][0]}.")
+    link = HttpLink(url, api_key or settings.first_api_key, settings)
+    about = link.description
+    if model and model not in about.names and _resolved(model) not in about.names:
+        raise SettingsError(f"The server has no model '{model}'. It has {about.names[0]}.")
     frames = {name: options_of(Settings)[name].type.parse(engine[name]) for name in FRAME_SETTINGS if name in engine}
-    settings = replace(settings, model=about["names"][0], prompt=about["prompt"], sampling=about["sampling"])
-    return Target(settings, lambda: client, recipe=about["recipe"], frames=frames)
+    settings = replace(settings, model=about.names[0], prompt=about.prompt, sampling=about.sampling)
+    return Target(settings, partial(RemoteClient, link, settings), recipe=about.recipe, frames=frames)
 
 
 def _resolved(model: str) -> str | None:
-    """The model behind a config's name."""
+    """Returns the model behind a config's name."""
     try:
         return load_settings({"model": model}, {}).model
     except SettingsError:

@@ -8,10 +8,10 @@ from vlm.configs.server import NAMES
 from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError, shorten, suggestion
 from vlm.core.options import flag, negation, options_of, spellings_of
-from vlm.core.values import FALSE_WORDS, TRUE_WORDS
 
 FOREIGN_FLAG = "--foreign-setting"  # carries NAME=VALUE for another engine's flag
-_SWITCH_WORDS = TRUE_WORDS | FALSE_WORDS
+_FALSE_WORDS = {"false", "f", "0", "no", "n", "off"}
+_SWITCH_WORDS = {"true", "t", "1", "yes", "y", "on"} | _FALSE_WORDS
 _SHORT_FOREIGN = {setting.short: name for name, setting in FOREIGN.items() if setting.short}
 
 
@@ -48,7 +48,7 @@ def respell(arguments: Sequence[str], declarations: Sequence[Any], flags: Mappin
         if name in foreign:
             result.append(f"{FOREIGN_FLAG}={name}={value if value is not None else '' if takes_value else 'true'}")
         elif can_negate and (value is None or value.lower() in _SWITCH_WORDS):
-            turned_off = negated != (value is not None and value.lower() in FALSE_WORDS)
+            turned_off = negated != (value is not None and value.lower() in _FALSE_WORDS)
             result.append(flag(negation(name) if turned_off else name))
         else:
             result.append(flag(name) if value is None else f"{flag(name)}={value}")

@@ -9,12 +9,12 @@ from vlm.core.values import BOOLEAN, SIZE, TEXT, TEXTS, ValueType, choice, integ
 
 def _names(value: object) -> tuple[str, ...]:
     """Repeated, separated by commas, or a JSON list, as each of the other servers has it."""
-    groups = (json.loads(text) if text.startswith('["') else text.split(",") for text in TEXTS.convert(value))
-    return tuple(TEXT.convert(name.strip()) for group in groups for name in group)
+    groups = (json.loads(text) if text.startswith('["') else text.split(",") for text in TEXTS.parse(value))
+    return tuple(TEXT.parse(name.strip()) for group in groups for name in group)
 
 
-NAMES = ValueType("NAMES", "one or more names", _names, repeatable=True)
-_KEYS = ValueType("KEY", "non-empty text", lambda value: tuple(TEXTS.convert(value)), repeatable=True)
+NAMES = ValueType.of_function("NAMES", "one or more names", _names, repeatable=True)
+_KEYS = ValueType.of_function("KEY", "non-empty text", lambda value: tuple(TEXTS.parse(value)), repeatable=True)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from msgspec import Struct
+
 from vlm.core.errors import VlmError
 
 FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
@@ -11,6 +13,8 @@ FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
+    """A token's log-probability, and its rank among all tokens."""
+
     logprob: float
     rank: int
     decoded_token: str
@@ -20,8 +24,7 @@ class Logprob:
 TokenLogprobs = dict[int, Logprob]
 
 
-@dataclass(frozen=True, slots=True)
-class Accepted:
+class Accepted(Struct, frozen=True, tag=True):
     """The prompt is tokenised and queued."""
 
     prompt: str | None
@@ -29,16 +32,14 @@ class Accepted:
     n: int
 
 
-@dataclass(frozen=True, slots=True)
-class Encoding:
+class Encoding(Struct, frozen=True, tag=True):
     """The vision tower is at work on the prompt: `done` of its `total` tiles or images are ready."""
 
     done: int
     total: int
 
 
-@dataclass(frozen=True, slots=True)
-class Prefilled:
+class Prefilled(Struct, frozen=True, tag=True):
     """The prompt is computed, and its first token or its pooled states follow."""
 
     cached_tokens: int
@@ -46,13 +47,13 @@ class Prefilled:
     seconds: float  # since it left the queue
 
 
-@dataclass(frozen=True, slots=True)
-class Pooled:
+class Pooled(Struct, frozen=True, tag=True):
+    """The result of a pooling request."""
+
     states: Any  # a float32 array, [width] or [tokens, width]
 
 
-@dataclass(frozen=True, slots=True)
-class Token:
+class Token(Struct, frozen=True, tag=True):
     """One more token of answer `index`, with the text that became final. It may be empty."""
 
     index: int
@@ -63,15 +64,15 @@ class Token:
     stop_reason: str | int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Finished:
+class Finished(Struct, frozen=True, tag=True):
     """The last event of every request."""
 
     error: VlmError | None = None
     aborted: bool = False
 
 
-Event = Accepted | Encoding | Prefilled | Pooled | Token | Finished
+Progress = Accepted | Encoding | Prefilled | Pooled | Token
+Event = Progress | Finished
 # Called on the engine's thread, so it must be quick.
 Listener = Callable[[Event], None]
 
@@ -88,6 +89,8 @@ class ModelFacts:
 
 @dataclass(frozen=True)
 class EngineFacts:
+    """How one replica runs the model."""
+
     description: str  # the route, kernels and dtype
     precision: str  # the narrowest type that weights or activations are rounded to
     hardware: str
@@ -99,6 +102,8 @@ class EngineFacts:
 
 @dataclass
 class EngineStats:
+    """An engine's current load, and its counters since it started."""
+
     running: int = 0
     waiting: int = 0
     kv_blocks: int = 0
@@ -125,5 +130,5 @@ class EngineStats:
         return EngineStats(**{name: max(a, b) if name.startswith("largest") else a + b for name, a, b in pairs})
 
     def counters(self) -> "EngineStats":
-        """What remains true once the engine is gone."""
+        """Returns what remains true once the engine is gone."""
         return replace(self, running=0, waiting=0, kv_blocks=0, kv_blocks_used=0, encoder_cache_bytes=0)

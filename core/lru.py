@@ -8,7 +8,7 @@ Value = TypeVar("Value")
 
 
 class ByteCache(Generic[Value]):
-    """Entries leave only in `trim`, so the owner decides when it is safe to lose them."""
+    """Holds values with their sizes. They leave only in `trim`, so the owner decides when it is safe to lose them."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -22,11 +22,16 @@ class ByteCache(Generic[Value]):
         self._entries.move_to_end(key)
         return self._entries[key][0]
 
+    def touch(self, key: Hashable) -> None:
+        if key in self._entries:
+            self._entries.move_to_end(key)
+
     def put(self, key: Hashable, value: Value, size: int) -> None:
         self.size += size - self._entries.pop(key, (value, 0))[1]
         self._entries[key] = (value, size)
 
-    def trim(self, keep: Container[Hashable] = ()) -> None:
+    def trim(self, keep: Container[Hashable] = ()) -> list[Hashable]:
+        """Evicts the oldest entries until the rest fit, and returns their keys."""
         excess, leaving = self.size - self.capacity, []
         for key, (_, size) in self._entries.items():
             if excess <= 0:
@@ -36,3 +41,4 @@ class ByteCache(Generic[Value]):
                 excess -= size
         for key in leaving:
             self.size -= self._entries.pop(key)[1]
+        return leaving

@@ -10,7 +10,7 @@ Detail = Literal["low", "high"]
 
 
 @dataclass(frozen=True, eq=False)
-class Image:
+class Media:
     """An image or video that is not decoded yet, so that a long queue of them is small."""
 
     content: Any  # a file's bytes, a Path, a PIL image or an array
@@ -22,7 +22,7 @@ class Image:
 @dataclass(frozen=True)
 class Message:
     role: str
-    parts: tuple[str | Image, ...]
+    parts: tuple[str | Media, ...]
     extra: dict[str, Any] = field(default_factory=dict)  # name, tool_calls and the like, for the template
 
 
@@ -37,8 +37,8 @@ class ChatPrompt:
     template_variables: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def images(self) -> tuple[Image, ...]:
-        return tuple(part for message in self.messages for part in message.parts if isinstance(part, Image))
+    def media(self) -> tuple[Media, ...]:
+        return tuple(part for message in self.messages for part in message.parts if isinstance(part, Media))
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class RawPrompt:
     """Text or token ids that are already formatted, with one marker for each image."""
 
     content: str | tuple[int, ...]
-    images: tuple[Image, ...] = ()
+    media: tuple[Media, ...] = ()
 
 
 Prompt = ChatPrompt | RawPrompt

@@ -1,145 +1,129 @@
-"""The types of option values. Each reads text from a flag or the environment, and typed values from YAML or Python."""
+"""The types of option values. Each reads text from a flag or the environment, and typed values from YAML or Python.
+
+They are pydantic's core schemas. Its models take longer to import than `--help` may take.
+"""
 
 import json
 import math
-import numbers
 import os
 import re
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
-TRUE_WORDS = frozenset({"true", "t", "1", "yes", "y", "on"})
-FALSE_WORDS = frozenset({"false", "f", "0", "no", "n", "off"})
-_UNITS = {"": 1, "b": 1} | {
+from pydantic_core import CoreSchema, SchemaValidator
+from pydantic_core import core_schema as schema
+
+# 4G is 4GiB, as in Docker and vLLM. pydantic's ByteSize would read it as 4GB.
+_BYTES = {"": 1, "b": 1} | {
     letter + suffix: base**power
     for power, letter in enumerate("kmgt", start=1)
     for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
 }
+_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ValueType:
+    """A schema, with the words that describe it in help and in errors."""
+
     metavar: str
     expected: str
-    convert: Callable[[Any], Any]
+    schema: CoreSchema
     repeatable: bool = False
 
+    @classmethod
+    def of_function(cls, metavar: str, expected: str, convert: Callable[[Any], Any], repeatable: bool = False) -> Self:
+        """Makes a type from a function that converts a value, or raises a ValueError."""
+        return cls(metavar, expected, schema.no_info_plain_validator_function(convert), repeatable)
+
+    @cached_property
+    def _validator(self) -> SchemaValidator:
+        return SchemaValidator(self.schema)
+
     def parse(self, value: object) -> Any:
+        """Returns the typed value, or raises a ValueError that ends a sentence."""
         try:
-            return self.convert(value)
+            return self._validator.validate_python(value)
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
             raise ValueError(f"must be {self.expected}, not {reprlib.repr(value)}") from None
 
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise ValueError
+def _after(prepare: Callable[[Any], Any], rule: CoreSchema) -> CoreSchema:
+    return schema.no_info_before_validator_function(prepare, rule)
 
 
-def _boolean(value: object) -> bool:
-    word = str(value).strip().lower()
-    _require(word in TRUE_WORDS or word in FALSE_WORDS)
-    return word in TRUE_WORDS
+def _numeric(rule: CoreSchema) -> CoreSchema:
+    """Refuses true and false, which pydantic would read as 1 and 0."""
+    return _after(lambda value: None if isinstance(value, bool) else value, rule)
 
 
-def _text(value: object) -> str:
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    _require(isinstance(text, str) and text)
-    return str(text)
+def _quantity(units: Mapping[str, int], kind: Callable[[float], float]) -> CoreSchema:
+    def read(value: object) -> float:
+        if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())):
+            raise ValueError
+        return kind(float(match[1]) * units[match[2]])
+
+    return schema.no_info_plain_validator_function(read)
 
 
-def _whole(value: Any) -> int:
-    _require(isinstance(value, str | numbers.Real) and not isinstance(value, bool))
-    _require(isinstance(value, str) or value == int(value))
-    return int(value)
+def _object(keys: CoreSchema | None = None, values: CoreSchema | None = None) -> CoreSchema:
+    return _after(
+        lambda value: json.loads(value) if isinstance(value, str) else value, schema.dict_schema(keys, values)
+    )
 
 
-def _real(value: Any) -> float:
-    _require(isinstance(value, str | numbers.Real) and not isinstance(value, bool) and math.isfinite(float(value)))
-    return float(value)
-
-
-def _size(value: object) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())
-    if not match:
-        raise ValueError
-    return int(float(match[1]) * _UNITS[match[2]])
-
-
-def _duration(value: object) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(s|m|min|h|d)?", str(value).strip().lower())
-    if not match:
-        raise ValueError
-    return float(match[1]) * {"m": 60, "min": 60, "h": 3600, "d": 86400}.get(match[2], 1)
-
-
-def _mapping(value: object) -> dict[Any, Any]:
-    parsed = json.loads(value) if isinstance(value, str) else value
-    if not isinstance(parsed, Mapping):
-        raise ValueError
-    return dict(parsed)
-
-
-def _items(value: object) -> Sequence[Any]:
+def _items(value: object) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | set | frozenset | range) else [value]
 
 
-def _token_id(value: object) -> int:
-    token_id = _whole(value)
-    _require(token_id >= 0)
-    return token_id
+def _comma_separated(value: object) -> list[Any]:
+    return [word for item in _items(value) for word in (item.split(",") if isinstance(item, str) else [item])]
 
 
-def _token_ids(value: object) -> list[int]:
-    words = (item.split(",") if isinstance(item, str) else [item] for item in _items(value))
-    return [_token_id(word) for group in words for word in group]
+def _json_schema(value: Any) -> str:
+    own = value.model_json_schema() if hasattr(value, "model_json_schema") else MAPPING.parse(value)  # a pydantic model
+    return json.dumps(own, allow_nan=False)
 
 
-def _biases(value: object) -> dict[int, float]:
-    biases = {_token_id(token): _real(bias) for token, bias in _mapping(value).items()}
-    _require(all(abs(bias) <= 100 for bias in biases.values()))
-    return biases
-
-
-def _schema(value: Any) -> dict[str, Any]:
-    schema = value.model_json_schema() if hasattr(value, "model_json_schema") else _mapping(value)  # a pydantic model
-    return dict(json.loads(json.dumps(schema, allow_nan=False)))
+def _text(value: object) -> str:
+    """Checks text here, since pydantic refuses the lone surrogates of a file name that is not UTF-8."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not (isinstance(text, str) and text):
+        raise ValueError
+    return text
 
 
 def integer(least: int | None = None, most: int | None = None) -> ValueType:
-    def convert(value: object) -> int:
-        whole = _whole(value)
-        _require((least is None or whole >= least) and (most is None or whole <= most))
-        return whole
-
     bounds = "" if least is None else f" of at least {least}" if most is None else f" from {least} to {most}"
-    return ValueType("N", "a whole number" + bounds, convert)
+    return ValueType("N", "a whole number" + bounds, _numeric(schema.int_schema(ge=least, le=most)))
 
 
 def number(least: float, most: float = math.inf, *, exclusive: bool = False) -> ValueType:
-    def convert(value: object) -> float:
-        real = _real(value)
-        _require(least <= real <= most and not (exclusive and real == least))
-        return real
-
+    rule = schema.float_schema(ge=least, gt=least if exclusive else None, le=most, allow_inf_nan=False)
     lower = f"above {least:g}" if exclusive else f"of at least {least:g}"
-    return ValueType("X", f"a number {lower}" + (f" and at most {most:g}" if most < math.inf else ""), convert)
+    return ValueType("X", f"a number {lower}" + (f" and at most {most:g}" if most < math.inf else ""), _numeric(rule))
 
 
 def choice(*names: str, **synonyms: str) -> ValueType:
-    known = {name: name for name in names} | synonyms
-    # "torch.float16" is how a torch dtype prints.
-    return ValueType("NAME", "one of " + ", ".join(names), lambda v: known[str(v).lower().removeprefix("torch.")])
+    def canonical(value: object) -> str:
+        name = str(value).lower().removeprefix("torch.")  # "torch.float16" is how a torch dtype prints
+        return synonyms.get(name, name)
+
+    return ValueType("NAME", "one of " + ", ".join(names), _after(canonical, schema.literal_schema(list(names))))
 
 
-BOOLEAN = ValueType("", "true or false", _boolean)
-TEXT = ValueType("TEXT", "non-empty text", _text)
-SIZE = ValueType("SIZE", "a size such as 4GiB or 500MB, or a number of bytes", _size)
-MAPPING = ValueType("JSON", "a JSON object", _mapping)
-TEXTS = ValueType("TEXT", "non-empty text or a list of such", lambda v: list(map(_text, _items(v))), repeatable=True)
-TOKEN_IDS = ValueType("IDS", "a list of token ids", _token_ids, repeatable=True)
-SCHEMA = ValueType("SCHEMA", "a JSON schema", _schema)
-BIASES = ValueType("JSON", "a JSON object from token ids to numbers between -100 and 100", _biases)
-DURATION = ValueType("TIME", "a time such as 90s, 10m or 2h, or a number of seconds", _duration)
+_TEXT, _TOKEN_ID = schema.no_info_plain_validator_function(_text), integer(0).schema
+BOOLEAN = ValueType("", "true or false", _after(lambda value: str(value).strip(), schema.bool_schema()))
+TEXT = ValueType("TEXT", "non-empty text", _TEXT)
+TEXTS = ValueType("TEXT", "non-empty text or a list of such", _after(_items, schema.list_schema(_TEXT)), True)
+TOKEN_IDS = ValueType("IDS", "a list of token ids", _after(_comma_separated, schema.list_schema(_TOKEN_ID)), True)
+SIZE = ValueType("SIZE", "a size such as 4GiB or 500MB, or a number of bytes", _quantity(_BYTES, int))
+DURATION = ValueType("TIME", "a time such as 90s, 10m or 2h, or a number of seconds", _quantity(_SECONDS, float))
+MAPPING = ValueType("JSON", "a JSON object", _object())
+SCHEMA = ValueType("SCHEMA", "a JSON schema", _after(_json_schema, _object()))
+BIASES = ValueType(
+    "JSON", "a JSON object from token ids to numbers between -100 and 100", _object(_TOKEN_ID, number(-100, 100).schema)
+)

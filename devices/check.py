@@ -54,7 +54,8 @@ class Trial:
     def rotary(self, operations: Operations) -> list[Tensor]:
         heads = self._shapes.heads
         qk = self._random(7, heads.query + 2 * heads.kv, heads.size)[:, : heads.query + heads.kv]
-        return [operations.rotary(qk, self._random(7, heads.size), self._random(7, heads.size))]
+        in_tower = [self._random(7, 3, 2, size)[:, 1] for size in [self._shapes.vision_head_size] if size]
+        return [operations.rotary(x, *self._random(2, 7, x.shape[2])) for x in (qk, *in_tower)]
 
     def swiglu(self, operations: Operations) -> list[Tensor]:
         return [operations.swiglu(self._random(5, 4 * self._shapes.width, spread=3))]

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from vlm.core.errors import summary
 from vlm.devices.ceilings import Ceilings, by_torch
-from vlm.devices.layers import Activation, DecoderLayer, Heads, Linear, Norm, PoolShape, Shapes
+from vlm.devices.layers import Activation, DecoderLayer, Heads, Linear, Norm, PoolShape, Rotation, Shapes
 from vlm.devices.operations import Operations
 from vlm.devices.quantised import GROUP, Multiply, quantise
 from vlm.devices.stack import LayerStack, Reduce, TensorStack
@@ -70,6 +70,8 @@ class Work:
 
 
 class Kernels:
+    """Places weights on a device, and computes with them in the best way that the device has."""
+
     packs_weights = False  # whether its `linear` is better than torch's own
     is_batch_invariant = False  # whether a row's result is the same to the bit in any batch
 
@@ -133,17 +135,34 @@ class Kernels:
     def decoder_weight_bytes(self, stored: torch.dtype) -> float:
         return self.weight_bytes(stored)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self.operations.norm(x, None, norm)[0]
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.bias is None:
+            return self.operations.norm(x, None, norm)[0]
+        return functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.eps)
 
-    def logits(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
-        return head(self.rms_norm(hidden, norm)).float()
+    def project(
+        self,
+        linear: Linear,
+        x: Tensor,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Returns residual + activation(linear(norm(x))). It may overwrite `residual`."""
+        y = linear(self.norm(x, norm) if norm else x, activation)
+        return y if residual is None else residual + y
 
-    def vision_attention(self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
+    def vision_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, rotation: Rotation | None = None
+    ) -> Tensor:
+        """Attends both ways within each run of `lengths` tokens. With a rotation, it may overwrite q and k."""
+        if rotation:
+            q, k = (self.operations.rotary(x, *rotation) for x in (q, k))
         return self.operations.vision_attention(q, k, v, lengths, scale)
 
-    def block_bytes(self, layers: int, heads: Heads, block_size: int) -> int:
-        return layers * 2 * block_size * heads.kv * heads.size * self.dtype.itemsize
+    def block_bytes(self, heads: Heads, block_size: int) -> int:
+        """Returns the size of one layer's keys and values for one block."""
+        return 2 * block_size * heads.kv * heads.size * self.dtype.itemsize
 
     def layer_stack(
         self, layers: Sequence[DecoderLayer], heads: Heads, pool: PoolShape, reduce: Reduce | None = None

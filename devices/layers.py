@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 from torch import Tensor
 
 Activation = Literal["silu", "gelu_tanh", "quick_gelu"]
+Rotation = tuple[Tensor, Tensor]  # rotary cosines and sines, each [tokens, head size]
 
 
 class Linear(Protocol):
@@ -20,12 +21,17 @@ class Linear(Protocol):
 
 @dataclass(frozen=True)
 class Norm:
+    """An RMS norm or, with a bias, a layer norm."""
+
     weight: Tensor
     eps: float
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Heads:
+    """The numbers of query and KV heads, and the size of each."""
+
     query: int
     kv: int
     size: int
@@ -33,6 +39,8 @@ class Heads:
 
 @dataclass(frozen=True)
 class DecoderLayer:
+    """The weights of one pre-norm layer: attention, then a gated MLP."""
+
     attention_norm: Norm
     qkv: Linear
     out: Linear
@@ -45,7 +53,19 @@ class DecoderLayer:
 
 
 @dataclass(frozen=True)
+class CacheSpec:
+    """What one layer keeps for a sequence: blocks of keys and values, or a recurrent state of a fixed size."""
+
+    block_bytes: int = 0
+    state_bytes: int = 0
+    device: int = 0  # its index among the model's devices
+    is_shareable: bool = True  # whether a sequence can start from another's prefix
+
+
+@dataclass(frozen=True)
 class PoolShape:
+    """The size of the KV cache."""
+
     blocks: int
     block_size: int
     sequences: int  # the most in a step

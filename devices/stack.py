@@ -19,7 +19,7 @@ Reduce = Callable[[Tensor], None]
 
 
 class LayerStack(Protocol):
-    """It owns the KV cache."""
+    """Runs every decoder layer on a batch, and owns the KV cache."""
 
     def __call__(
         self, hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span], additions: Tensor | None = None

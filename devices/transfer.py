@@ -8,8 +8,9 @@ from torch import Tensor
 
 
 def staged(values: Any, device: torch.device, dtype: Any = None) -> Tensor:
-    """A host tensor to copy from. CUDA waits for all earlier work before a copy from memory that is not pinned."""
-    tensor = torch.from_numpy(np.asarray(values, dtype))
+    """Returns a host tensor to copy from. Unless it is pinned, CUDA waits for all earlier work before the copy."""
+    array = np.asarray(values, dtype)
+    tensor = torch.from_numpy(array if array.flags.writeable else array.copy())  # torch has no read-only tensors
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 

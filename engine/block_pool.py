@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
+    """Counts each block's users, and finds blocks by the hash of the prefix that they end."""
+
     def __init__(self, size: int, idle_limit: int | None = None) -> None:
         """Once `idle_limit` blocks hold only finished requests' prefixes, those are reused before untouched memory."""
         self.size = size
@@ -25,7 +27,7 @@ class BlockPool:
         return self.size - self.used
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix."""
+        """Returns the blocks of the longest cached prefix."""
         blocks = []
         for block_hash in hashes:
             if block_hash not in self._block_of:

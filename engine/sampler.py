@@ -10,7 +10,7 @@ from torch import Tensor
 from vlm.core.errors import InputError, VlmError
 from vlm.core.sampling import Sampling
 from vlm.devices.transfer import is_free_to_read, upload
-from vlm.engine.answer import Answer
+from vlm.engine.persistent_batch import RunningSequence, TokenTable
 
 _CANDIDATES = 512  # sorting a whole vocabulary can cost more than the model's step, and is seldom needed
 _BELOW_ONE = 1 - 2**-24
@@ -19,42 +19,51 @@ _NOT_FINITE, _DEAD_END = -1, -2
 NOT_FINITE = "The model's logits are not finite. In float16 they may have overflowed: try bfloat16 or float32."
 
 
-def sample(logits: Tensor, answers: Sequence[Answer]) -> Tensor:
-    """A token id for each row, or a negative number for `failure`. Changes `logits`, and never waits for the device."""
-    if is_free_to_read(logits) and not any(answer.sampling.temperature for answer in answers):
-        return _choose_on_host(logits, answers)
+def sample(logits: Tensor, sequences: Sequence[RunningSequence], token_table: TokenTable) -> Tensor:
+    """Returns a token id for each row, or a negative code for `failure`. It changes `logits`, and does not wait."""
+    if is_free_to_read(logits) and not any(sequence.sampling.temperature for sequence in sequences):
+        return _choose_on_host(logits, sequences, token_table)
     finite = logits.sum(-1).isfinite()
-    _adjust(logits, answers)
+    _adjust(logits, sequences, token_table)
     best, tokens = _likeliest(logits)
-    if drawn := [index for index, answer in enumerate(answers) if answer.sampling.temperature]:
+    if drawn := [index for index, sequence in enumerate(sequences) if sequence.sampling.temperature]:
         rows = _indices(drawn, logits)
         likeliest = tokens.index_select(0, rows)
         tokens.index_copy_(
-            0, rows, _draw((logits - best[:, None]).index_select(0, rows), likeliest, [answers[i] for i in drawn])
+            0, rows, _draw((logits - best[:, None]).index_select(0, rows), likeliest, [sequences[i] for i in drawn])
         )
     return tokens.masked_fill_(~best.isfinite(), _DEAD_END).masked_fill_(~finite, _NOT_FINITE)
 
 
-def failure(code: int, answer: Answer) -> VlmError:
-    return VlmError(NOT_FINITE) if code == _NOT_FINITE else _dead_end(answer)
+def failure(code: int, sequence: RunningSequence) -> VlmError:
+    return VlmError(NOT_FINITE) if code == _NOT_FINITE else _dead_end(sequence)
 
 
-def _choose_on_host(logits: Tensor, answers: Sequence[Answer]) -> Tensor:
-    """For rows that draw nothing. NumPy's small operations cost a fraction of torch's."""
+def _choose_on_host(logits: Tensor, sequences: Sequence[RunningSequence], token_table: TokenTable) -> Tensor:
+    """Picks the likeliest tokens with NumPy, whose small operations cost a fraction of torch's."""
     values = logits.numpy()
     with np.errstate(all="ignore"):
         finite = np.isfinite(values.sum(-1))
-    _adjust(logits, answers)
+    _adjust(logits, sequences, token_table)
     tokens = values.argmax(-1)
     tokens[~np.isfinite(values[np.arange(len(values)), tokens])] = _DEAD_END
     tokens[~finite] = _NOT_FINITE
     return torch.from_numpy(tokens)
 
 
-def _adjust(logits: Tensor, answers: Sequence[Answer]) -> None:
-    for row, answer in zip(logits, answers, strict=True):
-        _restrict(row, answer)
-        _penalise(row, answer)
+def _adjust(logits: Tensor, sequences: Sequence[RunningSequence], token_table: TokenTable) -> None:
+    penalised = []
+    for index, sequence in enumerate(sequences):
+        _restrict(logits[index], sequence)
+        sampling = sequence.sampling
+        if sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty:
+            penalised.append(index)
+    if len(penalised) == len(sequences):
+        _penalise(logits, sequences, token_table)
+    elif penalised:
+        rows = _indices(penalised, logits)
+        _penalise(own := logits.index_select(0, rows), [sequences[index] for index in penalised], token_table)
+        logits.index_copy_(0, rows, own)
 
 
 def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,41 +73,51 @@ def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
     return logits.gather(1, tokens[:, None])[:, 0], tokens
 
 
-def _dead_end(answer: Answer) -> InputError:
-    if answer.grammar and (problem := answer.grammar.problem()):
+def _dead_end(sequence: RunningSequence) -> InputError:
+    if sequence.grammar and (problem := sequence.grammar.problem()):
         return InputError(
-            f"The {answer.sampling.constraint} could not be followed: {problem}", answer.sampling.constraint
+            f"The {sequence.sampling.constraint} could not be followed: {problem}", sequence.sampling.constraint
         )
     return InputError("The request rules out every token.")
 
 
-def _restrict(row: Tensor, answer: Answer) -> None:
-    sampling = answer.sampling
+def _restrict(row: Tensor, sequence: RunningSequence) -> None:
+    sampling = sequence.sampling
     if sampling.allowed_token_ids:
         allowed = _indices(sampling.allowed_token_ids, row)
         kept = row[allowed]
         row.fill_(-math.inf)[allowed] = kept
-    if answer.grammar:
-        row.masked_fill_(upload(answer.grammar.forbidden(len(row)), row.device), -math.inf)
+    if sequence.grammar:
+        row.masked_fill_(upload(sequence.grammar.forbidden(len(row)), row.device), -math.inf)
     if sampling.logit_bias:
         row[_indices(list(sampling.logit_bias), row)] += _numbers(sampling.logit_bias.values(), row)
-    banned = list(answer.ending_ids) if answer.generated < sampling.min_tokens else []
-    for *opening, last in answer.request.bad_token_runs:
-        if len(opening) <= answer.generated and answer.token_ids[len(answer) - len(opening) :] == opening:
+    banned = list(sequence.ending_ids) if sequence.generated < sampling.min_tokens else []
+    for *opening, last in sequence.request.bad_token_runs:
+        if (
+            len(opening) <= sequence.generated
+            and sequence.token_ids[len(sequence.token_ids) - len(opening) :] == opening
+        ):
             banned.append(last)
     if banned:
         row.index_fill_(0, _indices(banned, row), -math.inf)
 
 
-def _penalise(row: Tensor, answer: Answer) -> None:
-    sampling = answer.sampling
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = _indices(list(set(answer.token_ids)), row)
-        values = row[seen]
-        row[seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if answer.counts and (sampling.frequency_penalty or sampling.presence_penalty):
-        counts = _numbers(answer.counts.values(), row)
-        row[_indices(list(answer.counts), row)] -= sampling.frequency_penalty * counts + sampling.presence_penalty
+def _penalise(logits: Tensor, sequences: Sequence[RunningSequence], token_table: TokenTable) -> None:
+    """Applies the penalties of all these rows at once."""
+    settings, token_ids = [sequence.sampling for sequence in sequences], token_table.tokens(sequences)
+    bounds = [(len(sequence.request.prompt.token_ids), len(sequence.token_ids)) for sequence in sequences]
+    prompt_length, length = upload(bounds, logits.device, np.int64).split(1, dim=1)
+    positions = torch.arange(token_ids.shape[1], device=logits.device)
+    # Padding repeats a real token. Every copy of a token then writes the same value.
+    token_ids = torch.where(positions < length, token_ids, token_ids[:, :1])
+    values, penalty = logits.gather(1, token_ids), _column([s.repetition_penalty for s in settings], logits)
+    values = torch.where(values > 0, values / penalty, values * penalty)
+    if any(s.frequency_penalty or s.presence_penalty for s in settings):
+        is_generated = ((prompt_length <= positions) & (positions < length)).to(logits.dtype)
+        counts = torch.zeros_like(logits).scatter_add_(1, token_ids, is_generated).gather(1, token_ids)
+        frequency = _column([s.frequency_penalty for s in settings], logits)
+        values -= frequency * counts + _column([s.presence_penalty for s in settings], logits) * (counts > 0)
+    logits.scatter_(1, token_ids, values)
 
 
 def _indices(token_ids: Sequence[int], like: Tensor) -> Tensor:
@@ -109,9 +128,9 @@ def _numbers(values: Iterable[float], like: Tensor) -> Tensor:
     return upload(list(values), like.device, np.float32)
 
 
-def _draw(logits: Tensor, likeliest: Tensor, answers: Sequence[Answer]) -> Tensor:
-    """The best logit of each row is 0."""
-    settings = [answer.sampling for answer in answers]
+def _draw(logits: Tensor, likeliest: Tensor, sequences: Sequence[RunningSequence]) -> Tensor:
+    """Draws a token for each row. The best logit of each must be 0."""
+    settings = [sequence.sampling for sequence in sequences]
     weights = (logits / _column([s.temperature for s in settings], logits)).exp_()
     if any(s.min_p for s in settings):
         weights.masked_fill_(weights < _column([s.min_p for s in settings], logits), 0)
@@ -123,14 +142,16 @@ def _draw(logits: Tensor, likeliest: Tensor, answers: Sequence[Answer]) -> Tenso
         )
     # Walking the vocabulary in its own order makes the token a function of this row and one uniform number.
     cumulative = weights.cumsum(-1)
-    targets = _column([min(answer.random.random(), _BELOW_ONE) for answer in answers], logits) * cumulative[:, -1:]
+    targets = (
+        _column([min(sequence.random.random(), _BELOW_ONE) for sequence in sequences], logits) * cumulative[:, -1:]
+    )
     drawn = torch.searchsorted(cumulative, targets, right=True).clamp_(max=weights.shape[1] - 1)
     # A parallel sum can round upwards across a token of weight 0.
     return torch.where(weights.gather(1, drawn)[:, 0] > 0, drawn[:, 0], likeliest)
 
 
 def _smallest_kept(weights: Tensor, settings: Sequence[Sampling], candidates: int) -> Tensor:
-    """Each row's cut-off under top_k and top_p. Ties with it stay."""
+    """Returns each row's cut-off under top_k and top_p. Ties with it stay."""
     size = weights.shape[1]
     top_ks = [s.top_k if 0 < s.top_k < size else 0 for s in settings]
     candidates = min(size, max(candidates, *top_ks))

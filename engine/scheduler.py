@@ -1,123 +1,213 @@
-"""Decides what each step computes: decodes first, then prompts, within the budgets."""
+"""Decides what each step computes, and advances the sequences with its result. It holds no tensors."""
 
+import time
 from collections import deque
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 
-from vlm.core.events import EngineStats
-from vlm.core.plan import Span
+from vlm.core.errors import VlmError
+from vlm.core.events import EngineStats, Event, Finished, Pooled, Prefilled
+from vlm.core.lru import ByteCache
 from vlm.engine.block_pool import BlockPool
-from vlm.engine.encoder_cache import EncoderCache
-from vlm.engine.sequence import Sequence
-from vlm.models.prepared import PlacedUnit
+from vlm.engine.budget import SchedulerLimits, StepBudget
+from vlm.engine.proposers import make_proposers
+from vlm.engine.sequence import SequenceState
+from vlm.engine.speculation import StepCost, add_drafts
+from vlm.engine.step import ScheduledTokens, SchedulerOutput, StepResult
 
-
-@dataclass(frozen=True)
-class SchedulerLimits:
-    sequences: int
-    tokens: int
-    image_tokens: int
-    block_size: int
-    prefix_cache: bool
-    chunked_prefill: bool
-
-
-@dataclass
-class Step:
-    spans: dict[Sequence, Span] = field(default_factory=dict)
-    encodes: dict[Hashable, tuple[Sequence, PlacedUnit]] = field(default_factory=dict)
-    tokens: int = 0
-    image_tokens: int = 0
-    prompts: int = 0
+Events = list[tuple[str, Event]]  # each with its request's id
 
 
 class Scheduler:
-    def __init__(
-        self, limits: SchedulerLimits, pool: BlockPool, encoder_cache: EncoderCache, stats: EngineStats
-    ) -> None:
-        self.limits, self.pool, self._encoder_cache, self._stats = limits, pool, encoder_cache, stats
-        self.max_running = limits.sequences  # the engine lowers it to single out a request that breaks a step
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
+    """Fills each step with decodes first, then prompts, within the limits. Only this class changes a sequence."""
 
-    def remove(self, sequence: Sequence) -> None:
-        if sequence.blocks:
-            self.running.remove(sequence)
-            self.pool.release(sequence.blocks)
-            sequence.blocks = []
-            sequence.state.clear()
-        else:
-            self.waiting.remove(sequence)
+    def __init__(self, limits: SchedulerLimits, pool: BlockPool, step_cost: StepCost | None) -> None:
+        """Without `step_cost`, nothing is drafted."""
+        self.limits, self.pool, self._step_cost = limits, pool, step_cost
+        self.stats = EngineStats(kv_blocks=pool.size)
+        self.waiting: deque[SequenceState] = deque()
+        self.running: dict[int, SequenceState] = {}  # by id, oldest first
+        # The runner has the features, and drops those that this evicts.
+        self.encoder_cache = ByteCache[None](limits.encoder_cache_bytes if limits.encoder_cache else 0)
+        self._unfinished: dict[str, list[SequenceState]] = {}  # by request
+        self._max_running = limits.sequences  # lowered after a step fails
+        self._released: list[int] = []
+        self._evicted: list[Hashable] = []
 
-    def requeue_running(self) -> None:
-        """After a failed step, whose blocks were published but never filled."""
-        while self.running:
-            self._requeue(self.running[-1])
-        self.pool.forget_prefixes()
+    @property
+    def has_work(self) -> bool:
+        """Says whether a step would compute or free anything."""
+        return bool(self._unfinished or self._released or self._evicted)
 
-    def schedule(self) -> Step:
-        step = Step()
-        preemptions = self._stats.preemptions
-        for sequence in list(self.running):
-            if sequence.is_decoding and step.tokens < self.limits.tokens and self._make_room(sequence):
+    def add(self, sequences: Sequence[SequenceState]) -> None:
+        """Queues the sequences of one request."""
+        if not self._unfinished:
+            self._max_running = self.limits.sequences
+        self._unfinished[sequences[0].request.id] = list(sequences)
+        self.waiting.extend(sequences)
+
+    def end(self, request_id: str, ending: Finished) -> Events:
+        """Ends a request now, unless it is over."""
+        sequences = self._unfinished.pop(request_id, [])
+        for sequence in sequences:
+            self._remove(sequence)
+        self._trim_encoder_cache()
+        return [(request_id, ending)] if sequences else []
+
+    def schedule(self) -> SchedulerOutput:
+        step, preemptions = StepBudget(self.limits, self.encoder_cache), self.stats.preemptions
+        for sequence in list(self.running.values()):
+            if sequence.is_decoding and not step.is_full and self._make_room(sequence):
                 self._add(step, sequence, len(sequence))
-        for sequence in self.running:
+        for sequence in self.running.values():
             if not sequence.is_decoding:
-                self._add(step, sequence, self._chunk_end(step, sequence, sequence.computed))
-        if preemptions == self._stats.preemptions:
+                self._add(step, sequence, step.chunk_end(sequence, sequence.computed))
+        if preemptions == self.stats.preemptions:
             self._admit(step)
-        return step
+        if self._step_cost and not step.prompts:  # a prompt leaves no arithmetic to spare
+            add_drafts(step, self._step_cost, partial(self._make_room_for_draft, step))
+        self.stats.encoder_cache_hits += step.encoder_cache_hits
+        released, evicted, self._released, self._evicted = self._released, self._evicted, [], []
+        new = tuple(sequence.introduction() for sequence in step.ends if not sequence.blocks_sent)
+        scheduled = tuple(self._describe(step, sequence) for sequence in step.ends)
+        encodes = tuple(step.encodes.values())
+        return SchedulerOutput(tuple(released), tuple(evicted), new, encodes, scheduled, not step.prompts)
 
-    def extend(self, step: Step, sequence: Sequence) -> bool:
-        """One more row for a guessed token, if that takes nothing from anyone."""
-        span = step.spans[sequence]
-        needs_block = span.end == len(sequence.blocks) * self.limits.block_size
-        if step.tokens >= self.limits.tokens or (needs_block and self.pool.free <= len(self.running)):
-            return False
-        if needs_block:
-            sequence.blocks.append(self.pool.allocate())
-        step.spans[sequence], step.tokens = Span(span.start, span.end + 1, sequence.blocks), step.tokens + 1
-        return True
+    def update(self, batch: SchedulerOutput, result: StepResult) -> Events:
+        """Advances the batch's sequences, and returns what their requests should be told."""
+        if not batch.scheduled:
+            return []
+        self._count(batch, result)
+        for key, size in result.feature_bytes.items():
+            self.encoder_cache.put(key, None, size)
+        events: Events = []
+        for scheduled in batch.scheduled:
+            if sequence := self.running.get(scheduled.sequence_id):  # unless another of its request has failed
+                sequence.computed = scheduled.end - len(scheduled.draft_token_ids)
+                events += ((sequence.request.id, event) for event in self._advance(sequence, result))
+        self._trim_encoder_cache()
+        return events
 
-    def confirm(self, sequence: Sequence) -> None:
-        """The last token is the one that was guessed, so it is computed already."""
-        self._publish(sequence, sequence.computed, len(sequence))
-        sequence.computed = len(sequence)
+    def recover(self, batch: SchedulerOutput, error: VlmError) -> Events:
+        """Handles a step that failed: halves the batch, as running out of memory needs, until one request is left."""
+        suspects = [self.running[scheduled.sequence_id] for scheduled in batch.scheduled]
+        while self.running:
+            self._requeue(self._youngest())
+        self.pool.forget_prefixes()  # the step's blocks were published but never filled
+        self._evicted += (encode.key for encode in batch.encodes)
+        if len(suspects) > 1:
+            self._max_running = len(suspects) // 2
+            return []
+        self._max_running = self.limits.sequences
+        return self.end(suspects[0].request.id, Finished(error))
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """A block for the next token. When there is none, the youngest sequence gives way and is computed again."""
+    def _describe(self, step: StepBudget, sequence: SequenceState) -> ScheduledTokens:
+        start, end = sequence.computed, step.ends[sequence]
+        new_blocks, sequence.blocks_sent = tuple(sequence.blocks[sequence.blocks_sent :]), len(sequence.blocks)
+        keys = tuple(self._encoder_keys(sequence, start, end))
+        for key in keys:
+            self.encoder_cache.touch(key)
+        return ScheduledTokens(sequence.id, start, end, new_blocks, tuple(step.drafts.get(sequence, ())), keys)
+
+    def _count(self, batch: SchedulerOutput, result: StepResult) -> None:
+        stats, tokens = self.stats, batch.tokens
+        stats.steps += 1
+        stats.largest_step_sequences = max(stats.largest_step_sequences, len(batch.scheduled))
+        stats.largest_step_tokens = max(stats.largest_step_tokens, tokens)
+        stats.encoder_cache_hits += result.disk_hits
+        stats.encoded_units += len(batch.encodes) - result.disk_hits
+        if self._step_cost and batch.is_decode_only:
+            stats.guessed_tokens += tokens - len(batch.scheduled)
+            self._step_cost.observe(tokens, result.seconds)
+
+    def _advance(self, sequence: SequenceState, result: StepResult) -> Iterator[Event]:
+        for position, outcome in enumerate(result.outcomes.get(sequence.id, ())):
+            if isinstance(outcome, VlmError):
+                yield from (event for _, event in self.end(sequence.request.id, Finished(outcome)))
+                return
+            if position:  # the token before this one was drafted, so it is computed already
+                self._publish(sequence, sequence.computed, len(sequence))
+                sequence.computed = len(sequence)
+                self.stats.confirmed_tokens += 1
+            if sequence.index == sequence.generated == 0:
+                yield self._prefilled(sequence, result)
+            if self._step_cost and not sequence.proposers:
+                sequence.proposers = make_proposers(sequence.token_ids, sequence.stop_checker.grammar)
+            event = outcome if isinstance(outcome, Pooled) else sequence.append(outcome)
+            self.stats.generated_tokens += not isinstance(event, Pooled)
+            yield event
+            if isinstance(event, Pooled) or event.finish_reason:
+                yield from self._finish(sequence)
+                return
+
+    def _prefilled(self, sequence: SequenceState, result: StepResult) -> Prefilled:
+        cached, seconds = sequence.cached_tokens or 0, time.monotonic() - (sequence.first_scheduled or 0)
+        self.stats.prompt_tokens += len(sequence)
+        self.stats.cached_tokens += cached
+        return Prefilled(cached, result.prompt_logprobs.get(sequence.id), seconds)
+
+    def _finish(self, sequence: SequenceState) -> Iterator[Finished]:
+        self._remove(sequence)
+        siblings = self._unfinished[sequence.request.id]
+        siblings.remove(sequence)
+        if not siblings:
+            del self._unfinished[sequence.request.id]
+            self._max_running = min(self._max_running + 1, self.limits.sequences)
+            yield Finished()
+
+    def _remove(self, sequence: SequenceState) -> None:
+        if self.running.pop(sequence.id, None) is None:
+            self.waiting.remove(sequence)
+            return
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.blocks_sent, sequence.computed = [], 0, 0
+        self._released.append(sequence.id)
+
+    def _requeue(self, sequence: SequenceState) -> None:
+        self._remove(sequence)
+        self.waiting.appendleft(sequence)
+
+    def _youngest(self) -> SequenceState:
+        return next(reversed(self.running.values()))
+
+    def _make_room(self, sequence: SequenceState) -> bool:
+        """Finds a block for the next token. When there is none, the youngest sequence is preempted."""
         while len(sequence.blocks) * self.limits.block_size < len(sequence):
             if self.pool.free:
                 sequence.blocks.append(self.pool.allocate())
                 continue
-            youngest = self.running[-1]
+            youngest = self._youngest()
             self._requeue(youngest)
-            self._stats.preemptions += 1
+            self.stats.preemptions += 1
             if youngest is sequence:
                 return False
         return True
 
-    def _requeue(self, sequence: Sequence) -> None:
-        self.remove(sequence)
-        sequence.computed = 0
-        self.waiting.appendleft(sequence)
+    def _make_room_for_draft(self, step: StepBudget, sequence: SequenceState) -> bool:
+        """Finds a slot for one more draft token, if that takes nothing from another sequence."""
+        needs_block = step.ends[sequence] == len(sequence.blocks) * self.limits.block_size
+        if step.is_full or (needs_block and self.pool.free <= len(self.running)):
+            return False
+        if needs_block:
+            sequence.blocks.append(self.pool.allocate())
+        return True
 
-    def _admit(self, step: Step) -> None:
+    def _admit(self, step: StepBudget) -> None:
         block_size, passed_over = self.limits.block_size, 0
         # Only so many are looked at, so a step's cost does not grow with the queue.
         while passed_over < min(len(self.waiting), self.limits.sequences):
-            if len(self.running) >= self.max_running or step.tokens >= self.limits.tokens:
+            if len(self.running) >= self._max_running or step.is_full:
                 return
             sequence = self.waiting[passed_over]
-            hashes = self._reusable_hashes(sequence)
+            hashes, span = self._reusable_hashes(sequence), sequence.bidirectional_span
             cached = self.pool.find(hashes)
-            if sequence.unbroken.start < len(cached) * block_size < sequence.unbroken.stop:
-                cached, hashes = cached[: sequence.unbroken.start // block_size], []
+            if span.start < len(cached) * block_size < span.stop:
+                cached, hashes = cached[: span.start // block_size], []
             start = len(cached) * block_size
-            end = self._chunk_end(step, sequence, start)
+            end = step.chunk_end(sequence, start)
             if not self.limits.chunked_prefill and end < len(sequence):
                 return
-            if self._is_being_computed(hashes, len(cached)) or self._waits_for_tower(step, sequence, start, end):
+            if self._is_being_computed(hashes, len(cached)) or step.waits_for_tower(sequence, start, end):
                 passed_over += 1
                 continue
             # Blocks for the whole prompt, and one to spare for each running sequence, keep preemption rare.
@@ -129,72 +219,42 @@ class Scheduler:
             sequence.blocks = cached + [self.pool.allocate() for _ in range(new_blocks)]
             sequence.computed = start
             if sequence.cached_tokens is None:
-                sequence.cached_tokens = start
-            self.running.append(sequence)
+                sequence.cached_tokens, sequence.first_scheduled = start, time.monotonic()
+            self.running[sequence.id] = sequence
             self._add(step, sequence, end)
 
-    def _reusable_hashes(self, sequence: Sequence) -> list[bytes]:
+    def _reusable_hashes(self, sequence: SequenceState) -> list[bytes]:
         if not self.limits.prefix_cache or sequence.needs_every_position:
             return []
         # The last token is always computed, for its logits.
         return sequence.block_hashes(self.limits.block_size)[: (len(sequence) - 1) // self.limits.block_size]
 
     def _is_being_computed(self, hashes: list[bytes], index: int) -> bool:
-        """Whether a running prompt will get to the first block that the cache lacks."""
+        """Says whether a running prompt will get to the first block that the cache lacks."""
         size = self.limits.block_size
         return index < len(hashes) and any(
             other.computed < (index + 1) * size <= len(other) and other.block_hashes(size)[index] == hashes[index]
-            for other in self.running
+            for other in self.running.values()
         )
 
-    def _waits_for_tower(self, step: Step, sequence: Sequence, start: int, end: int) -> bool:
-        """Whether the tower's budget is gone before this prompt's first image. Text prompts may then go ahead."""
-        cut_by_tower = end < min(len(sequence), start + self.limits.tokens - step.tokens)
-        return (cut_by_tower and not any(sequence.units_in(start, end))) or end == start
+    def _add(self, step: StepBudget, sequence: SequenceState, end: int) -> None:
+        if end > sequence.computed:
+            step.add(sequence, end)
+            # Published before they are filled: a layer writes all its keys before it reads any, so prompts that
+            # arrive together can share a prefix within one step.
+            self._publish(sequence, sequence.computed, end)
 
-    def _chunk_end(self, step: Step, sequence: Sequence, start: int) -> int:
-        end, unbroken = self._affordable_end(step, sequence, start), sequence.unbroken
-        if not max(start, unbroken.start) < end < unbroken.stop:
-            return end
-        # Tokens that see each other may overrun the budget, but only as the step's first prompt.
-        return unbroken.stop if step.prompts == 0 else max(start, unbroken.start)
-
-    def _affordable_end(self, step: Step, sequence: Sequence, start: int) -> int:
-        limits = self.limits
-        end = min(len(sequence), start + limits.tokens - step.tokens)
-        if not limits.chunked_prefill and step.prompts == 0:
-            # A prompt that no step could hold gets a step that is as large as it needs.
-            return len(sequence) if len(sequence) - start > limits.tokens else end
-        image_tokens, counted = step.image_tokens, set(step.encodes)
-        for placed in sequence.units_in(start, end):
-            key = self._encoder_cache.key(sequence, placed)
-            if key not in self._encoder_cache and key not in counted:
-                if image_tokens and image_tokens + placed.unit.tokens > limits.image_tokens:
-                    return max(start, placed.start)
-                image_tokens += placed.unit.tokens
-                counted.add(key)
-        return end
-
-    def _add(self, step: Step, sequence: Sequence, end: int) -> None:
-        start = sequence.computed
-        if end <= start:
-            return
-        step.spans[sequence] = Span(start, end, sequence.blocks)
-        step.tokens += end - start
-        step.prompts += not sequence.is_decoding
-        for placed in sequence.units_in(start, end):
-            key = self._encoder_cache.key(sequence, placed)
-            if key not in self._encoder_cache and key not in step.encodes:
-                step.encodes[key] = (sequence, placed)
-                step.image_tokens += placed.unit.tokens
-            elif placed.start >= start:
-                self._stats.encoder_cache_hits += 1
-        # Published before they are filled: a layer writes all its keys before it reads any, so prompts that arrive
-        # together can share a prefix within one step.
-        self._publish(sequence, start, end)
-
-    def _publish(self, sequence: Sequence, start: int, end: int) -> None:
+    def _publish(self, sequence: SequenceState, start: int, end: int) -> None:
         block_size = self.limits.block_size
         if self.limits.prefix_cache:
             for index in range(start // block_size, end // block_size):
                 self.pool.publish(sequence.blocks[index], sequence.block_hashes(block_size)[index])
+
+    def _encoder_keys(self, sequence: SequenceState, start: int, end: int) -> Iterator[Hashable]:
+        return (sequence.encoder_key(one, self.limits.encoder_cache) for one in sequence.prompt.inputs_in(start, end))
+
+    def _trim_encoder_cache(self) -> None:
+        """Evicts down to the budget. An input that a sequence is in the middle of stays, even past it."""
+        if self.encoder_cache.size > self.encoder_cache.capacity:
+            in_use = {key for s in self.running.values() for key in self._encoder_keys(s, s.computed, s.computed)}
+            self._evicted += self.encoder_cache.trim(in_use)

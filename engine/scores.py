@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from vlm.core.events import Logprob, TokenLogprobs
-from vlm.models.tokenizer import Tokenizer
+from vlm.models.prompts.tokenizer import Tokenizer
 
 
 def score_table(logprobs: Tensor, token_ids: Tensor, tops: Sequence[int]) -> Tensor:
-    """Each row: its token's log-probability and rank, then the best ones' values, then their ids. All in float32."""
+    """Returns float32 rows: a token's log-probability and rank, then the best tokens' values, then their ids."""
     size = logprobs.shape[1]
     own = logprobs.gather(1, token_ids[:, None])
     values, best = logprobs.topk(size if min(tops) < 0 else min(size, max(1, *tops)))
@@ -18,7 +18,7 @@ def score_table(logprobs: Tensor, token_ids: Tensor, tops: Sequence[int]) -> Ten
 
 
 def read_scores(row: Tensor, token_id: int, top: int, tokenizer: Tokenizer) -> TokenLogprobs:
-    """The token's own entry, then those of the `top` likeliest."""
+    """Reads one row of the table: the token's own entry, then those of the `top` likeliest."""
 
     def entry(candidate: int, logprob: float, rank: int) -> Logprob:
         raw = tokenizer.token_bytes(candidate)

@@ -1,55 +1,88 @@
-"""One answer in the making, as the scheduler sees it."""
+"""The scheduler's state for one sequence."""
 
 import hashlib
 from array import array
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Sequence
 
-from vlm.models.prepared import PlacedUnit, PreparedPrompt
+from vlm.core.events import Token
+from vlm.engine.proposers import Proposer
+from vlm.engine.step import NewSequence, SampledToken
+from vlm.engine.stopping import StopChecker
+from vlm.models.prepared import PlacedInput, PreparedPrompt
+from vlm.models.prompts.processor import PreparedRequest
 
 
-class Sequence:
-    def __init__(self, prompt: PreparedPrompt, needs_every_position: bool = False) -> None:
-        self.prompt = prompt
-        self.token_ids = list(prompt.token_ids)
-        self.needs_every_position = needs_every_position  # then cached blocks cannot stand in for the prompt
+def extend_hashes(hashes: list[bytes], prompt: PreparedPrompt, token_ids: Sequence[int], size: int) -> list[bytes]:
+    """Adds a hash for each further full block. It covers the block before, the tokens, and the media behind them."""
+    for start in range(len(hashes) * size, len(token_ids) - size + 1, size):
+        digest = hashlib.sha256(hashes[-1] if hashes else b"")
+        digest.update(array("q", token_ids[start : start + size]))
+        for placed in prompt.inputs_in(start, start + size):
+            digest.update(placed.input.key + placed.start.to_bytes(8))
+        hashes.append(digest.digest())
+    return hashes
+
+
+class SequenceState:
+    """One of a request's `n` answers: its tokens, how many of them are computed, and its blocks."""
+
+    def __init__(
+        self, id: int, request: PreparedRequest, index: int, stop_checker: StopChecker, bidirectional_span: range
+    ) -> None:
+        self.id, self.request, self.index, self.prompt = id, request, index, request.prompt
+        self.stop_checker = stop_checker
+        self.bidirectional_span = bidirectional_span  # no chunk or cached prefix may end inside these tokens
+        self.token_ids = list(request.prompt.token_ids)
         # Prefill, chunks, prefix hits and decode all just move this counter.
         self.computed = 0
         self.blocks: list[int] = []
+        self.blocks_sent = 0  # to the runner
         self.cached_tokens: int | None = None  # as of its first admission
-        self.unbroken = range(0)  # no chunk or cached prefix may end inside these tokens
-        self.state: dict[str, Any] = {}  # what the model keeps for it outside the blocks
+        self.first_scheduled: float | None = None
+        self.proposers: list[Proposer] = []
         self._hashes: list[bytes] = []
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
     @property
-    def prompt_length(self) -> int:
-        return len(self.prompt.token_ids)
-
-    @property
     def generated(self) -> int:
-        return len(self) - self.prompt_length
+        return len(self) - len(self.prompt.token_ids)
 
     @property
     def is_decoding(self) -> bool:
-        return self.prompt_length <= self.computed == len(self) - 1
+        return self.generated > 0 and self.computed == len(self) - 1
 
     @property
-    def awaits_choice(self) -> bool:
-        return bool(self.blocks) and self.computed == len(self)
+    def needs_every_position(self) -> bool:
+        """Says whether the whole prompt must be computed, because its scores or its states are wanted."""
+        if pooler := self.request.pooler:
+            return pooler.method != "last"
+        return self.index == self.generated == 0 and self.request.sampling.prompt_logprobs is not None
 
-    def units_in(self, start: int, end: int) -> Iterator[PlacedUnit]:
-        if start < self.prompt_length:
-            yield from (placed for placed in self.prompt.units if placed.start < end and start < placed.end)
+    def append(self, sampled: SampledToken) -> Token:
+        """Adds a token, and returns its event, which says whether the sequence is finished."""
+        self.token_ids.append(sampled.token_id)
+        for proposer in self.proposers:
+            proposer.observe(sampled.token_id)
+        text, finish_reason, stop_reason = self.stop_checker.add(self.token_ids)
+        return Token(self.index, sampled.token_id, text, sampled.logprobs, finish_reason, stop_reason)
 
     def block_hashes(self, block_size: int) -> list[bytes]:
-        """One for each full block. It covers the block before, the tokens, and the pixels behind them."""
-        for start in range(len(self._hashes) * block_size, len(self) - block_size + 1, block_size):
-            digest = hashlib.sha256(self._hashes[-1] if self._hashes else b"")
-            digest.update(array("q", self.token_ids[start : start + block_size]))
-            for placed in self.units_in(start, start + block_size):
-                digest.update(placed.unit.key + placed.start.to_bytes(8))
-            self._hashes.append(digest.digest())
-        return self._hashes
+        return extend_hashes(self._hashes, self.prompt, self.token_ids, block_size)
+
+    def encoder_key(self, placed: PlacedInput, is_shared: bool) -> Hashable:
+        """Returns the name of an input's features. Unshared, they still last from one chunk to the next."""
+        return placed.input.key if is_shared else (self.id, placed.start)
+
+    def introduction(self) -> NewSequence:
+        """Describes the sequence to the runner."""
+        seed = self.request.seed
+        return NewSequence(
+            self.id,
+            self.request,
+            tuple(self.token_ids[len(self.prompt.token_ids) :]),
+            None if seed is None else f"{seed}/{self.index}",
+            self.stop_checker.ending_ids,
+            self.needs_every_position,
+        )

@@ -1,19 +1,22 @@
-"""Decides which guesses a step checks: only those that are expected to raise the tokens a second."""
+"""Decides which draft tokens a step checks: only those that are expected to raise the tokens a second."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 
-from vlm.engine.answer import Answer
-from vlm.engine.scheduler import Scheduler, Step
+from vlm.engine.budget import StepBudget
+from vlm.engine.sequence import SequenceState
 
 _MEMORY = 0.98  # of the step times
 _LEAST_VARIANCE = 1.0
-_LEAST_FIXED_ROWS, _MOST_FIXED_ROWS = 2, 64  # with less, noise could stop the guessing that would correct it
-_CAUTION = 1.1  # a guess must promise this much more than it costs
+_LEAST_FIXED_ROWS, _MOST_FIXED_ROWS = 2, 64  # with less, noise could stop the drafting that would correct it
+_CAUTION = 1.1  # a draft token must promise this much more than it costs
 
 
 class StepCost:
-    """A line through recent steps' times. It starts as a typical CPU's, and stays put while all steps are alike."""
+    """Estimates what one more row costs, by fitting a line through recent steps' times.
+
+    It starts as a typical CPU's, and stays put while all steps are alike.
+    """
 
     def __init__(self) -> None:
         self.fixed_rows = 5.0  # a step takes as long as its own rows and this many more
@@ -30,24 +33,27 @@ class StepCost:
             self.fixed_rows = min(_MOST_FIXED_ROWS, max(_LEAST_FIXED_ROWS, fixed_rows))
 
 
-def add_guesses(step: Step, answers: Iterable[Answer], scheduler: Scheduler, cost: StepCost) -> None:
-    """The likeliest first, for as long as one more row brings more tokens than the step's rows do on average."""
+def add_drafts(step: StepBudget, cost: StepCost, make_room: Callable[[SequenceState], bool]) -> None:
+    """Adds the likeliest draft tokens, for as long as one more row brings more tokens than the average row does."""
     if step.tokens > 2 * cost.fixed_rows:
-        return  # a batch this large spends its time on arithmetic, of which a guess saves none
-    offers: list[tuple[float, int, int, Answer, Iterator[tuple[int, float]]]] = []
+        return  # a batch this large spends its time on arithmetic, of which a draft saves none
+    offers: list[tuple[float, int, int, SequenceState, Iterator[tuple[int, float]]]] = []
 
-    def offer(order: int, answer: Answer, guesses: Iterator[tuple[int, float]]) -> None:
-        if len(answer.guesses) < answer.room - 1 and (guess := next(guesses, None)):
-            heapq.heappush(offers, (-guess[1], order, guess[0], answer, guesses))
+    def offer(sequence: SequenceState, drafts: Iterator[tuple[int, float]]) -> bool:
+        has_room = step.ends[sequence] + 1 < sequence.stop_checker.max_length
+        if draft := next(drafts, None) if has_room else None:
+            heapq.heappush(offers, (-draft[1], sequence.id, draft[0], sequence, drafts))
+        return draft is not None
 
-    for order, answer in enumerate(answers):
-        if answer.guesser:
-            offer(order, answer, answer.guesser.guess(answer.grammar))
+    for sequence in step.ends:
+        for proposer in sequence.proposers:
+            if offer(sequence, proposer.propose()):
+                break
     expected = float(step.tokens)
     while offers:
-        doubt, order, token_id, answer, guesses = heapq.heappop(offers)
-        if -doubt < _CAUTION * expected / (cost.fixed_rows + step.tokens) or not scheduler.extend(step, answer):
+        negated_chance, _, token_id, sequence, drafts = heapq.heappop(offers)
+        if -negated_chance < _CAUTION * expected / (cost.fixed_rows + step.tokens) or not make_room(sequence):
             return
-        answer.guesses.append(token_id)
-        expected -= doubt
-        offer(order, answer, guesses)
+        step.add_draft(sequence, token_id)
+        expected -= negated_chance
+        offer(sequence, drafts)

@@ -12,7 +12,7 @@ from PIL import ImageCms, ImageOps, UnidentifiedImageError
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, summary
-from vlm.core.requests import Image
+from vlm.core.requests import Media
 from vlm.inputs.sources import file_bytes
 from vlm.inputs.video import read_clip
 
@@ -32,7 +32,7 @@ _NOT_PICTURES = {
 _MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
 
 
-def decode_image(image: Image, settings: Settings, data: bytes | None = None) -> PIL.Image.Image:
+def decode_image(image: Media, settings: Settings, data: bytes | None = None) -> PIL.Image.Image:
     """`data` spares a second read when the caller has the file's bytes. A video gives one frame."""
     if image.video_format:
         image = read_clip(image, settings, settings.fps, max_frames=1).frames[0]

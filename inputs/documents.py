@@ -13,7 +13,7 @@ from typing import Any
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, summary
-from vlm.core.requests import Detail, Image
+from vlm.core.requests import Detail, Media
 
 _PDFIUM_TURN = threading.Lock()  # it is not safe from several threads
 _POINTS_PER_INCH = 72
@@ -48,7 +48,7 @@ class Page:
         with _reading(self.name):
             return f"{file_digest(self.source)} {self.number} {self.dpi}"
 
-    def render(self, settings: Settings, detail: Detail | None) -> Image:
+    def render(self, settings: Settings, detail: Detail | None) -> Media:
         from vlm.inputs.decode import decode_image
 
         name = f"page {self.number} of {self.name}"
@@ -57,10 +57,10 @@ class Page:
                 picture = self._draw(document, settings)
             else:
                 document.seek(self.number - 1)
-                picture = decode_image(Image(document, name), settings).copy()
+                picture = decode_image(Media(document, name), settings).copy()
         file = io.BytesIO()
         picture.save(file, "PNG", compress_level=1)  # a queue of pages is then small
-        return Image(file.getvalue(), name, detail)
+        return Media(file.getvalue(), name, detail)
 
     def _draw(self, document: Any, settings: Settings) -> Any:
         document.init_forms()  # or what was typed into a form is not drawn

@@ -10,10 +10,10 @@ from typing import Any
 
 from vlm.configs.settings import DEFAULT_PROMPT, Settings
 from vlm.core.errors import InputError, shorten
-from vlm.core.requests import Detail, Image, Message
+from vlm.core.requests import Detail, Media, Message
 from vlm.inputs.access import Access
 from vlm.inputs.documents import PageChoice, pages_of
-from vlm.inputs.sources import file_bytes, open_image
+from vlm.inputs.sources import file_bytes, open_media
 
 _ROLES = {
     "system": "system",
@@ -41,7 +41,7 @@ def check_image_count(images: int, settings: Settings) -> None:
         raise InputError(f"The prompt has {images} images, and the limit is {limit}. Raise max_images_per_prompt.")
 
 
-def usual_prompt(images: Sequence[Image], settings: Settings) -> str:
+def usual_prompt(images: Sequence[Media], settings: Settings) -> str:
     is_video = settings.prompt == DEFAULT_PROMPT and all(image.video_format for image in images)
     return "Describe this video." if is_video else settings.prompt
 
@@ -102,18 +102,18 @@ class _Reader:
             extra["tool_calls"] = list(map(_tool_call, calls if isinstance(calls, list | tuple) else [calls]))
         return Message(_ROLES[role], tuple(item for part in parts for item in self._parts(part)) or ("",), extra)
 
-    def _parts(self, part: Any) -> Sequence[str | Image]:
+    def _parts(self, part: Any) -> Sequence[str | Media]:
         if isinstance(part, Mapping) and part.get("type") in ("file", "input_file"):
             return self._file(part["file"] if isinstance(part.get("file"), Mapping) else part)
         return [self._part(part)]
 
-    def _file(self, file: Mapping[str, Any]) -> list[Image]:
+    def _file(self, file: Mapping[str, Any]) -> list[Media]:
         """Each page of a PDF, or else the image or video that it is."""
         if (source := file.get("file_data") or file.get("file_url")) is None:
             raise InputError("A file part needs its content in file_data. Uploads and file_id are not supported.")
         if isinstance(source, str) and source.startswith(_PDF_IN_BASE64):
             source = f"data:;base64,{source}"
-        whole = open_image(source, self._settings, self._detail, self._access, self._folder)
+        whole = open_media(source, self._settings, self._detail, self._access, self._folder)
         data = b"" if whole.video_format else file_bytes(whole, self._settings) or b""
         name = shorten(file.get("filename") or whole.name)
         pages = pages_of(data, name, PageChoice()) if b"%PDF-" in data[:1024] else None
@@ -124,7 +124,7 @@ class _Reader:
         self._images += images
         check_image_count(self._images, self._settings)
 
-    def _part(self, part: Any) -> str | Image:
+    def _part(self, part: Any) -> str | Media:
         if isinstance(part, str):
             return part
         if not isinstance(part, Mapping):
@@ -146,11 +146,11 @@ class _Reader:
             raise InputError(f"The {kind} part has no {'video' if kind in _VIDEO_KINDS else 'image'}. Give it a url.")
         self._count(1)
         level = read_detail(detail) or self._detail
-        image = open_image(source, self._settings, level, self._access, self._folder, kind in _VIDEO_KINDS)
+        image = open_media(source, self._settings, level, self._access, self._folder, kind in _VIDEO_KINDS)
         return replace(image, name=shorten(part.get("filename") or image.name, 200))
 
 
-def write_image(image: Image, settings: Settings) -> dict[str, Any]:
+def write_image(image: Media, settings: Settings) -> dict[str, Any]:
     """A content part that needs none of this machine's files."""
     kind = "video_url" if image.video_format else "image_url"
     url = "data:application/octet-stream;base64," + base64.b64encode(file_bytes(image, settings) or b"").decode()
@@ -160,7 +160,7 @@ def write_image(image: Image, settings: Settings) -> dict[str, Any]:
 def write_messages(messages: Sequence[Message], settings: Settings) -> list[dict[str, Any]]:
     """The reverse of `read_messages`."""
 
-    def written(part: str | Image) -> dict[str, Any]:
+    def written(part: str | Media) -> dict[str, Any]:
         return {"type": "text", "text": part} if isinstance(part, str) else write_image(part, settings)
 
     return [{"role": m.role, "content": list(map(written, m.parts)), **m.extra} for m in messages]

@@ -3,13 +3,11 @@
 import csv
 import io
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
 from vlm.core.errors import InputError, summary
-from vlm.core.text import encoding_of
 
 Record = tuple[int, dict[str, Any] | InputError]  # the line that it starts on, and its fields by lower-case name
 _SEPARATORS = ",;\t|"
@@ -17,16 +15,10 @@ _NOT_UTF8 = "It is not UTF-8 text. Save the file as UTF-8."
 
 
 def read_table(stream: Any, name: str, suffix: str) -> Iterator[Record]:
-    """With no suffix, as on stdin, the first line tells JSONL from plain lines."""
+    """Yields each row and its line. With no suffix, as on stdin, the first line tells JSONL from text."""
     stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
-    opening = stream.peek(4)[:64]
-    encoding = encoding_of(opening)
-    if encoding == "utf-8-sig" and b"\0" in opening:
-        raise InputError(f"{name} is binary, or UTF-16 with no byte order mark. Save it as UTF-8 text.")
-    text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+    text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="surrogateescape")
     try:
-        if encoding == "utf-8-sig" and stream.seekable():
-            _check_encoding(text, name)
         lines = enumerate(text, start=1)
         if (first := next(((number, line) for number, line in lines if line.strip()), None)) is None:
             return
@@ -40,19 +32,10 @@ def read_table(stream: Any, name: str, suffix: str) -> Iterator[Record]:
             if line.strip():
                 yield number, _read_line(line.rstrip("\n"), is_json)
     except UnicodeError:
-        raise InputError(f"{name} is damaged {encoding} text. Save it as UTF-8.") from None
+        raise InputError(f"{name} is damaged {text.encoding} text. Save it as UTF-8.") from None
     finally:
         if not stream.closed:
             text.detach()  # the stream is the caller's
-
-
-def _check_encoding(text: io.TextIOWrapper, name: str) -> None:
-    """Short runs of GBK or Latin-1 can pass for UTF-8. Where most lines do not, the rest would be read as nonsense."""
-    start = text.tell()
-    passes = Counter(_is_text(line) for line in iter(text.readline, "") if not line.isascii())
-    text.seek(start)
-    if passes[False] >= passes[True] > 0:
-        raise InputError(f"{name} is not UTF-8 text. Save it as UTF-8.")
 
 
 def _is_text(text: str) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, summary
-from vlm.core.requests import Image
+from vlm.core.requests import Media
 
 _EDGE_SECONDS = 1  # left out at both ends of a long video, which often fades in and out
 _MISSING_SECONDS = 1.0  # a file that stops this long before its stated end was cut short
@@ -21,13 +21,13 @@ _MISSING_SECONDS = 1.0  # a file that stops this long before its stated end was 
 
 @dataclass(frozen=True)
 class Clip:
-    frames: tuple[Image, ...]
+    frames: tuple[Media, ...]
     timestamps: tuple[float, ...]
     duration: float
 
 
-def read_clip(video: Image, settings: Settings, fps: float, max_frames: int) -> Clip:
-    """The frames are those that transformers picks for SmolVLM2."""
+def read_clip(video: Media, settings: Settings, fps: float, max_frames: int) -> Clip:
+    """Picks a video's frames: those that transformers picks for SmolVLM2."""
     try:
         reader = _Reader(video, settings)
     except InputError as error:
@@ -40,18 +40,16 @@ def read_clip(video: Image, settings: Settings, fps: float, max_frames: int) -> 
     wanted = max(1, min(round(fps * duration), max_frames))
     numbers = np.unique(np.linspace(first, last, wanted, dtype=int)).tolist()
     return Clip(
-        tuple(Image(_Frame(reader, number), video.name, video.detail or "low") for number in numbers),
+        tuple(Media(_Frame(reader, number), video.name, video.detail or "low") for number in numbers),
         tuple(reader.seconds(number) for number in numbers),
         duration,
     )
 
 
 class _Reader:
-    def __init__(self, video: Image, settings: Settings) -> None:
-        try:
-            import av
-        except ImportError:
-            raise InputError("video needs PyAV. Run: pip install av") from None
+    def __init__(self, video: Media, settings: Settings) -> None:
+        import av
+
         self._lock, self._position = threading.Lock(), float("inf")
         self._frames: Iterator[Any] = iter(())
         # With the format fixed, a playlist in disguise cannot make FFmpeg open other files or URLs.

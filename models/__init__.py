@@ -1,5 +1,1 @@
-"""Loading, prompts and forward passes. The only folder that touches transformers."""
-
-from vlm.models.packages import hide_broken_torchvision
-
-hide_broken_torchvision()
+"""Models: their files, their prompts and their forward passes. `loader.ModelLoader` is the way in."""

@@ -1,158 +1,48 @@
-"""What a model's config files say: its kind and route, its shape, its context, and how it stops and samples."""
+"""What a model's small files say, on any route: its shape, its context, and how it stops and samples."""
 
-import logging
 from dataclasses import dataclass
-from typing import Any
-
-import transformers
-from transformers.models.auto import modeling_auto
+from typing import Any, Literal
 
 from vlm.configs.settings import Settings
-from vlm.core.errors import InputError, SettingsError, summary
+from vlm.core.errors import InputError, SettingsError
 from vlm.core.sampling import SamplingParams
 from vlm.devices.layers import Heads
-from vlm.models.files import ModelFiles, read_json
-from vlm.models.originals import replacement
-from vlm.models.packages import missing_package, require_quantiser
-from vlm.models.routes import Choice, Vision, choose_route, vision_of
 
-logger = logging.getLogger(__name__)
-
-_VISION, _CAUSAL, _SEQ2SEQ, _ENCODER = (
-    "AutoModelForImageTextToText",
-    "AutoModelForCausalLM",
-    "AutoModelForSeq2SeqLM",
-    "AutoModel",
-)
+Route = Literal["fused", "paged", "plain"]
 _MODEL_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
-_UNKNOWN_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
 class Architecture:
-    config: Any
-    auto_class: Any
-    is_remote: bool  # it runs the checkpoint's own code
-    choice: Choice
-    vision: Vision | None
-    generates: bool  # an encoder only embeds
+    """The facts about a model that are needed before its weights are read."""
+
+    model_type: str
+    route: Route
     layers: int
+    width: int
     heads: Heads
     vocab_size: int
     context: int
     checkpoint_dtype: str | None
     eos_token_ids: tuple[int, ...]
     sampling: dict[str, Any]
+    generates: bool = True  # an encoder only embeds
+    is_encoder_decoder: bool = False
+    is_prequantised: bool = False
 
 
-def read_architecture(files: ModelFiles, settings: Settings) -> Architecture:
-    stored = read_json(files.folder / "config.json")
-    loader, is_remote = _loader(stored, files, settings)
-    _check_quantisation(stored, files, settings)
-    try:
-        config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=is_remote)
-    except Exception as error:
-        advice = missing_package(error) or instead_of(files, stored)
-        raise SettingsError(
-            f"Cannot read the config.json of '{files.name}': {summary(error)}. {advice.strip()}".strip()
-        ) from error
-    has_image_files = any((files.folder / f"{prefix}processor_config.json").is_file() for prefix in ("pre", ""))
-    has_vision = has_image_files if is_remote else loader == _VISION
-    generates = loader != _ENCODER or (is_remote and not (files.folder / "modules.json").is_file())
-    text, folder = config.get_text_config(), files.folder if generates else files.with_pooling_files()
-    obstacles = {
-        "it runs its own code": is_remote,
-        "it is an encoder": not generates,
-        "it is an encoder-decoder": config.is_encoder_decoder or getattr(text, "is_encoder_decoder", False),
-        "it has cross-attention": getattr(text, "cross_attention_layers", None),
-    }
-    choice = choose_route(
-        config, has_vision, next((why for why, holds in obstacles.items() if holds), None), settings.route
-    )
-    generation = read_json(files.folder / "generation_config.json")
-    eos = generation.get("eos_token_id", getattr(text, "eos_token_id", None))
-    dtype = config.dtype or text.dtype
-    return Architecture(
-        config=config,
-        auto_class=getattr(transformers, loader),
-        is_remote=is_remote,
-        choice=choice,
-        vision=vision_of(config.model_type, choice.route) if has_vision else None,
-        generates=generates,
-        layers=_number(text, "num_hidden_layers", 1),
-        heads=_heads(text),
-        vocab_size=text.vocab_size,
-        context=_context(text, settings, read_json(folder / "sentence_bert_config.json").get("max_seq_length")),
-        checkpoint_dtype=dtype and str(dtype).removeprefix("torch."),
-        eos_token_ids=tuple(eos) if isinstance(eos, list) else () if eos is None else (eos,),
-        sampling=_model_sampling(generation, files),
-    )
+@dataclass(frozen=True)
+class WeightCounts:
+    """How many weights a model has: in all, in its decoder's layers, and in those layers' matrices."""
+
+    total: int
+    in_layers: int
+    quantisable: int
 
 
-def instead_of(files: ModelFiles, stored: dict[str, Any]) -> str:
-    return replacement(files.name, *stored.get("architectures") or (), str(stored.get("model_type")))
-
-
-def _loader(stored: dict[str, Any], files: ModelFiles, settings: Settings) -> tuple[str, bool]:
-    """The name of the Auto class, and whether it is to run the checkpoint's code."""
-    model_type, classes = stored.get("model_type"), stored.get("architectures") or []
-    own = next((name for name in (_VISION, _CAUSAL, _SEQ2SEQ, _ENCODER) if name in stored.get("auto_map", {})), None)
-    known = {
-        _VISION: modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-        _SEQ2SEQ: modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-        _ENCODER: modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,  # BERT is listed as a causal model too
-        _CAUSAL: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    }
-    native = next((name for name, types in known.items() if model_type in types), None)
-    # First releases that share their type's name with the converted checkpoints.
-    is_original = "mm_vision_tower" in stored or (own and "dim_embed" in stored.get("vision_config", {}))
-    if (
-        own
-        and settings.trust_remote_code
-        and (is_original or not native or not all(hasattr(transformers, c) for c in classes))
-    ):
-        return own, True
-    if native and not is_original and (not own or all(hasattr(transformers, name) for name in classes)):
-        return native, False
-    if own:
-        problem = "needs its own code. If you trust its authors, add --trust-remote-code."
-    elif is_original:
-        problem = "is in its authors' own layout, which needs their package."
-    else:
-        problem = (
-            f"is of type '{model_type}', which is no language model that transformers {transformers.__version__} knows."
-        )
-    raise SettingsError(f"'{files.name}' {problem}{instead_of(files, stored)}")
-
-
-def _check_quantisation(stored: dict[str, Any], files: ModelFiles, settings: Settings) -> None:
-    if done := stored.get("quantization_config"):
-        require_quantiser(files.name, method := done.get("quant_method", "bitsandbytes"))
-        if settings.quantization in ("int8", "int4"):
-            logger.warning("quantization has no effect: '%s' is quantised already, with %s.", files.name, method)
-    elif settings.quantization == "checkpoint":
-        raise SettingsError(f"'{files.name}' is not a quantised checkpoint. On load, vlm can quantise to int8 or int4.")
-
-
-def _number(config: Any, name: str, default: int) -> int:
-    try:
-        value = getattr(config, name)
-    except Exception:  # some configs raise for what varies by layer
-        return default
-    return value if isinstance(value, int) and value > 0 else default
-
-
-def _heads(text: Any) -> Heads:
-    """Exact on the fused route. Elsewhere it is a guess, for the start-up check and the memory budget."""
-    query = _number(text, "num_attention_heads", 1)
-    size = _number(text, "head_dim", _number(text, "hidden_size", 64) // query)
-    return Heads(query, _number(text, "num_key_value_heads", query), size)
-
-
-def _context(text: Any, settings: Settings, trained_length: int | None) -> int:
-    rope = getattr(text, "rope_parameters", None) or {}
-    longest = _number(text, "max_position_embeddings", settings.max_model_len or _UNKNOWN_CONTEXT)
-    original = rope.get("original_max_position_embeddings", longest)
+def usable_context(longest: int, rope: dict[str, Any], settings: Settings, trained_length: int | None = None) -> int:
+    """Returns the context length, from the config's max_position_embeddings and its RoPE scaling."""
+    original = rope.get("original_max_position_embeddings") or longest
     if rope.get("rope_type") == "longrope":
         longest = original  # past it the frequencies follow the batch's longest sequence, which would mix up answers
     elif rope.get("rope_type") == "yarn":
@@ -162,9 +52,16 @@ def _context(text: Any, settings: Settings, trained_length: int | None) -> int:
     return settings.max_model_len or min(longest, trained_length or longest)
 
 
-def _model_sampling(generation: dict[str, Any], files: ModelFiles) -> dict[str, Any]:
+def eos_token_ids(generation: dict[str, Any], in_config: int | list[int] | None) -> tuple[int, ...]:
+    """Returns the stop ids of generation_config.json, or else those of config.json."""
+    eos = generation.get("eos_token_id", in_config)
+    return tuple(eos) if isinstance(eos, list) else () if eos is None else (eos,)
+
+
+def model_sampling(generation: dict[str, Any], folder: object) -> dict[str, Any]:
+    """Returns the sampling values of generation_config.json."""
     names = ("repetition_penalty", *(() if generation.get("do_sample") is False else _MODEL_SAMPLING))
     try:
         return SamplingParams(**{name: generation.get(name) for name in names}).given()
     except InputError as error:
-        raise SettingsError(f"{files.folder / 'generation_config.json'}: {error}") from None
+        raise SettingsError(f"{folder}/generation_config.json: {error}") from None

@@ -8,18 +8,21 @@ import numpy as np
 from torch import Tensor
 
 from vlm.core.plan import Span
+from vlm.devices.base import Device
 from vlm.devices.kernels import Kernels
-from vlm.devices.layers import PoolShape
-from vlm.models.prepared import Array, PreparedPrompt, Unit
+from vlm.devices.layers import CacheSpec, PoolShape
+from vlm.models.prepared import Array, EncoderInput, PreparedPrompt
 
-# What a unit contributes to the decoder's input, each with a row for each of its tokens.
+# What an encoder input becomes. Each tensor has a row for each of its tokens.
 Features = dict[str, Tensor]
 EMBEDDINGS = "embeddings"
 DEEPSTACK = "deepstack"  # [tokens, layers, width], added after the first layers
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class BatchEntry:
+    """One sequence's part of a step."""
+
     prompt: PreparedPrompt
     token_ids: list[int]
     span: Span
@@ -27,7 +30,7 @@ class Member:
     state: dict[str, Any]  # the model's own, until the sequence ends or is preempted
     needs_every_position: bool
     is_pooled: bool
-    guesses: Sequence[int] = ()  # the span's last tokens, which follow token_ids
+    draft_token_ids: Sequence[int] = ()  # the span's last tokens, which follow token_ids
 
     @property
     def rows(self) -> slice:
@@ -36,24 +39,27 @@ class Member:
 
 @dataclass(frozen=True)
 class Batch:
-    members: list[Member]
-    images: list[tuple[slice, Features]]  # the step's rows that units cover
+    """The sequences of one step, packed row after row."""
+
+    entries: list[BatchEntry]
+    images: list[tuple[slice, Features]]  # the step's rows that image features fill
 
     @property
     def spans(self) -> list[Span]:
-        return [member.span for member in self.members]
+        return [entry.span for entry in self.entries]
 
     def token_ids(self) -> list[int]:
-        return [token_id for m in self.members for token_id in (*m.token_ids[m.span.start : m.span.end], *m.guesses)]
+        own = ((*e.token_ids[e.span.start : e.span.end], *e.draft_token_ids) for e in self.entries)
+        return [token_id for token_ids in own for token_id in token_ids]
 
     def positions(self, has_axes: bool) -> Array:
-        """[1, tokens], or [3, 1, tokens] under M-RoPE."""
+        """Returns each row's position: [1, tokens], or [3, 1, tokens] under M-RoPE."""
         if has_axes:
-            return np.concatenate([_on_axes(member) for member in self.members], axis=1)[:, None]
+            return np.concatenate([_on_axes(entry) for entry in self.entries], axis=1)[:, None]
         return np.concatenate([np.arange(span.start, span.end) for span in self.spans])[None]
 
     def place_images(self, hidden: Tensor) -> Tensor | None:
-        """Writes the units' embeddings into `hidden`, and returns any deepstack rows, as [layers, tokens, width]."""
+        """Writes the images' embeddings into `hidden`, and returns any deepstack rows, as [layers, tokens, width]."""
         deepstack = None
         for rows, features in self.images:
             hidden[rows] = features[EMBEDDINGS]
@@ -64,8 +70,8 @@ class Batch:
         return deepstack
 
 
-def _on_axes(member: Member) -> Array:
-    known, span = member.prompt.rope_positions, member.span
+def _on_axes(entry: BatchEntry) -> Array:
+    known, span = entry.prompt.rope_positions, entry.span
     if known is None:
         return np.tile(np.arange(span.start, span.end), (3, 1))
     # An answer counts on from the prompt's largest position, which its last token has on one of the axes.
@@ -75,31 +81,42 @@ def _on_axes(member: Member) -> Array:
 
 
 class Output(Protocol):
-    """By the step's rows."""
+    """The result of a forward pass, indexed by the step's rows."""
 
     def logits(self, rows: Sequence[int]) -> Tensor:
-        """In float32."""
+        """Returns these rows' logits, in float32."""
 
-    def states(self, rows: slice) -> Tensor: ...
+    def states(self, rows: slice) -> Tensor:
+        """Returns these rows' final hidden states."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """A device, with the kernels that were chosen for it."""
+
+    device: Device
+    kernels: Kernels
 
 
 class Model(Protocol):
+    """A loaded model, on any route."""
+
     route: ClassVar[str]
     kernels: Kernels
-    reuses_prefixes: bool = True
     most_sequences: int | None = None
-    units_at_once: int = 1
+    inputs_at_once: int = 1
+    deferred_bytes: int = 0  # of weights that load on first use, which the caches must leave room for
 
-    def block_bytes(self, block_size: int) -> list[int]:
-        """On each of its devices."""
+    def cache_specs(self, block_size: int) -> list[CacheSpec]:
+        """Returns what each layer keeps for a sequence."""
 
     def allocate_cache(self, pool: PoolShape) -> None: ...
 
-    def unbroken(self, prompt: PreparedPrompt) -> range:
-        """The tokens that must be computed in one step, because they see each other."""
+    def bidirectional_span(self, prompt: PreparedPrompt) -> range:
+        """Returns the tokens that must be computed in one step, because they see each other."""
         return range(0)
 
-    def encode(self, units: Sequence[Unit]) -> list[Features]:
-        """Given at most `units_at_once`."""
+    def encode(self, inputs: Sequence[EncoderInput]) -> list[Features]:
+        """Runs the vision tower on at most `inputs_at_once` inputs."""
 
     def forward(self, batch: Batch) -> Output: ...

@@ -9,10 +9,10 @@ from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, VlmError
 from vlm.core.events import ModelFacts
 from vlm.core.outputs import RequestOutput
-from vlm.core.requests import ChatPrompt, Image, Message, Prompt, RawPrompt, Request
+from vlm.core.requests import ChatPrompt, Media, Message, Prompt, RawPrompt, Request
 from vlm.core.sampling import SamplingParams
 from vlm.inputs.samples import SAMPLE_PHOTOS
-from vlm.runners.client import EngineClient, open_client
+from vlm.launch.client import EngineClient, open_client
 from vlm.runners.generate.drive import run_all
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _PACKAGES = ("vlm-launcher", "torch", "transformers", "triton", "torch-npu")
 
 
 def _prompt(photos: tuple[str, ...], text: str, facts: ModelFacts) -> Prompt:
-    images = tuple(Image(SAMPLE_PHOTOS[name], name, "low") for name in photos)
+    images = tuple(Media(SAMPLE_PHOTOS[name], name, "low") for name in photos)
     if facts.has_chat_template:
         return ChatPrompt((Message("user", (*images, text)),))
     return RawPrompt((facts.image_marker or "") * len(images) + text, images)
@@ -73,9 +73,10 @@ def verify(settings: Settings, tolerance: float | None) -> dict[str, Any]:
     """Both sides score our answer, so one early difference does not hide the rest."""
     client = open_client(settings)
     from vlm.devices.cpu.device import Cpu
-    from vlm.models.reference import ReferenceModel
+    from vlm.models.fallback.reference import ReferenceModel
+    from vlm.models.loader import ModelLoader
 
-    plain = ReferenceModel(settings, Cpu())
+    plain = ReferenceModel(settings, ModelLoader(settings).processor(), Cpu())
     requests, skipped = _requests(client)
     client.start()
     try:
@@ -87,7 +88,7 @@ def verify(settings: Settings, tolerance: float | None) -> dict[str, Any]:
             raise VlmError(f"The input '{result.request_id}' failed: {result.error}")
     logger.info("Running plain transformers in float32 on the CPU.")
     plain.load()
-    rows = [_compare(r, plain.logprobs((r, q.prompt.images))) for r, q in zip(results, requests, strict=True)]
+    rows = [_compare(r, plain.logprobs((r, q.prompt.media))) for r, q in zip(results, requests, strict=True)]
     tolerance = max(TOLERANCES[engine.precision] for engine in engines) if tolerance is None else tolerance
     installed = {package.name: package.version for name in _PACKAGES for package in metadata.distributions(name=name)}
     return {

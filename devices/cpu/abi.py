@@ -19,7 +19,7 @@ CompactArguments = _struct(
 )
 RowsArguments = _struct("RowsArguments", matrix=Matrix, indices=_address, out=_address, count=_int)
 Activation = _struct("Activation", linear=c_double, cubic=c_double)
-Norm = _struct("Norm", weight=_address, eps=c_double)
+Norm = _struct("Norm", weight=_address, bias=_address, eps=c_double)
 LinearArguments = _struct(
     "LinearArguments",
     matrix=Matrix,

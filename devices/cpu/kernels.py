@@ -13,10 +13,10 @@ from vlm.devices.batched import BatchedAttention
 from vlm.devices.ceilings import MEMORY_BYTES, Ceilings, best_rate
 from vlm.devices.cpu import abi
 from vlm.devices.cpu.library import Library
-from vlm.devices.cpu.linear import ACTIVATIONS, PackedLinear
+from vlm.devices.cpu.linear import ACTIVATIONS, PackedLinear, norm_struct
 from vlm.devices.cpu.memory import Arena, untouched_bytes
 from vlm.devices.kernels import Kernels
-from vlm.devices.layers import DecoderLayer, Heads, Linear, Norm, PoolShape
+from vlm.devices.layers import Activation, DecoderLayer, Heads, Linear, Norm, PoolShape, Rotation
 from vlm.devices.operations import Operations
 from vlm.devices.stack import LayerStack, Reduce
 
@@ -99,13 +99,15 @@ class _CompiledStack:
         fields: dict[str, Any] = {"window": layer.window or 0}
         for name, part in vars(layer).items():
             if isinstance(part, Norm):
-                fields[name] = abi.Norm(self._library.address(part.weight), part.eps)
+                fields[name] = norm_struct(self._library, part)
             elif isinstance(part, PackedLinear):
                 fields[name] = part.matrix
         return abi.Layer(**fields)
 
 
 class CompiledKernels(Kernels):
+    """Runs whole layers and fused products on the compiled CPU kernels."""
+
     packs_weights = is_batch_invariant = True
 
     def __init__(self, library: Library, weight_dtype: torch.dtype | None = None) -> None:
@@ -133,13 +135,22 @@ class CompiledKernels(Kernels):
     def decoder_weight_bytes(self, stored: torch.dtype) -> float:
         return 1.5 if (self.weight_dtype or stored) == torch.bfloat16 else self.weight_bytes(stored)
 
-    def logits(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
-        assert isinstance(head, PackedLinear)
-        return head(hidden, norm=norm)
+    def project(
+        self,
+        linear: Linear,
+        x: Tensor,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        assert isinstance(linear, PackedLinear)
+        return linear(x, activation, norm, residual)
 
-    def vision_attention(self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
+    def vision_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, rotation: Rotation | None = None
+    ) -> Tensor:
         if not q.shape == k.shape == v.shape or q.dtype != torch.float32 or sum(lengths) != len(q):
-            return super().vision_attention(q, k, v, lengths, scale)
+            return super().vision_attention(q, k, v, lengths, scale, rotation)
         (_, head_count, size), tokens = q.shape, max(lengths)
         address = self._library.address
         rows = [x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v)]
@@ -154,6 +165,11 @@ class CompiledKernels(Kernels):
             batch=batch.struct,
             cache=abi.Cache(address(cache), tokens, floats, 0),
         )
+        if rotation:
+            cos, sin = (angles.float().contiguous() for angles in rotation)
+            if not cos.shape == sin.shape == (len(q), size):
+                raise ValueError("the rotation does not match the queries")
+            arguments.cos, arguments.sin = address(cos), address(sin)
         self._library.call("attention", arguments)
         return out
 
@@ -167,8 +183,8 @@ class CompiledKernels(Kernels):
         operations = _PROBE_OPERATIONS * torch.get_num_threads()
         return Ceilings(rate(operations, operations=operations), rate(MEMORY_BYTES, bytes=MEMORY_BYTES))
 
-    def block_bytes(self, layers: int, heads: Heads, block_size: int) -> int:
-        return 4 * layers * _layer_floats(heads, block_size)
+    def block_bytes(self, heads: Heads, block_size: int) -> int:
+        return 4 * _layer_floats(heads, block_size)
 
     def layer_stack(
         self, layers: Sequence[DecoderLayer], heads: Heads, pool: PoolShape, reduce: Reduce | None = None

@@ -1,6 +1,7 @@
 """Weight matrices packed for the compiled kernels. native/arguments.h describes the layout."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,7 +68,13 @@ def _pack_codes(weight: Quantised, bits: int, gated: bool, arena: Arena) -> Tens
     return panels
 
 
+def norm_struct(library: Library, norm: Norm) -> Any:
+    return abi.Norm(library.address(norm.weight), None if norm.bias is None else library.address(norm.bias), norm.eps)
+
+
 class PackedLinear:
+    """A weight matrix in the panels that the compiled kernels read."""
+
     def __init__(
         self,
         library: Library,
@@ -93,20 +100,26 @@ class PackedLinear:
             self._panels, self._weights = _pack_floats(weight, gated, arena)
         self.matrix.panels = library.address(self._panels)
 
-    def __call__(self, x: Tensor, activation: Activation | None = None, norm: Norm | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, activation: Activation | None = None, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """Returns activation(norm(x) @ weight.T + bias), added in place to `residual` if there is one."""
         if x.shape[-1] != self._inputs or x.dtype != torch.float32:
             raise ValueError(f"expected float32 rows of {self._inputs}, got {x.dtype} {tuple(x.shape)}")
-        x = x.contiguous()
-        y = x.new_empty(*x.shape[:-1], self._outputs)
+        x, shape = x.contiguous(), (*x.shape[:-1], self._outputs)
+        if residual is not None and (residual.shape != shape or residual.dtype != torch.float32):
+            raise ValueError(f"expected a float32 residual of {shape}, got {residual.dtype} {tuple(residual.shape)}")
+        y = x.new_empty(shape) if residual is None else residual.contiguous()
         arguments = abi.LinearArguments(
             matrix=self.matrix,
             activation=ACTIVATIONS[activation],
             x=self._library.address(x),
             y=self._library.address(y),
             rows=x.numel() // self._inputs,
+            accumulate=residual is not None,
         )
         if norm:
-            arguments.norm = abi.Norm(self._library.address(norm.weight), norm.eps)
+            arguments.norm = norm_struct(self._library, norm)
         self._library.call("linear", arguments)
         return y
 

@@ -16,8 +16,8 @@ from vlm.core.events import Event, Finished, Token
 from vlm.core.outputs import RequestOutput, record
 from vlm.core.requests import ChatPrompt, Request
 from vlm.core.sampling import SamplingParams
+from vlm.launch.client import EngineClient
 from vlm.runners.bench.workloads import Workload
-from vlm.runners.client import EngineClient
 
 
 @dataclass
@@ -113,12 +113,13 @@ class Transformers(Contender):
         from vlm.devices.select import select_devices
 
         device = select_devices(self._settings).devices[0]
-        from vlm.models.reference import ReferenceModel
+        from vlm.models.fallback.reference import ReferenceModel
+        from vlm.models.loader import ModelLoader
 
         settings = self._settings.for_device(device.kind)
         dtype = device.kernels(settings, "bfloat16").dtype
         self._description = f"{settings.model} on {device}: {str(dtype).removeprefix('torch.')}, static batches"
-        self._model = ReferenceModel(settings, device, dtype)
+        self._model = ReferenceModel(settings, ModelLoader(settings).processor(), device, dtype)
         self._model.load()
 
     def answer(self, prompts: Sequence[ChatPrompt], workload: Workload) -> list[Reply]:

@@ -16,11 +16,11 @@ from vlm.configs.loader import as_config
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, suggestion
 from vlm.core.requests import Request
+from vlm.launch.client import open_client
+from vlm.launch.daemon.sockets import engine_settings
 from vlm.runners.bench.contenders import Contender, InProcess, Transformers
 from vlm.runners.bench.servers import Server
 from vlm.runners.bench.workloads import USUAL, WORKLOADS, sample_texts
-from vlm.runners.client import open_client
-from vlm.runners.kept.sockets import engine_settings
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def with_random_weights(settings: Settings, most_layers: int | None) -> Iterator
     from vlm.devices.npu.device import import_torch_npu
 
     import_torch_npu()
-    from vlm.models.random_weights import write_small_files, write_weights
+    from vlm.models.fallback.random_weights import write_small_files, write_weights
 
     with TemporaryDirectory(prefix="vlm-") as parent:
         folder = Path(parent, f"random-{Path(settings.model).name}")

@@ -1,7 +1,6 @@
 """Times any server with OpenAI's chat API: one that is running, or one that a command starts."""
 
 import base64
-import json
 import os
 import re
 import shlex
@@ -16,9 +15,10 @@ from typing import Any
 
 import httpx
 import psutil
+from httpx_sse import EventSource
 
 from vlm.core.errors import InputError, VlmError, shorten, summary
-from vlm.core.requests import ChatPrompt, Image
+from vlm.core.requests import ChatPrompt, Media
 from vlm.runners.bench.contenders import Contender, Reply, in_turns
 from vlm.runners.bench.workloads import Workload
 
@@ -30,7 +30,7 @@ def is_url(place: str) -> bool:
     return place.startswith(("http://", "https://"))
 
 
-def _part(part: str | Image) -> dict[str, Any]:
+def _part(part: str | Media) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     kind = "png" if part.content.startswith(b"\x89PNG") else "jpeg"
@@ -117,7 +117,7 @@ class Server(Contender):
         return f"http://127.0.0.1:{port}"
 
     def _read_model(self) -> str | None:
-        """What went wrong, if anything did."""
+        """Asks for the model's name, and returns what went wrong, if anything did."""
         try:
             self._model: str = self._http.get("/v1/models", timeout=10).raise_for_status().json()["data"][0]["id"]
         except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
@@ -125,15 +125,13 @@ class Server(Contender):
         return None
 
     def _ask(self, body: dict[str, Any]) -> Reply:
-        reply, rest = Reply(), b""
+        reply = Reply()
         with self._http.stream("POST", "/v1/chat/completions", json=body) as response:
             if not response.is_success:
                 raise ValueError(f"{response.status_code} {response.read().decode(errors='replace')}")
-            for chunk in response.iter_bytes():
-                now = time.perf_counter()
-                *lines, rest = (rest + chunk).split(b"\n")
-                for event in (json.loads(line[5:]) for line in lines if line.startswith((b"data: {", b"data:{"))):
-                    _note(reply, event, now)
+            for sent in EventSource(response).iter_sse():
+                if sent.data.startswith("{"):
+                    _note(reply, sent.json(), time.perf_counter())
         return reply
 
 

@@ -8,7 +8,7 @@ from random import Random
 import PIL.Image
 from PIL import ImageDraw, ImageOps
 
-from vlm.core.requests import ChatPrompt, Image, Message
+from vlm.core.requests import ChatPrompt, Media, Message
 from vlm.inputs.samples import SAMPLE_PHOTOS
 
 _WORDS = (  # noqa: SIM905 (one word a line would fill a page)
@@ -36,17 +36,17 @@ def _words(random: Random, number: int) -> str:
     return " ".join(random.choices(_WORDS, k=number))
 
 
-def _user(*parts: str | Image) -> ChatPrompt:
+def _user(*parts: str | Media) -> ChatPrompt:
     return ChatPrompt((Message("user", parts),))
 
 
-def _file(picture: PIL.Image.Image, format: str) -> Image:
+def _file(picture: PIL.Image.Image, format: str) -> Media:
     buffer = io.BytesIO()
     picture.save(buffer, format, quality=90)
-    return Image(buffer.getvalue(), "the benchmark's image")
+    return Media(buffer.getvalue(), "the benchmark's image")
 
 
-def _strip(random: Random) -> Image:
+def _strip(random: Random) -> Media:
     """Four photos side by side, each cropped anew."""
     strip = PIL.Image.new("RGB", (4 * _TILE, _TILE))
     for index, path in enumerate(random.sample(list(SAMPLE_PHOTOS.values()), 4)):

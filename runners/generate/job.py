@@ -18,7 +18,7 @@ from vlm.core.outputs import RequestOutput, record, require_json, result_row
 from vlm.core.requests import Request
 from vlm.core.sampling import resolve_sampling
 from vlm.inputs.rows import Row
-from vlm.runners.client import JobClient
+from vlm.launch.client import JobClient
 from vlm.runners.generate.batch_lines import BatchCall, batch_row
 from vlm.runners.generate.files import Destinations, OutputFile, caption, replace_file
 from vlm.runners.generate.formats import Result
@@ -27,7 +27,7 @@ from vlm.runners.generate.progress import JobProgress
 from vlm.runners.generate.tasks import Task, TaskReader
 
 if TYPE_CHECKING:
-    from vlm.runners.generate.batch_routes import BatchRoutes
+    from vlm.runners.generate.batch_calls import BatchCaller
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Job:
         self._reader, self._connect, self._settings = reader, connect, settings
         self._ledger, self._destinations, self._output = ledger, destinations, output
         self._client: JobClient | None = None  # a job with nothing left to do never loads the model
-        self._routes: BatchRoutes | None = None
+        self._caller: BatchCaller | None = None
         self._tokens = 0
         self.counts: Counter[str] = Counter()
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -78,8 +78,8 @@ class Job:
     def close(self) -> None:
         if self._client:
             self._client.close()
-        if self._routes:
-            self._routes.close()
+        if self._caller:
+            self._caller.close()
 
     def _feed(self, rows: Iterator[Row]) -> None:
         outcome: Future[int] = Future()
@@ -123,7 +123,7 @@ class Job:
         elif isinstance(request, InputError):
             self._finish(position, task, None, replace(result, error=request))
         elif isinstance(request, BatchCall):
-            self._batch_routes().call(request).add_done_callback(
+            self._batch_caller().call(request).add_done_callback(
                 partial(self._later, self._finish_batch, position, task)
             )
         elif self._output is None:
@@ -164,12 +164,12 @@ class Job:
                 self._window.release(2 * sum(engine.sequences for engine in self._client.engines()))
         return self._client
 
-    def _batch_routes(self) -> "BatchRoutes":
-        if self._routes is None:
-            from vlm.runners.generate.batch_routes import BatchRoutes  # FastAPI is slow to import
+    def _batch_caller(self) -> "BatchCaller":
+        if self._caller is None:
+            from vlm.runners.generate.batch_calls import BatchCaller  # pydantic is slow to import
 
-            self._routes = BatchRoutes(self._engine(), self._settings, checks_only=self._output is None)
-        return self._routes
+            self._caller = BatchCaller(self._engine(), self._settings, checks_only=self._output is None)
+        return self._caller
 
     def _listen(self, result: RequestOutput, finish: Callable[[], None], event: Event) -> None:
         record(result, event)

@@ -13,12 +13,12 @@ from typing import Any
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, nearest
 from vlm.core.options import spellings_of
-from vlm.core.requests import ChatPrompt, Image, Message, Prompt, RawPrompt, Request
+from vlm.core.requests import ChatPrompt, Media, Message, Prompt, RawPrompt, Request
 from vlm.core.sampling import SamplingParams
 from vlm.inputs.documents import Page, file_digest
 from vlm.inputs.messages import check_image_count, read_detail, read_messages, usual_prompt, write_messages
 from vlm.inputs.rows import Row
-from vlm.inputs.sources import file_bytes, open_image
+from vlm.inputs.sources import file_bytes, open_media
 from vlm.runners.generate.batch_lines import BatchCall, read_call, with_defaults
 from vlm.runners.generate.question import Question
 
@@ -62,10 +62,10 @@ class TaskReader:
         params = SamplingParams(**question.params.given() | SamplingParams(**own).given())
         # A page is not rendered until it is known to be needed.
         page = fields["image"] if isinstance(fields.get("image"), Page) else None
-        prompt = self._prompt(fields, (Image(page, ""),) if page else self._images(fields, row.folder), row.folder)
+        prompt = self._prompt(fields, (Media(page, ""),) if page else self._images(fields, row.folder), row.folder)
         task.fingerprint = hashlib.sha256(json.dumps([self._content(prompt), own], sort_keys=True).encode()).hexdigest()
-        if len(prompt.images) == 1 and isinstance(prompt.images[0].content, Path):
-            task.image_path = prompt.images[0].content
+        if len(prompt.media) == 1 and isinstance(prompt.media[0].content, Path):
+            task.image_path = prompt.media[0].content
         is_needed = not is_done(task.fingerprint)
         if page and (is_needed or self._with_thumbnails):
             prompt = self._prompt(fields, (page.render(self._settings, self._detail),), row.folder)
@@ -89,11 +89,11 @@ class TaskReader:
             task.request = with_defaults(BatchCall(call.url, body), self._question.params)
 
     def _thumbnail(self, prompt: Prompt) -> bytes | None:
-        if not (self._with_thumbnails and prompt.images):
+        if not (self._with_thumbnails and prompt.media):
             return None
         from vlm.inputs.decode import decode_image  # NumPy and Pillow are slow to import
 
-        picture, file = decode_image(prompt.images[0], self._settings).copy(), io.BytesIO()
+        picture, file = decode_image(prompt.media[0], self._settings).copy(), io.BytesIO()
         picture.thumbnail(_THUMBNAIL)
         picture.save(file, "JPEG", quality=70)
         return file.getvalue()
@@ -110,7 +110,7 @@ class TaskReader:
                 logger.warning("The field '%s' is not used. --prompt can name it as {%s}.", name, name)
         return own
 
-    def _images(self, fields: dict[str, Any], folder: Path) -> tuple[Image, ...]:
+    def _images(self, fields: dict[str, Any], folder: Path) -> tuple[Media, ...]:
         sources: list[Any] = []
         for value in (fields.get("image"), fields.get("images")):
             if isinstance(value, str) and value.lstrip().startswith('["'):  # a list in a CSV cell
@@ -121,9 +121,9 @@ class TaskReader:
             sources += value if isinstance(value, list) else [] if value is None or value == "" else [value]
         kinds = [(source, False) for source in sources] + [(fields.get("video"), True)] * bool(fields.get("video"))
         check_image_count(len(kinds), self._settings)
-        return tuple(open_image(source, self._settings, self._detail, None, folder, video) for source, video in kinds)
+        return tuple(open_media(source, self._settings, self._detail, None, folder, video) for source, video in kinds)
 
-    def _prompt(self, fields: dict[str, Any], images: tuple[Image, ...], folder: Path) -> Prompt:
+    def _prompt(self, fields: dict[str, Any], images: tuple[Media, ...], folder: Path) -> Prompt:
         question = self._question
         if "messages" in fields:
             if images or fields.get("prompt") or question.raw:
@@ -166,7 +166,7 @@ class TaskReader:
         return _PLACEHOLDER.sub(fill, self._question.text)
 
     def _content(self, prompt: Prompt) -> list[Any]:
-        def shown(part: str | Image) -> Any:
+        def shown(part: str | Media) -> Any:
             if isinstance(part, str):
                 return part
             if isinstance(part.content, Page):
@@ -176,5 +176,5 @@ class TaskReader:
             return [hashlib.sha256(file_bytes(part, self._settings) or b"").hexdigest(), part.detail]
 
         if isinstance(prompt, RawPrompt):
-            return [prompt.content, *map(shown, prompt.images)]
+            return [prompt.content, *map(shown, prompt.media)]
         return [[message.role, message.extra, *map(shown, message.parts)] for message in prompt.messages]

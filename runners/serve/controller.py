@@ -7,7 +7,7 @@ import os
 import httpx
 
 from vlm.core.errors import summary
-from vlm.runners.serve.fastchat import worker_status
+from vlm.runners.serve.fastchat_routes import worker_status
 from vlm.runners.serve.service import Service
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vlm.configs.server import ServerSettings
 from vlm.core.errors import shorten
 from vlm.core.text import format_size
-from vlm.runners.serve.host import Job
+from vlm.runners.serve.host import RequestGroup
 from vlm.runners.serve.responses import ApiError, error_response
 
 logger = logging.getLogger(__name__)
@@ -26,11 +26,11 @@ _HUNG_UP = 499
 
 @dataclass
 class Exchange:
-    """One HTTP request. Its jobs end with it, however it ends."""
+    """One HTTP request. Its engine requests end with it, however it ends."""
 
     id: str
     body: bytes = b""
-    jobs: list[Job] = field(default_factory=list)
+    groups: list[RequestGroup] = field(default_factory=list)
     status: int = _HUNG_UP
 
 
@@ -64,8 +64,8 @@ class Gate:
         except Exception:
             logger.exception("Request %s failed.", exchange.id)
         finally:
-            for job in exchange.jobs:
-                job.abort()
+            for group in exchange.groups:
+                group.abort()
             _log(scope, exchange, exchange.status if answered else _HUNG_UP, time.monotonic() - started)
 
     def _check_key(self, scope: Scope, headers: Headers) -> None:
@@ -116,7 +116,7 @@ def _assume_json(scope: Scope, headers: Headers) -> None:
 
 
 def _log(scope: Scope, exchange: Exchange, status: int, seconds: float) -> None:
-    usages = [result.usage for job in exchange.jobs for result in job.results]
+    usages = [result.usage for group in exchange.groups for result in group.results]
     counts = [sum(getattr(usage, f"{kind}_tokens") for usage in usages) for kind in ("prompt", "cached", "completion")]
     logger.info(
         "%s %s %s %d %.3fs%s id=%s",

@@ -1,4 +1,4 @@
-"""The engine as seen from the event loop: jobs, the queue's limit, and unloading when idle."""
+"""The engine as seen from the event loop: groups of requests, the queue's limit, and unloading when idle."""
 
 import asyncio
 import itertools
@@ -13,14 +13,14 @@ from vlm.core.errors import VlmError
 from vlm.core.events import Accepted, Event, Finished, Listener
 from vlm.core.outputs import RequestOutput, record
 from vlm.core.requests import Request
-from vlm.runners.client import EngineClient
+from vlm.launch.client import EngineClient
 from vlm.runners.serve.metrics import Metrics
 from vlm.runners.serve.responses import ApiError
 
 logger = logging.getLogger(__name__)
 
 
-class Job:
+class RequestGroup:
     """The engine requests behind one HTTP request. If one fails, all do."""
 
     def __init__(self, client: EngineClient, requests: Sequence[Request], streaming: bool) -> None:
@@ -29,8 +29,8 @@ class Job:
         self._loop, self._woken, self._wake_is_due = asyncio.get_running_loop(), asyncio.Event(), False
         self._events: deque[tuple[int, Event]] = deque()
 
-    def hear(self, index: int, event: Event) -> None:
-        """On the engine's thread. Waking the loop takes time from the engine, so it happens only when it matters."""
+    def on_event(self, index: int, event: Event) -> None:
+        """Queues an event, on the engine's thread. Waking the loop slows the engine, so it does so only if needed."""
         self._events.append((index, event))
         if (self._streaming or isinstance(event, Finished)) and not self._wake_is_due:
             self._wake_is_due = True
@@ -47,7 +47,7 @@ class Job:
             await self._news()
 
     async def batches(self) -> AsyncIterator[list[tuple[int, Event]]]:
-        """Whatever has happened since the last batch, each event with the index of its request."""
+        """Yields whatever has happened since the last batch, each event with the index of its request."""
         unfinished = len(self.results)
         while unfinished:
             if not self._events:
@@ -82,6 +82,8 @@ def _raise_failure(event: Event) -> None:
 
 
 class EngineHost:
+    """Admits requests up to the queue's limit, and loads the model again after it was idle."""
+
     def __init__(self, client: EngineClient, metrics: Metrics, max_waiting: int) -> None:
         self._client, self._metrics, self._max_waiting = client, metrics, max_waiting
         self._ids = itertools.count()
@@ -97,7 +99,7 @@ class EngineHost:
         if self.unfinished - self._client.stats().running + requests > self._max_waiting:
             raise ApiError(429, "Too many requests are waiting. Try again shortly.", headers={"Retry-After": "1"})
 
-    async def submit(self, requests: Sequence[Request], streaming: bool) -> Job:
+    async def submit(self, requests: Sequence[Request], streaming: bool) -> RequestGroup:
         self.check_room(len(requests))
         self.unfinished += len(requests)
         unsent = len(requests)
@@ -105,12 +107,12 @@ class EngineHost:
             if not self._is_loaded:
                 await asyncio.shield(self._load())  # a client that hangs up must not leave it half done
             numbered = [replace(request, id=str(next(self._ids))) for request in requests]
-            job, loop = Job(self._client, numbered, streaming), asyncio.get_running_loop()
+            group, loop = RequestGroup(self._client, numbered, streaming), asyncio.get_running_loop()
             for index, request in enumerate(numbered):
-                listeners = (self._metrics.track(request), partial(job.hear, index))
+                listeners = (self._metrics.track(request), partial(group.on_event, index))
                 self._client.submit(request, partial(self._relay, loop, listeners))
                 unsent -= 1
-            return job
+            return group
         except VlmError as error:
             raise ApiError(503, str(error)) from error
         finally:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vlm.configs.server import ServerSettings
 from vlm.core.errors import SettingsError, VlmError
-from vlm.runners.serve.conv_templates import named_template
+from vlm.runners.protocols.conv_templates import named_template
 
 _BACKLOG = 2048
 

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from vlm.core.events import Accepted, Event, Finished, Listener, Prefilled, Token
 from vlm.core.requests import Request
-from vlm.runners.client import EngineClient
+from vlm.launch.client import EngineClient
 
 _LABELS = ("model_name", "engine")
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)

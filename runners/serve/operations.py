@@ -9,7 +9,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import HTMLResponse, Response
 
 from vlm.core.version import version
-from vlm.runners.serve.responses import ApiError, Json, json_response
+from vlm.runners.protocols.schemas import Json
+from vlm.runners.serve.responses import ApiError, json_response
 from vlm.runners.serve.service import CallDependency, Service, new_router
 
 router = new_router()

@@ -1,18 +1,18 @@
 """JSON, event streams, and errors in OpenAI's shape."""
 
 import json
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from http import HTTPStatus
-from typing import Any
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from vlm.core.errors import InputError, VlmError, shorten
+from vlm.core.errors import InputError, VlmError
+from vlm.runners.protocols.context import invalid_body
+from vlm.runners.protocols.schemas import Json
 
-Json = dict[str, Any]
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
@@ -40,22 +40,10 @@ def as_api_error(error: Exception) -> ApiError:
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
         case RequestValidationError():
-            return _validation_error(error.errors())
+            return as_api_error(invalid_body(error.errors(), skip=1))
         case VlmError():
             return ApiError(400 if isinstance(error, InputError) else 500, str(error), error.field)
     return ApiError(500, "The server failed on this request. Its log says why.")
-
-
-def _validation_error(problems: Sequence[Any]) -> ApiError:
-    # Of a union's complaints, the deepest is about the form that the client meant.
-    problem = max(problems, key=lambda entry: len(entry["loc"]))
-    steps = [
-        step
-        for step in problem["loc"][1:]
-        if isinstance(step, int) or (step.isidentifier() and step not in ("str", "int"))
-    ]
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
-    return ApiError(400, f"{param or 'The body'}: {shorten(problem['msg'], 200)}.", param or None)
 
 
 def error_body(error: ApiError) -> Json:
@@ -76,7 +64,7 @@ async def handle_error(_: Request, error: Exception) -> Response:
 
 
 def event_stream(batches: AsyncIterator[list[Json]]) -> Response:
-    """Server-sent events. The status has been sent by the time an error can happen, so that is an event too."""
+    """Streams server-sent events. The status has gone out before an error can happen, so that is an event too."""
 
     async def body() -> AsyncIterator[bytes]:
         try:

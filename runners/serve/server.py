@@ -9,7 +9,7 @@ import uvicorn
 
 from vlm.configs.server import ServerSettings
 from vlm.configs.settings import Settings
-from vlm.runners.client import EngineClient
+from vlm.launch.client import EngineClient
 from vlm.runners.serve.app import create_app
 from vlm.runners.serve.controller import stay_registered
 from vlm.runners.serve.listening import base_url

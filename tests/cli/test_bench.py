@@ -7,8 +7,8 @@ from tests.support.server import serving
 from vlm.configs.settings import Settings
 from vlm.core.requests import Request
 from vlm.models.architecture import read_architecture
-from vlm.models.files import ModelFiles
-from vlm.models.processor import Processor
+from vlm.models.loading.files import ModelFiles
+from vlm.models.prompts.processor import Processor
 from vlm.runners.bench.workloads import WORKLOADS
 
 
@@ -37,7 +37,7 @@ def test_the_workloads_have_their_documented_sizes_and_never_repeat():
 
     first, second = (prompt.token_ids for prompt in prepared("rewrite"))
     assert (len(first), [a == b for a, b in zip(first, second, strict=True)].index(False)) == (92, 60)
-    keys = [placed.unit.key for _ in range(2) for prompt in prepared("caption") for placed in prompt.units]
+    keys = [placed.input.key for _ in range(2) for prompt in prepared("caption") for placed in prompt.encoder_inputs]
     assert len(set(keys)) == len(keys) == 4 * 5
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from vlm.configs.settings import Settings
 from vlm.models import processor, random_weights
-from vlm.models.files import ModelFiles
-from vlm.models.model import Blueprint
+from vlm.models.loader import ModelLoader
+from vlm.models.loading.files import ModelFiles
 
 
 def test_verify_passes_and_says_what_it_skipped(cli, old_llama):
@@ -36,4 +36,4 @@ def test_random_weights_beside_transformers(cli, tiny_smolvlm):
 @pytest.mark.parametrize(("size", "billions"), [("7B", 8.29), ("3B", 3.75)])
 def test_the_built_in_shapes_have_the_real_models_size(tmp_path, size, billions):
     random_weights.write_small_files(Settings(model=f"Qwen/Qwen2.5-VL-{size}-Instruct"), tmp_path, ["some text"])
-    assert round(Blueprint(ModelFiles(str(tmp_path), None, False), Settings()).parameters / 1e9, 2) == billions
+    assert round(ModelLoader(ModelFiles(str(tmp_path), None, False), Settings()).parameters / 1e9, 2) == billions

@@ -171,7 +171,7 @@ def test_other_routes_and_mechanisms(accelerator, name, tmp_path):
 @pytest.mark.parametrize("route", ["paged", "plain"])
 @pytest.mark.parametrize("accelerator", [REAL or "mps"], indirect=True)
 def test_layers_spread_over_the_accelerator_and_the_cpu(accelerator, folder, route, monkeypatch):
-    monkeypatch.setattr("vlm.models.pretrained.spread", lambda *_: [0, 1])
+    monkeypatch.setattr("vlm.models.fallback.pretrained.spread", lambda *_: [0, 1])
     settings = {"dtype": "float16", "max_cache_size": "8MiB", "tensor_parallel_size": 2, "route": route}
     with LLM(folder, devices=f"{accelerator},cpu", **settings) as llm:
         results = llm.chat(CONVERSATIONS, greedy(5, logprobs=5))

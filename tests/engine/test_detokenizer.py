@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tests.support.tiny import CHINESE
 from vlm.engine.detokenizer import Detokenizer, StopStrings
-from vlm.models.tokenizer import Tokenizer, load_transformers_tokenizer
+from vlm.models.prompts.tokenizer import Tokenizer, load_transformers_tokenizer
 
 
 @pytest.fixture(scope="module", params=["tiny_text", "old_llama"])

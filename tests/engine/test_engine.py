@@ -10,12 +10,12 @@ from tests.support.helpers import QWEN_IMAGE, greedy, noise, with_images
 from vlm import LLM, DeviceError, InputError
 from vlm.configs.settings import Settings
 from vlm.core.events import Finished, Token
-from vlm.core.requests import Image, RawPrompt, Request
+from vlm.core.requests import Media, RawPrompt, Request
 from vlm.devices.base import StepLimits
 from vlm.devices.host import Memory
 from vlm.engine.sizing import size_pool
-from vlm.models.fused import FusedModel
-from vlm.runners.client import open_client
+from vlm.launch.client import open_client
+from vlm.models.native.model import NativeModel
 from vlm.runners.generate.drive import run_all
 
 OPENING = "An opening that fills a few blocks of the cache. "
@@ -144,7 +144,7 @@ def test_closing_ends_unfinished_requests(client):
 
 
 def test_an_image_that_goes_bad_after_the_check_fails_alone(client):
-    bad = Request("bad", RawPrompt(QWEN_IMAGE, (Image(b"no picture", "late.png"),)))
+    bad = Request("bad", RawPrompt(QWEN_IMAGE, (Media(b"no picture", "late.png"),)))
     failed, fine = run_all(client, [bad, Request("fine", RawPrompt("x"), greedy())])
     assert "late.png" in str(failed.error)
     assert fine.outputs[0].finish_reason == "length"
@@ -154,13 +154,13 @@ def test_a_request_that_breaks_a_step_fails_alone(qwen_llm, monkeypatch):
     prompts = [
         with_images(f"{OPENING}{QWEN_IMAGE}", noise(seed + 50, 56, 84 if seed == 2 else 56)) for seed in range(5)
     ]
-    encode = FusedModel.encode
+    encode = NativeModel.encode
 
     def brittle(model, units):
         return 1 / 0 if any(unit.grid == (3, 2) for unit in units) else encode(model, units)
 
     with monkeypatch.context() as patch, arriving_together(len(prompts)):
-        patch.setattr(FusedModel, "encode", brittle)
+        patch.setattr(NativeModel, "encode", brittle)
         results = qwen_llm.generate(prompts, greedy())
     assert "division by zero" in str(results.pop(2).error)
     del prompts[2]
@@ -169,16 +169,16 @@ def test_a_request_that_breaks_a_step_fails_alone(qwen_llm, monkeypatch):
 
 
 def test_running_out_of_memory_retries_with_a_smaller_batch(qwen_llm, monkeypatch):
-    prompts, forward, failures = [f"{OPENING}{i}" for i in range(9)], FusedModel.forward, []
+    prompts, forward, failures = [f"{OPENING}{i}" for i in range(9)], NativeModel.forward, []
     expected = [result.outputs for result in qwen_llm.generate(prompts, greedy(50))]
 
     def cramped(model, batch):
-        if len(batch.members) > 2:
-            failures.append(len(batch.members))
+        if len(batch.entries) > 2:
+            failures.append(len(batch.entries))
             raise MemoryError
         return forward(model, batch)
 
-    monkeypatch.setattr(FusedModel, "forward", cramped)
+    monkeypatch.setattr(NativeModel, "forward", cramped)
     with arriving_together(len(prompts)):
         assert [result.outputs for result in qwen_llm.generate(prompts, greedy(50))] == expected
     assert failures

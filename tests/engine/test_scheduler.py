@@ -12,7 +12,7 @@ from vlm.engine.block_pool import BlockPool
 from vlm.engine.encoder_cache import EncoderCache
 from vlm.engine.scheduler import Scheduler, SchedulerLimits
 from vlm.engine.sequence import Sequence
-from vlm.models.prepared import ImageUnit, PlacedUnit, PreparedPrompt
+from vlm.models.prepared import ImageUnit, PlacedInput, PreparedPrompt
 
 IMAGE_TOKEN = 9
 LEVELS = np.zeros((3, 256), np.float32)
@@ -27,14 +27,14 @@ def prompt(spec):
     token_ids, units = [], []
     for symbol in spec:
         if symbol in UNITS:
-            units.append(PlacedUnit(UNITS[symbol], len(token_ids)))
+            units.append(PlacedInput(UNITS[symbol], len(token_ids)))
         token_ids += [IMAGE_TOKEN] * UNITS[symbol].tokens if symbol in UNITS else [int(symbol)]
     return PreparedPrompt(token_ids, tuple(units))
 
 
 def history(sequence, position):
     """All that the keys and values at this position depend on."""
-    pixels = tuple((placed.start, placed.unit.key) for placed in sequence.units_in(0, position + 1))
+    pixels = tuple((placed.start, placed.input.key) for placed in sequence.inputs_in(0, position + 1))
     return tuple(sequence.token_ids[: position + 1]), pixels
 
 
@@ -79,12 +79,12 @@ class Simulation:
         else:
             assert all(span.end >= len(sequence) for sequence, span in step.spans.items())
         for key, (_, placed) in step.encodes.items():
-            self.cache.put(key, placed.unit.key, placed.unit.tokens)
+            self.cache.put(key, placed.input.key, placed.input.tokens)
         self.computed_tokens += step.tokens
         self.encoded += len(step.encodes)
         for sequence, span in step.spans.items():
-            for placed in sequence.units_in(span.start, span.end):
-                assert self.cache[self.cache.key(sequence, placed)] == placed.unit.key
+            for placed in sequence.inputs_in(span.start, span.end):
+                assert self.cache[self.cache.key(sequence, placed)] == placed.input.key
             self.slots.update({self.slot(span, i): history(texts[sequence], i) for i in range(span.start, span.end)})
         for sequence, span in step.spans.items():
             assert all(self.slots[self.slot(span, i)] == history(texts[sequence], i) for i in range(span.end))

@@ -16,7 +16,7 @@ from tests.support.helpers import encoded, loopback_server, noise
 from vlm import InputError
 from vlm.configs.settings import Settings
 from vlm.inputs.decode import decode_image
-from vlm.inputs.sources import open_image
+from vlm.inputs.sources import open_media
 
 PICTURE = noise(0, 12, 8)
 PNG = encoded(PICTURE)
@@ -26,7 +26,7 @@ HEIC = Path(__file__).with_name("red_left_blue_right.heic")
 
 
 def seen(source, **settings):
-    picture = decode_image(open_image(source, Settings(**settings)), Settings(**settings))
+    picture = decode_image(open_media(source, Settings(**settings)), Settings(**settings))
     assert picture.mode == "RGB"
     return np.asarray(picture)
 

@@ -10,7 +10,7 @@ from tests.support.media import all_frames, number_of, numbered, pdf, write_vide
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError
 from vlm.inputs.decode import decode_image
-from vlm.inputs.sources import open_image
+from vlm.inputs.sources import open_media
 from vlm.inputs.video import read_clip
 
 PICTURES = [numbered(number) for number in range(100)]
@@ -23,7 +23,7 @@ def clip(tmp_path_factory):
 
 def seen(source, fps=1, max_frames=64, **settings):
     settings = Settings(**settings)
-    clip = read_clip(open_image(source, settings, expects_video=True), settings, fps, max_frames)
+    clip = read_clip(open_media(source, settings, expects_video=True), settings, fps, max_frames)
     return clip, [decode_image(frame, settings) for frame in clip.frames]
 
 

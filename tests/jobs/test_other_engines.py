@@ -30,7 +30,7 @@ def sockets(cli, monkeypatch):
 def keepers(sockets):
     commands = ((p, p.info["cmdline"] or [""]) for p in psutil.process_iter(["cmdline"]))
     return [
-        process for process, words in commands if "vlm.runners.kept" in words and words[-1].startswith(str(sockets))
+        process for process, words in commands if "vlm.launch.daemon" in words and words[-1].startswith(str(sockets))
     ]
 
 

@@ -5,12 +5,12 @@ import pytest
 from tests.support.helpers import QWEN_IMAGE, greedy, noise, user
 from vlm import LLM
 from vlm.configs.settings import PROMPT_FORMATS
-from vlm.core.requests import ChatPrompt, Image, Message
+from vlm.core.requests import ChatPrompt, Media, Message
 from vlm.inputs.prompt_formats import format_template, guess_format
-from vlm.models.chat import ChatFormat, NamedFormat
-from vlm.models.tokenizer import Tokenizer, load_transformers_tokenizer, visible
+from vlm.models.prompts.chat import ChatFormat, NamedFormat
+from vlm.models.prompts.tokenizer import Tokenizer, load_transformers_tokenizer, visible
 
-PICTURE = Image(b"", "a picture")
+PICTURE = Media(b"", "a picture")
 TURNS = (
     Message("system", ("SYS",)),
     Message("user", (PICTURE, "Q1")),

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from tests.support.helpers import QWEN_IMAGE, SMOLVLM, greedy, noise, user, with_images
 from vlm import LLM, InputError, SettingsError
 from vlm.configs.settings import Settings
-from vlm.core.requests import ChatPrompt, Image, Message, Request
+from vlm.core.requests import ChatPrompt, Media, Message, Request
 from vlm.models.architecture import read_architecture
-from vlm.models.files import ModelFiles
-from vlm.models.image_processor import ImageProcessor
-from vlm.models.processor import Processor
-from vlm.models.tokenizer import load_transformers_tokenizer
+from vlm.models.loading.files import ModelFiles
+from vlm.models.prompts.images import ImageProcessor
+from vlm.models.prompts.processor import Processor
+from vlm.models.prompts.tokenizer import load_transformers_tokenizer
 
 
 def prompt_ids(llm, *messages, **options):
@@ -86,7 +86,7 @@ def image_processor(request):
 @settings(max_examples=60)
 @given(st.integers(1, 190), st.integers(1, 190), st.sampled_from([None, "low"]))
 def test_the_early_check_counts_the_same_tokens_as_the_real_cut(image_processor, width, height, detail):
-    image = Image(noise(0, width, height), "noise", detail)
+    image = Media(noise(0, width, height), "noise", detail)
     assert image_processor.layout(image, {}) == image_processor.cut(image, {}, 10_000).text
 
 

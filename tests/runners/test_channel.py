@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vlm.runners.workers.channel import Channel
-from vlm.runners.workers.shared_memory import Segment, create_segment
+from vlm.launch.workers.channel import Channel
+from vlm.launch.workers.shared_memory import Segment, create_segment
 
 
 def connect(size):

@@ -8,7 +8,7 @@ from tests.support.helpers import VLM, noise, run_process, wait_until
 from tests.support.server import serving
 from vlm.configs.settings import Settings
 from vlm.core.errors import DeviceError
-from vlm.runners.cluster.nodes import Node, share_out
+from vlm.launch.cluster.nodes import Node, share_out
 
 NODES = [Node("a", "a", {"CPU": 16, "GPU": 4}), Node("b", "b", {"CPU": 8, "GPU": 3}), Node("head", "head", {})]
 

@@ -12,15 +12,15 @@ from vlm.core.errors import VlmError
 from vlm.core.events import Finished
 from vlm.core.requests import RawPrompt, Request
 from vlm.devices.layers import Heads
-from vlm.models.layers import split_heads
-from vlm.models.prepared import ImageUnit, PlacedUnit, PreparedPrompt
-from vlm.models.processor import PreparedRequest
-from vlm.runners.dispatcher import Dispatcher
-from vlm.runners.routing import Router
+from vlm.launch.dispatcher import Dispatcher
+from vlm.launch.routing import Router
+from vlm.models.native.decoder import split_heads
+from vlm.models.prepared import ImageUnit, PlacedInput, PreparedPrompt
+from vlm.models.prompts.processor import PreparedRequest
 
 
 def prompt(text, image=None):
-    units = () if image is None else (PlacedUnit(ImageUnit(np.full((1, 3, 2), image), np.zeros((3, 256)), 300), 0),)
+    units = () if image is None else (PlacedInput(ImageUnit(np.full((1, 3, 2), image), np.zeros((3, 256)), 300), 0),)
     return PreparedPrompt([0] * 300 * len(units) + list(text.encode()), units)
 
 

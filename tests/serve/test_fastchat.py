@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.helpers import QWEN_IMAGE, ROOT, greedy, noise, run_process, user, wait_until, with_images
 from tests.support.server import asking, data_uri, serving
-from vlm.runners.serve.conv_templates import as_chatml, named_template, read_turns
+from vlm.runners.protocols.conv_templates import as_chatml, named_template, read_turns
 
 FASTCHAT_PYTHON = ROOT / "build/fastchat/bin/python"
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "echo": False}

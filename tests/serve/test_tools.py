@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.server import CHAT, asking, refusal
-from vlm.runners.serve.tool_calls import ToolCall, ToolCallParser
+from vlm.runners.protocols.tool_calls import ToolCall, ToolCallParser
 
 UNIT = {"$defs": {"unit": {"enum": ["C", "F"]}}, "properties": {"unit": {"$ref": "#/$defs/unit"}}}
 WEATHER = {"name": "weather", "parameters": UNIT | {"required": ["unit"], "additionalProperties": False}}

@@ -55,6 +55,7 @@ struct Activation {
 
 struct Norm {
   const float* weight;  // null means no norm
+  const float* bias;    // null means an RMS norm. Otherwise it is a layer norm, which only `linear` takes
   double eps;
 };
 

@@ -55,12 +55,24 @@ inline Vec activate(Vec x, const Activation& activation) {
   return x / (1.f + exponential(exponent > kExpLimit ? splat(kExpLimit) : exponent));
 }
 
-inline float inverse_rms(const float* x, i64 size, double eps) {
+inline float mean_of(const float* x, i64 size) {
+  Vec sums{};
+  i64 i = 0;
+  for (; i + kLanes <= size; i += kLanes) sums += load(x + i);
+  float sum = sum_lanes(sums);
+  for (; i < size; ++i) sum += x[i];
+  return sum / size;
+}
+
+inline float inverse_rms(const float* x, i64 size, double eps, float centre = 0) {
   Vec squares{};
   i64 i = 0;
-  for (; i + kLanes <= size; i += kLanes) squares = multiply_add(load(x + i), load(x + i), squares);
+  for (; i + kLanes <= size; i += kLanes) {
+    const Vec centred = load(x + i) - centre;
+    squares = multiply_add(centred, centred, squares);
+  }
   float sum = sum_lanes(squares);
-  for (; i < size; ++i) sum += x[i] * x[i];
+  for (; i < size; ++i) sum += (x[i] - centre) * (x[i] - centre);
   return 1 / std::sqrt(sum / size + float(eps));
 }
 

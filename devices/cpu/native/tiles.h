@@ -13,10 +13,15 @@ inline i64 panel_outputs(const Matrix& matrix) { return matrix.gated ? kHalfPane
 inline i64 panel_count(const Matrix& matrix) { return ceil_div(matrix.outputs, panel_outputs(matrix)); }
 
 inline void pack_row(const float* __restrict x, i64 inputs, const Norm& norm, float boost, float* __restrict to) {
-  const float scale = norm.weight ? inverse_rms(x, inputs, norm.eps) : 1;
+  const float centre = norm.bias ? mean_of(x, inputs) : 0;
+  const float scale = norm.weight ? inverse_rms(x, inputs, norm.eps, centre) : 1;
   for (i64 start = 0; start < inputs; start += kChunk, to += kRows * kChunk) {
     const i64 count = std::min<i64>(kChunk, inputs - start);
-    if (norm.weight) {
+    if (norm.bias) {
+      for (i64 i = 0; i < count; ++i) {
+        to[i] = ((x[start + i] - centre) * scale * norm.weight[start + i] + norm.bias[start + i]) * boost;
+      }
+    } else if (norm.weight) {
       for (i64 i = 0; i < count; ++i) to[i] = x[start + i] * scale * norm.weight[start + i] * boost;
     } else {
       for (i64 i = 0; i < count; ++i) to[i] = x[start + i] * boost;

@@ -1,0 +1,58 @@
+"""Turns a sequence's new tokens into text, and decides when it is finished."""
+
+from vlm.core.events import FinishReason
+from vlm.engine.detokenizer import Detokenizer, StopStrings
+from vlm.models.prompts.processor import PreparedRequest, Processor
+
+_LOOP_TOKENS, _LOOP_TURNS, _LONGEST_TURN = 256, 5, 128  # long enough that rules and empty table cells pass
+
+
+class StopChecker:
+    """Applies one request's stop tokens, stop strings, grammar, length limit and loop guard to one sequence."""
+
+    def __init__(self, request: PreparedRequest, processor: Processor) -> None:
+        self._sampling = sampling = request.sampling
+        self._prompt_length = len(request.prompt.token_ids)
+        self.max_length = min(self._prompt_length + sampling.max_tokens, processor.context)
+        self.grammar = request.grammar.copy() if request.grammar else None
+        eos_token_ids = () if sampling.ignore_eos else processor.eos_token_ids
+        self._stop_ids, self._usual_eos = frozenset([*sampling.stop_token_ids, *eos_token_ids]), eos_token_ids[:1]
+        # A grammar ends at an end token even under ignore_eos.
+        self.ending_ids = self._stop_ids.union(processor.eos_token_ids if self.grammar else ())
+        tokenizer = processor.tokenizer
+        skipped = tokenizer.special_ids if sampling.skip_special_tokens else ()
+        self._detokenizer = Detokenizer(tokenizer.decode, request.prompt.token_ids, skipped)
+        self._stop_strings = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
+
+    def add(self, token_ids: list[int]) -> tuple[str, FinishReason | None, str | int | None]:
+        """Takes the last of `token_ids`. Returns the text that became final, the finish reason and the stop reason."""
+        sampling, token_id, generated = self._sampling, token_ids[-1], len(token_ids) - self._prompt_length
+        finish: FinishReason | None = None
+        reason: str | int | None = None
+        is_stop_id = token_id in self._stop_ids
+        if is_stop_id:
+            finish, reason = "stop", None if token_id in self._usual_eos else token_id
+        elif self.grammar and self.grammar.advance(token_id):
+            finish = "stop"  # nothing but an end token could follow
+        elif len(token_ids) >= self.max_length:
+            finish = "length"
+        elif sampling.loop_guard and generated > sampling.min_tokens and _is_looping(token_ids, generated):
+            finish = "repetition"
+        if not sampling.detokenize:
+            return "", finish, reason
+        text = self._detokenizer.add(token_id) if not is_stop_id or sampling.include_stop_str_in_output else ""
+        if finish:
+            text += self._detokenizer.flush()
+        text, stop = self._stop_strings.add(text, may_stop=generated > sampling.min_tokens)
+        if stop:
+            return text, "stop", stop
+        return text + self._stop_strings.flush() if finish else text, finish, reason
+
+
+def _is_looping(ids: list[int], generated: int) -> bool:
+    if generated % 16:
+        return False
+    stretches = ((turn, max(_LOOP_TOKENS, _LOOP_TURNS * turn)) for turn in range(1, _LONGEST_TURN + 1))
+    return any(
+        n <= generated and ids[-1] == ids[-1 - turn] and ids[-n:-turn] == ids[turn - n :] for turn, n in stretches
+    )

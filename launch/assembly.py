@@ -1,0 +1,78 @@
+"""From a model's files and a device to an engine. It runs on the thread that will own the device."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NoReturn
+
+from vlm.configs.settings import Settings
+from vlm.core.events import Event
+from vlm.devices.base import Device
+from vlm.devices.ranks import Ranks, SplitRanks
+from vlm.engine.disk_cache import DiskCache
+from vlm.engine.engine import Engine
+from vlm.engine.sizing import scheduler_limits, size_pool
+from vlm.models.batch import Model, Place
+from vlm.models.loader import ModelLoader
+from vlm.models.prompts.processor import Processor
+
+logger = logging.getLogger(__name__)
+
+
+def _place(loader: ModelLoader, settings: Settings, devices: Sequence[Device], device: Device, ranks: Ranks) -> Place:
+    device.make_current()
+    kernels = device.kernels(settings, loader.architecture.checkpoint_dtype)
+    if loader.architecture.is_prequantised:
+        kernels.bits = None
+    if settings.kernels == "auto" and (note := device.kernel_note()):
+        logger.warning("Slow path: %s.", note)
+    # Only the fused route's decode steps are plain enough to record.
+    checked = settings if loader.is_fused else replace(settings, enforce_eager=True)
+    device.check_kernels(
+        kernels, checked, loader.source.shapes(scheduler_limits(settings, devices[0]).block_size, ranks), ranks
+    )
+    return Place(device, kernels)
+
+
+def _places(loader: ModelLoader, settings: Settings, devices: Sequence[Device], ranks: Ranks) -> list[Place]:
+    loader.check_fit(devices, sum(device.memory().free for device in devices), ranks.rank, ranks.size)
+    places = [_place(loader, settings, devices, device, ranks) for device in devices]
+    devices[0].make_current()
+    return places
+
+
+def build_engine(
+    loader: ModelLoader,
+    processor: Processor,
+    settings: Settings,
+    devices: Sequence[Device],
+    ranks: Ranks,
+    on_event: Callable[[str, Event], None],
+) -> Engine:
+    """Loads the model and builds its engine. With several devices, the layers are spread over them."""
+    model = loader.source.load(_places(loader, settings, devices, ranks), ranks)
+    for device in devices:
+        device.release_memory()
+    return Engine(model, processor, devices, settings, ranks, _disk_cache(loader, model, settings), on_event)
+
+
+def _disk_cache(loader: ModelLoader, model: Model, settings: Settings) -> DiskCache | None:
+    if not settings.encoder_cache_dir:
+        return None
+    if model.route == "plain" or not settings.enable_encoder_cache:
+        logger.warning("encoder_cache_dir has no effect on the plain route, or with the encoder cache off.")
+        return None
+    kernels = model.kernels
+    identity = repr((loader.identity(), model.route, kernels.name, kernels.dtype, kernels.weight_dtype))
+    return DiskCache(settings.encoder_cache_dir, settings.encoder_cache_dir_size, identity, kernels.device)
+
+
+def follow_engine(loader: ModelLoader, settings: Settings, device: Device, ranks: SplitRanks) -> NoReturn:
+    """Runs a rank other than the first. The ranks poll each other at the same points as `build_engine`."""
+    share = loader.load_share(_places(loader, settings, [device], ranks)[0].kernels, ranks)
+    device.release_memory()
+    limits = scheduler_limits(settings, device)
+    size = size_pool(
+        settings, [device], limits, share.cache_specs(limits.block_size), loader.architecture.context, ranks.lowest
+    )
+    ranks.follow(share.stack(size.shape))

@@ -1,0 +1,58 @@
+"""Places replicas on a Ray cluster. One whose node is lost starts again wherever there is room."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from vlm.configs.settings import Settings
+from vlm.devices.select import KINDS
+from vlm.launch.cluster.link import RayLink
+from vlm.launch.cluster.nodes import Share, free_nodes, share_out
+from vlm.launch.placement import Placement, Seat
+from vlm.launch.replica import OnReport, Replica, SupervisedReplica
+from vlm.models.loader import ModelLoader
+from vlm.models.prompts.processor import Processor
+
+
+def _on_any_node(name: str | None) -> str | None:
+    return str(Path(name).expanduser().absolute()) if name and Path(name).expanduser().is_dir() else name
+
+
+class OnRay(Placement):
+    """Gives each replica a share of one node."""
+
+    in_process = False
+
+    def __init__(self, settings: Settings, kind: str) -> None:
+        self.settings, self._kind = settings.for_device(kind), kind
+        self._shares: list[Share] = []
+
+    def plan(self, loader: ModelLoader) -> list[Seat]:
+        # Every node must load the very commit whose tokenizer the driver has.
+        self._revision = None if Path(self.settings.model).expanduser().is_dir() else loader.files.folder.name
+        self._shares, self._warned = self._shares or share_out(free_nodes(), self._kind, self.settings), set[str]()
+        sequences = self.settings.max_seqs_per_batch or KINDS[self._kind].limits.sequences
+        return [Seat(f"{self._kind} of {share.node.name}", sequences) for share in self._shares]
+
+    def start(self, index: int, processor: Processor, on_report: OnReport) -> Replica:
+        share, given = self._shares[index], self.settings
+        ranks = given.tensor_parallel_size or 1
+        settings = replace(
+            given,
+            model=_on_any_node(given.model) or "",
+            tokenizer=_on_any_node(given.tokenizer),
+            revision=self._revision,
+            chat_template=None,
+            ray_address=None,
+            devices=self._kind,
+            cpu_fallback=self._kind == "cpu",
+            dp_size=1,
+            tensor_parallel_size=ranks,
+            threads=share.amount // ranks if self._kind == "cpu" else given.threads,
+        )
+        return SupervisedReplica(
+            partial(RayLink, settings, share), on_report, self._warned, "It restarts when a node has room."
+        )
+
+    def release(self) -> None:
+        """Does nothing: the actors have ended, and their memory with them."""

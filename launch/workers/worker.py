@@ -1,0 +1,63 @@
+"""Inside a worker: one rank of one replica."""
+
+import gc
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+
+from vlm.configs.settings import Settings
+from vlm.core.events import Event
+from vlm.devices.base import Device
+from vlm.devices.ranks import Ranks, SplitRanks
+from vlm.engine.engine import Engine
+from vlm.launch.assembly import build_engine, follow_engine
+from vlm.launch.engine_thread import EngineThread
+from vlm.launch.hosting import host_replica
+from vlm.launch.messages import Report
+from vlm.launch.replica import OnReport, Replica
+from vlm.launch.workers.channel import Channel
+from vlm.models.loader import ModelLoader
+from vlm.models.prompts.processor import Processor
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The first thing that a worker receives: which rank it is, and on which devices."""
+
+    settings: Settings
+    devices: Sequence[Device]  # several if it spreads the layers
+    rank: int
+    ranks: int
+    log_level: int
+
+
+def work(channel: Channel, links: list[int]) -> None:
+    """Runs the rank that the parent assigns. `links` are the sockets to the replica's other ranks."""
+
+    def report(made: Report) -> None:
+        with suppress(OSError):  # the parent is gone, and this process is about to notice
+            channel.send(made)
+
+    host_replica(partial(_start, channel, list(map(Connection, links))), channel.receive, report)
+
+
+def _start(channel: Channel, links: list[Connection], on_report: OnReport) -> tuple[Processor, Replica]:
+    assignment: Assignment = channel.receive()
+    logging.getLogger("vlm").setLevel(assignment.log_level)
+    settings, device = assignment.settings, assignment.devices[0]
+    loader = ModelLoader(settings)
+    join = partial(SplitRanks, assignment.rank, assignment.ranks, links, device.collectives or "", device.torch_device)
+    gc.freeze()
+    if assignment.rank:
+        device.activate(settings.threads)
+        follow_engine(loader, settings, device, join())
+    processor = loader.processor()
+
+    def build(on_event: Callable[[str, Event], None]) -> Engine:
+        device.activate(settings.threads)
+        return build_engine(loader, processor, settings, assignment.devices, join() if links else Ranks(), on_event)
+
+    return processor, EngineThread(build, on_report)

@@ -1,0 +1,120 @@
+"""The paged route: transformers' own forward pass on a packed batch, with our attention."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlm.core.errors import summary
+from vlm.core.plan import Span
+from vlm.devices.layers import CacheSpec, PoolShape
+from vlm.devices.transfer import upload
+from vlm.models.batch import Batch, BatchEntry, Features, Model, Place
+from vlm.models.fallback.capture import EarlyExit, UnknownMechanism, capture, intercepted, run_to_decoder
+from vlm.models.fallback.paged_attention import PAGED, PagedAttentionAdapter
+from vlm.models.fallback.pretrained import decoder_layers
+from vlm.models.fallback.routes import LOOKAHEAD
+from vlm.models.prepared import EncoderInput, PreparedPrompt
+
+_PROBE = [[11, 42, 7, 99, 23, 64, 5, 81, 30], [50, 12, 77, 8]]
+_PROBE_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}  # of the largest logit
+
+
+@dataclass(frozen=True)
+class _Output:
+    model: Any
+    decoded: Any  # the decoder's own output object
+
+    def logits(self, rows: Sequence[int]) -> Tensor:
+        """Through the outer model, which may cap or scale what its output layer gives."""
+        hidden = self.decoded.last_hidden_state
+        wanted = type(self.decoded)(last_hidden_state=hidden.index_select(1, upload(rows, hidden.device)))
+        token_ids = torch.zeros(1, len(rows), dtype=torch.int64, device=hidden.device)
+        with intercepted(self.model.get_decoder(), lambda *_, **__: wanted):
+            return self.model(input_ids=token_ids, use_cache=False).logits[0].float()  # type: ignore[no-any-return]
+
+    def states(self, rows: slice) -> Tensor:
+        return self.decoded.last_hidden_state[0, rows]  # type: ignore[no-any-return]
+
+
+class PagedModel(Model):
+    """Runs transformers' model on a packed batch, with the paged attention adapter in place of its attention."""
+
+    route = "paged"
+
+    def __init__(self, model: Any, places: Sequence[Place]) -> None:
+        """Raises UnknownMechanism, and leaves the model as it was, unless a probe matches the model's own logits."""
+        self._model, self._places, self.kernels = model, places, places[0].kernels
+        self._lookahead = LOOKAHEAD.get(model.config.model_type)
+        self._has_axes = hasattr(model.base_model, "get_rope_index")
+        decoder, device = model.get_decoder(), self.kernels.device
+        with torch.inference_mode():
+            expected = [self._own_logits(upload([ids], device)) for ids in _PROBE]
+            self._adapter = PagedAttentionAdapter(decoder, decoder_layers(model), self.kernels)
+            usual, decoder.config._attn_implementation_internal = decoder.config._attn_implementation_internal, PAGED
+            try:
+                self._probe(torch.cat(expected))
+            except Exception as error:
+                decoder.config._attn_implementation_internal = usual
+                self._adapter.remove()
+                raise UnknownMechanism(summary(error)) from error
+
+    def cache_specs(self, block_size: int) -> list[CacheSpec]:
+        return self._adapter.cache_specs(block_size, [place.kernels for place in self._places])
+
+    def allocate_cache(self, pool: PoolShape) -> None:
+        self._adapter.allocate(pool)
+
+    def bidirectional_span(self, prompt: PreparedPrompt) -> range:
+        placed = prompt.encoder_inputs
+        return range(placed[0].start, placed[-1].end) if self._lookahead and placed else range(0)
+
+    def encode(self, inputs: Sequence[EncoderInput]) -> list[Features]:
+        return [capture(self._model, self.kernels, one, may_look_ahead=bool(self._lookahead)) for one in inputs]
+
+    def forward(self, batch: Batch) -> _Output:
+        device = self.kernels.device
+        token_ids, positions = upload([batch.token_ids()], device), upload(batch.positions(self._has_axes), device)
+
+        def decode(forward: Any, **given: Any) -> None:
+            if batch.images:
+                if given.get("inputs_embeds") is None:
+                    given["inputs_embeds"] = self._model.get_input_embeddings()(given.pop("input_ids"))
+                if (deepstack := batch.place_images(given["inputs_embeds"][0])) is not None:
+                    given["visual_pos_masks"] = torch.ones_like(token_ids, dtype=torch.bool)
+                    given["deepstack_visual_embeds"] = list(deepstack)
+            raise EarlyExit(forward(**given | {"attention_mask": None, "position_ids": positions}))
+
+        self._adapter.begin(batch)
+        return _Output(self._model, run_to_decoder(self._model, decode, input_ids=token_ids, position_ids=positions))
+
+    def _own_logits(self, token_ids: Tensor) -> Tensor:
+        # Where the prompt attends both ways, the probe must pose as an answer.
+        types = {"token_type_ids": torch.ones_like(token_ids)} if self._lookahead == "prompt" else {}
+        return self._model(input_ids=token_ids, use_cache=False, **types).logits[0].float()  # type: ignore[no-any-return]
+
+    def _probe(self, expected: Tensor) -> None:
+        """Two sequences in shuffled blocks: a prompt in two chunks, the second packed with another prompt."""
+        block_size = self.kernels.checked_block_size
+        count = -(-len(_PROBE[0]) // block_size)
+        self._adapter.allocate(PoolShape(2 * count, block_size, 2, len(_PROBE[0])))
+        tables, states = [list(range(index, 2 * count, 2)) for index in (1, 0)], [{}, {}]  # type: ignore[var-annotated]
+
+        def entry(index: int, start: int, end: int, first_row: int) -> BatchEntry:
+            span = Span(start, end, tables[index])
+            return BatchEntry(
+                PreparedPrompt(_PROBE[index]), _PROBE[index], span, first_row, states[index], False, False
+            )
+
+        steps = [[entry(0, 0, 5, 0)], [entry(0, 5, 9, 0), entry(1, 0, 4, 4)]]
+        logits = torch.cat([self.forward(Batch(step, [])).logits(range(step[-1].rows.stop)) for step in steps])
+        self._adapter.measure_states(states[0])
+        if len(self._adapter.shapes) != self._adapter.attending_layers:
+            raise UnknownMechanism("not all of its layers use transformers' attention interface")
+        if (
+            not (gap := float((logits - expected).abs().max() / expected.abs().max()))
+            <= _PROBE_TOLERANCE[self.kernels.dtype]
+        ):
+            raise UnknownMechanism(f"its logits differ by {gap:.1%} when it is paged")

@@ -1,0 +1,130 @@
+"""The plain route: transformers' own `generate` and cache for each request, with the engine choosing the tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from greenlet import getcurrent, greenlet
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
+
+from vlm.devices.kernels import Kernels
+from vlm.devices.layers import CacheSpec, PoolShape
+from vlm.devices.transfer import upload
+from vlm.models.batch import Batch, BatchEntry, Features, Model
+from vlm.models.fallback.config import TransformersConfig
+from vlm.models.fallback.pretrained import on_device
+from vlm.models.prepared import EncoderInput, PreparedPrompt
+
+
+def neutral_generation(model: Any) -> Any:
+    """Returns a generation config that is greedy, with no end token, beams or penalties of the checkpoint's own."""
+    stored = model.generation_config
+    starts = {name: getattr(stored, name, None) for name in ("bos_token_id", "decoder_start_token_id")}
+    return GenerationConfig(**starts, pad_token_id=stored.pad_token_id or 0)
+
+
+@dataclass(frozen=True)
+class _Output:
+    scores: dict[int, Tensor] = field(default_factory=dict)  # by row
+    hidden: dict[int, Tensor] = field(default_factory=dict)  # by each entry's first row
+
+    def logits(self, rows: Sequence[int]) -> Tensor:
+        return torch.stack([self.scores[row] for row in rows]).float()
+
+    def states(self, rows: slice) -> Tensor:
+        return self.hidden[rows.start]
+
+
+def _ask_the_engine(_: Tensor, scores: Tensor) -> Tensor:
+    """A logits processor that pauses `generate`. Greenlets share the thread, so the device keeps its one owner."""
+    engine: Any = getcurrent().parent
+    token_id = engine.switch(scores[0])
+    return torch.full_like(scores, -torch.inf).index_fill_(1, upload([token_id], scores.device), 0)
+
+
+class PlainModel(Model):
+    """Drives one `generate` call for each request, a token at a time."""
+
+    route = "plain"
+
+    def __init__(self, model: Any, config: TransformersConfig, kernels: Kernels, devices: int) -> None:
+        architecture = config.architecture
+        self._model, self._architecture, self.kernels, self._devices = model, architecture, kernels, devices
+        if architecture.generates:
+            model.generation_config = neutral_generation(model)
+        # Code that we have not read may keep a request's state on the model.
+        self.most_sequences = 1 if config.is_remote and architecture.generates else None
+        self._stateful = [module for module in model.modules() if hasattr(module, "rope_deltas")]
+
+    def cache_specs(self, block_size: int) -> list[CacheSpec]:
+        """transformers allocates the caches. Counting them as blocks keeps their total within the budget."""
+        size, layers = (
+            Kernels.block_bytes(self.kernels, self._architecture.heads, block_size),
+            self._architecture.layers,
+        )
+        return [CacheSpec(size, device=layer % self._devices, is_shareable=False) for layer in range(layers)]
+
+    def allocate_cache(self, pool: PoolShape) -> None:
+        self._context = pool.context
+
+    def bidirectional_span(self, prompt: PreparedPrompt) -> range:
+        return range(len(prompt.token_ids))
+
+    def encode(self, inputs: Sequence[EncoderInput]) -> list[Features]:
+        return [{} for _ in inputs]  # the model's own forward pass does
+
+    def forward(self, batch: Batch) -> _Output:
+        output = _Output()
+        if not self._architecture.generates:
+            self._encode_texts(batch.entries, output)
+            return output
+        for entry in batch.entries:
+            if entry.span.start == 0 and (entry.is_pooled or entry.needs_every_position):
+                whole = self._model(**self._inputs(entry), use_cache=False, output_hidden_states=entry.is_pooled)
+                if entry.is_pooled:
+                    output.hidden[entry.first_row] = whole.hidden_states[-1][0]
+                    continue
+                output.scores.update(enumerate(whole.logits[0], start=entry.first_row))
+            output.scores[entry.rows.stop - 1] = self._advance(entry)
+        return output
+
+    def _inputs(self, entry: BatchEntry) -> dict[str, Any]:
+        for placed in entry.prompt.encoder_inputs:
+            return on_device(placed.input.arrays, self.kernels)
+        token_ids = upload([entry.prompt.token_ids], self.kernels.device)
+        return {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
+
+    def _advance(self, entry: BatchEntry) -> Tensor:
+        """Returns the logits after the span. A preempted sequence is fed its earlier tokens again."""
+        state, length = entry.state, len(entry.prompt.token_ids)
+        for module, deltas in zip(
+            self._stateful, state.get("rope_deltas") or [None] * len(self._stateful), strict=True
+        ):
+            module.rope_deltas = deltas
+        if entry.span.start == 0:
+            state["run"] = greenlet(self._model.generate)
+            options = {"max_new_tokens": self._context - length, "logits_processor": [_ask_the_engine]}
+            logits = state["run"].switch(**self._inputs(entry), **options)
+        for token_id in entry.token_ids[max(length, entry.span.start) : entry.span.end]:
+            logits = state["run"].switch(token_id)
+        if state["run"].dead:
+            raise RuntimeError("its generate method ended by itself, so the engine cannot drive it")
+        state["rope_deltas"] = [module.rope_deltas for module in self._stateful]
+        return logits  # type: ignore[no-any-return]
+
+    def _encode_texts(self, entries: Sequence[BatchEntry], output: _Output) -> None:
+        """Texts of like length share a padded batch."""
+        alike: dict[int, list[BatchEntry]] = {}
+        for entry in entries:
+            alike.setdefault(len(entry.span).bit_length(), []).append(entry)
+        for group in alike.values():
+            texts = [torch.tensor(entry.token_ids) for entry in group]
+            token_ids = pad_sequence(texts, True, getattr(self._model.config, "pad_token_id", None) or 0)
+            mask = pad_sequence(list(map(torch.ones_like, texts)), True)
+            hidden = self._model(
+                input_ids=token_ids.to(self.kernels.device), attention_mask=mask.to(self.kernels.device)
+            )[0]
+            output.hidden.update({m.first_row: states[: len(m.span)] for m, states in zip(group, hidden, strict=True)})

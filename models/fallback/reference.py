@@ -1,0 +1,98 @@
+"""Plain transformers, used as a script would use it. `vlm verify` and `vlm bench` run it beside our engine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlm.configs.settings import Settings
+from vlm.core.errors import DeviceError, VlmError
+from vlm.core.outputs import RequestOutput
+from vlm.core.requests import ChatPrompt, Media
+from vlm.core.text import format_size
+from vlm.devices.base import Device
+from vlm.inputs.decode import decode_image
+from vlm.models.fallback.config import read_config
+from vlm.models.fallback.plain import neutral_generation
+from vlm.models.fallback.pretrained import build_skeleton, load_options, loading
+from vlm.models.fallback.processors import load_processor
+from vlm.models.fallback.tokenizer import load_transformers_tokenizer
+from vlm.models.fallback.whole_prompt import BLANK
+from vlm.models.loading.files import ModelFiles
+from vlm.models.prompts.processor import Processor
+
+# One of our results, for its formatted prompt, and that prompt's images.
+Case = tuple[RequestOutput, Sequence[Media]]
+
+
+class ReferenceModel:
+    """A model with transformers' own tokenizer, processor and forward pass."""
+
+    def __init__(self, settings: Settings, ours: Processor, device: Device, dtype: torch.dtype = torch.float32) -> None:
+        """Checks that the model would fit, and leaves the weights to `load`. `ours` says what to ask it."""
+        self._settings, self._device, self._dtype = settings, device, dtype
+        self._files = files = ModelFiles(settings.model, settings.revision, settings.trust_remote_code)
+        self._config, self._ours = read_config(files, settings), ours
+        parameters = build_skeleton(files, self._config).num_parameters()
+        if (need := parameters * dtype.itemsize) > (free := device.capacity()):
+            raise DeviceError(
+                f"Plain transformers needs {format_size(need)} on {device}, which has {format_size(free)}."
+            )
+        self._tokenizer = tokenizer = load_transformers_tokenizer(
+            files.tokenizer_folder(settings), settings.trust_remote_code
+        )
+        tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
+        self._processor: Any = load_processor(files, self._config, tokenizer) if ours.vision else None
+
+    def load(self) -> None:
+        self._device.activate(self._settings.threads)
+        with loading(self._files, self._config):
+            options = load_options(self._config)
+            model = self._config.auto_class.from_pretrained(self._files.folder, dtype=self._dtype, **options)
+        self._model = model.to(self._device.torch_device)
+        self._model.generation_config = neutral_generation(model)
+
+    @torch.inference_mode()
+    def chat(self, prompts: Sequence[ChatPrompt], new_tokens: int) -> list[tuple[str, int]]:
+        """Returns each answer's text and its prompt's length, for one static batch."""
+        texts = [self._ours.chat_text(prompt) for prompt in prompts]
+        options = {"add_special_tokens": texts[0][1], "padding": True, "return_tensors": "pt"}
+        inputs = self._process([text for text, _ in texts], [prompt.media for prompt in prompts], **options)
+        inputs.pop("labels", None)
+        outputs = self._model.generate(**inputs.to(self._model.device), max_new_tokens=new_tokens)
+        answers = self._tokenizer.batch_decode(outputs[:, -new_tokens:], skip_special_tokens=True)
+        return list(zip(answers, inputs["attention_mask"].sum(1).tolist(), strict=True))
+
+    @torch.inference_mode()
+    def logprobs(self, case: Case) -> Tensor:
+        """Returns [tokens, vocabulary]: the log-probabilities at each step of our answer."""
+        answer = case[0].outputs[0].token_ids
+        forced = iter(answer)
+        output = self._model.generate(
+            **self._inputs(*case),
+            max_new_tokens=len(answer),
+            prefix_allowed_tokens_fn=lambda *_: [next(forced)],
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return torch.cat(output.logits).float().log_softmax(-1)
+
+    def _inputs(self, result: RequestOutput, images: Sequence[Media]) -> Any:
+        # A processor may add a start token by itself, or only when asked, or the text may have one.
+        for options in ({"add_special_tokens": False}, {"add_special_tokens": True}, {}):
+            inputs = self._process([result.prompt or ""], [images], padding=True, return_tensors="pt", **options)
+            if inputs["input_ids"][inputs["attention_mask"].bool()].tolist() == result.prompt_token_ids:
+                inputs.pop("labels", None)
+                return inputs.to(self._model.device)
+        raise VlmError("transformers tokenises a prompt differently, so the two cannot be compared.")
+
+    def _process(self, texts: list[str], images: list[Sequence[Media]], **options: Any) -> Any:
+        vision = self._ours.vision
+        if not vision or not (images[0] or vision.needs_image):
+            return self._tokenizer(texts, return_token_type_ids=False, **options)
+        if not images[0]:
+            texts, images = [vision.raw_marker + text for text in texts], [[BLANK]] * len(texts)
+        pictures = [[decode_image(image, self._settings) for image in own] for own in images]
+        grouped = pictures if len(images[0]) > 1 else [picture for (picture,) in pictures]
+        return self._processor(text=texts, images=grouped, **options, **vision.options(images[0][0], {}))

@@ -1,0 +1,22 @@
+"""Loads transformers' own tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from vlm.core.errors import SettingsError, summary
+from vlm.models.fallback.packages import missing_package
+
+
+def load_transformers_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise SettingsError(
+            f"Cannot load the tokenizer in {folder}. {missing_package(error) or summary(error) + '.'}"
+        ) from error
+    # Without its vocabulary file, transformers quietly builds a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 3:
+        raise SettingsError(f"{folder} has no tokenizer files. Add them, or name another tokenizer with --tokenizer.")
+    return tokenizer

@@ -1,0 +1,113 @@
+"""Chooses between a native model and transformers', and loads it onto its devices."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlm.configs.settings import Settings
+from vlm.core.errors import DeviceError, SettingsError
+from vlm.core.text import format_size
+from vlm.core.version import version
+from vlm.devices.base import Device
+from vlm.devices.kernels import Kernels
+from vlm.devices.ranks import Ranks
+from vlm.models.loading.configs import Unsupported
+from vlm.models.loading.files import ModelFiles, read_json
+from vlm.models.native.decoder import LayerShare, split_heads
+from vlm.models.native.families import FAMILIES
+from vlm.models.native.source import NativeSource
+from vlm.models.native.weights import Weights
+from vlm.models.prompts.processor import Processor
+from vlm.models.prompts.tokenizer import Tokenizer
+from vlm.models.prompts.tokenizer_files import read_tokenizer
+from vlm.models.source import ModelSource
+
+logger = logging.getLogger(__name__)
+
+# With one of these keys, a checkpoint is not simply what its model_type says.
+_FOR_TRANSFORMERS = ("auto_map", "mm_vision_tower", "quantization_config")
+
+
+class ModelLoader:
+    """Knows all that a model's small files say, and loads its prompts' side and its weights when asked."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.files = ModelFiles(settings.model, settings.revision, settings.trust_remote_code)
+        stored = read_json(self.files.folder / "config.json")
+        if settings.quantization == "checkpoint" and not stored.get("quantization_config"):
+            remedy = "On load, vlm can quantise to int8 or int4."
+            raise SettingsError(f"'{self.files.name}' is not a quantised checkpoint. {remedy}")
+        self.source = self._native_source(stored) or self._transformers_source()
+        self.architecture = self.source.architecture
+        self.is_fused = self.architecture.route == "fused"
+
+    def processor(self) -> Processor:
+        folder = self.files.tokenizer_folder(self._settings)
+        return Processor(self.files, self.architecture, self._settings, folder, *self.source.prompt_parts(folder))
+
+    def transformers_tokenizer(self, folder: Path) -> Any:
+        from vlm.models.fallback.tokenizer import load_transformers_tokenizer
+
+        return load_transformers_tokenizer(folder, self._settings.trust_remote_code)
+
+    def weight_bytes(self, device: Device, rank: int = 0, ranks: int = 1) -> int:
+        """Estimates the memory that one rank's share of the weights takes on this device."""
+        architecture, heads, counts = self.architecture, self.architecture.heads, self.source.weight_counts()
+        kernels = device.kernels(self._settings.for_device(device.kind), architecture.checkpoint_dtype)
+        each = kernels.weight_bytes(getattr(torch, architecture.checkpoint_dtype or "float32"))
+        bits = 4 if architecture.is_prequantised else kernels.bits or 0  # 4 is the least that such a checkpoint takes
+        packed = counts.quantisable if bits else 0
+        layer_bytes = packed * bits / 8 * 1.125 + (counts.in_layers - packed) * each
+        share = len(split_heads(heads, rank, ranks)[0]) / heads.query if self.is_fused else 1 / ranks
+        return int(layer_bytes * share + (counts.total - counts.in_layers) * each * (rank == 0))
+
+    def check_fit(self, devices: Sequence[Device], available: int, rank: int = 0, ranks: int = 1) -> None:
+        """Raises a DeviceError unless one rank's share, or a model spread over several devices, fits."""
+        device, settings = devices[0], self._settings
+        if (need := self.weight_bytes(device, rank, ranks)) <= available:
+            return
+        remedies = ["use a smaller model"]
+        if settings.quantization != "int4":
+            remedies.insert(0, f"set --quantization {'int4' if settings.quantization else 'int8 or int4'}")
+        if not device.shares_host_memory:
+            count = max(
+                ranks * len(devices) + 1, -(-self.weight_bytes(device) * 5 // (4 * max(1, available // len(devices))))
+            )
+            remedies.insert(0, f"split it over about {count} devices (--devices {device.kind} -tp {count})")
+        raise DeviceError(
+            f"The weights need {format_size(need)} on {'+'.join(map(str, devices))}, which has "
+            f"{format_size(available)} free. To fit, {', or '.join(remedies)}."
+        )
+
+    def identity(self) -> str:
+        """Returns a text that changes when the weights may have, or the code that runs them."""
+        paths = (self.files.folder / "config.json", *self.files.weights())
+        stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        return repr((stamps, version(), self.source.implementation))
+
+    def load_share(self, kernels: Kernels, ranks: Ranks) -> LayerShare:
+        """Loads the layers for a rank other than the first."""
+        assert self.source.decoder
+        return self.source.decoder.load_layers(Weights(self.source.checkpoint(), kernels), ranks)
+
+    def _native_source(self, stored: dict[str, Any]) -> ModelSource | None:
+        is_plain = str(stored.get("model_type")) in FAMILIES and not any(map(stored.get, _FOR_TRANSFORMERS))
+        if not is_plain or self._settings.route not in ("auto", "fused"):
+            return None
+        try:
+            return NativeSource(self.files, self._settings, stored, self._native_tokenizer)
+        except Unsupported as reason:
+            logger.info("Loading this model through transformers: %s.", reason)
+            return None
+
+    def _transformers_source(self) -> ModelSource:
+        from vlm.models.fallback.source import TransformersSource
+
+        return TransformersSource(self.files, self._settings)
+
+    def _native_tokenizer(self, folder: Path) -> Tokenizer:
+        return read_tokenizer(folder) or Tokenizer.of_transformers(self.transformers_tokenizer(folder))

@@ -1,0 +1,1 @@
+"""Finds the files of a model, and reads its weights."""

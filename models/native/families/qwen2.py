@@ -1,0 +1,32 @@
+"""Qwen2 and Qwen2.5: biases on the queries, keys and values, and optionally a window on the later layers."""
+
+from vlm.models.loading.configs import Unsupported
+from vlm.models.native.config import ATTENTION_INPUTS, DecoderConfig
+
+
+class Qwen2Config(DecoderConfig, kw_only=True, frozen=True):
+    vocab_size: int = 151936
+    intermediate_size: int = 22016
+    num_key_value_heads: int | None = 32
+    max_position_embeddings: int = 32768
+    use_sliding_window: bool | None = False
+    sliding_window: int | None = 4096
+    max_window_layers: int | None = 28
+    layer_types: list[str] | None = None
+
+    def biased(self) -> tuple[str, ...]:
+        return ATTENTION_INPUTS
+
+    def window(self, layer: int) -> int | None:
+        if self.layer_types:
+            slides = self.layer_types[layer] == "sliding_attention"
+        else:
+            slides = layer >= (self.max_window_layers or 0)
+        return self.sliding_window if slides and self.use_sliding_window else None
+
+    def check(self) -> None:
+        super().check()
+        if unknown := set(self.layer_types or ()) - {"full_attention", "sliding_attention"}:
+            raise Unsupported(f"it has {min(unknown)} layers")
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise Unsupported("its layer_types do not match its layers")

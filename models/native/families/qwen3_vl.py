@@ -1,0 +1,121 @@
+"""Qwen3-VL: a tower with learnt positions, whose middle layers also feed the first layers of Qwen3's decoder."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+from torch.nn import functional
+
+from vlm.models.batch import DEEPSTACK, EMBEDDINGS, Features
+from vlm.models.loading.configs import read
+from vlm.models.native.config import activation_named
+from vlm.models.native.families.qwen2_vl import EPS, OLDER_PREFIXES, read_decoder
+from vlm.models.native.families.qwen3 import Qwen3Config
+from vlm.models.native.family import Parts
+from vlm.models.native.rotary import grid_rotary
+from vlm.models.native.vit import PatchMerger, VisionLayer, frame_lengths, patch_positions, patches
+from vlm.models.native.weights import Weights
+from vlm.models.prepared import EncoderInput
+from vlm.models.prompts.grid import GridPreprocessor
+
+
+class TextConfig(Qwen3Config, kw_only=True, frozen=True):
+    max_position_embeddings: int = 128000
+    rope_theta: float = 500_000.0
+
+    def window(self, layer: int) -> None:
+        return None
+
+    def rope_axes(self) -> list[int]:
+        """The axes take turns, until the rows and the columns have their share. Time gets the rest."""
+        shares = self.rope.get("mrope_section", (24, 20, 20))
+        return [pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(self.heads.size // 2)]
+
+
+class VisionConfig(Struct, frozen=True):
+    depth: int = 27
+    hidden_size: int = 1152
+    intermediate_size: int = 4304
+    out_hidden_size: int = 3584
+    hidden_act: str = "gelu_pytorch_tanh"
+    num_heads: int = 16
+    patch_size: int = 16
+    spatial_merge_size: int = 2
+    temporal_patch_size: int = 2
+    num_position_embeddings: int = 2304
+    deepstack_visual_indexes: tuple[int, ...] = (8, 16, 24)
+    rope_parameters: dict[str, Any] | None = None
+
+
+class Tower:
+    """Encodes images of any size, into embeddings and deepstack features."""
+
+    def __init__(self, config: VisionConfig, weights: Weights) -> None:
+        self._config, self._kernels, weights = config, weights.kernels, weights / "model.visual"
+        width, size, square = config.hidden_size, config.patch_size, config.spatial_merge_size**2
+        self.head_size = width // config.num_heads
+        self._embed = weights.linear("patch_embed.proj", width, 3, config.temporal_patch_size, size, size)
+        self._positions = weights.tensor("pos_embed.weight", config.num_position_embeddings, width)
+        self._rotary = grid_rotary(config.rope_parameters, self.head_size, weights.kernels)
+        self._layers = [self._layer(weights / f"blocks.{index}") for index in range(config.depth)]
+        self._merger = self._patch_merger(weights / "merger", norm_width=width)
+        self._deepstack = {
+            layer: self._patch_merger(weights / f"deepstack_merger_list.{index}", norm_width=square * width)
+            for index, layer in enumerate(config.deepstack_visual_indexes)
+        }
+
+    def _layer(self, weights: Weights) -> VisionLayer:
+        width, inner = self._config.hidden_size, self._config.intermediate_size
+        return VisionLayer(
+            heads=self._config.num_heads,
+            attention_norm=weights.layer_norm("norm1", width, EPS),
+            qkv=weights.linear("attn.qkv", 3 * width, width),
+            out=weights.linear("attn.proj", width, width),
+            mlp_norm=weights.layer_norm("norm2", width, EPS),
+            up=weights.linear("mlp.linear_fc1", inner, width),
+            activation=activation_named(self._config.hidden_act),
+            down=weights.linear("mlp.linear_fc2", width, inner),
+        )
+
+    def _patch_merger(self, weights: Weights, norm_width: int) -> PatchMerger:
+        square = self._config.spatial_merge_size**2
+        merged = square * self._config.hidden_size
+        return PatchMerger(
+            patches=square,
+            norm=weights.layer_norm("norm", norm_width, EPS),
+            up=weights.linear("linear_fc1", merged, merged),
+            down=weights.linear("linear_fc2", self._config.out_hidden_size, merged),
+        )
+
+    def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
+        config, merge = self._config, self._config.spatial_merge_size
+        pixels = patches(inputs, self._kernels, config.patch_size, merge, config.temporal_patch_size)
+        x = self._embed(pixels, residual=torch.cat(list(map(self._stretched_positions, inputs))))
+        lengths, rotation = frame_lengths(inputs, merge), self._rotary(patch_positions(inputs, merge))
+        deepstack = []
+        for index, layer in enumerate(self._layers):
+            x = layer(x, lengths, rotation)
+            if index in self._deepstack:
+                deepstack.append(self._deepstack[index](x))
+        return {EMBEDDINGS: self._merger(x)} | ({DEEPSTACK: torch.stack(deepstack, dim=1)} if deepstack else {})
+
+    def _stretched_positions(self, one: EncoderInput) -> Tensor:
+        """Stretches the square table of learnt positions over the image, corner to corner."""
+        assert one.grid
+        (times, rows, columns), merge = one.grid, self._config.spatial_merge_size
+        side = math.isqrt(len(self._positions))
+        table = self._positions[: side**2].float().T.reshape(1, -1, side, side)
+        grid = functional.interpolate(table, (rows * merge, columns * merge), mode="bilinear", align_corners=True)
+        by_square = grid.reshape(-1, rows, merge, columns, merge).permute(1, 3, 2, 4, 0).flatten(0, 3)
+        return by_square.to(self._positions.dtype).repeat(times, 1)
+
+
+def parts(stored: dict[str, Any], folder: Path) -> Parts:
+    vision = read(VisionConfig, stored.get("vision_config"))
+    images = GridPreprocessor(folder, vision.patch_size, vision.spatial_merge_size)
+    return Parts(read_decoder(TextConfig, stored), partial(Tower, vision), images, OLDER_PREFIXES)

@@ -1,0 +1,1 @@
+"""Turns requests into token ids and pixels: tokenizers, chat templates and preprocessors."""

@@ -1,0 +1,61 @@
+"""Checks the settings of an image processor, which come from a config or from a request."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vlm.configs.settings import Settings
+from vlm.core.errors import InputError, SettingsError, suggestion
+from vlm.core.values import MAPPING, ValueType, integer
+
+Options = dict[str, Any]
+_FIELD = "mm_processor_kwargs"
+
+
+def per_channel(element: ValueType) -> ValueType:
+    def convert(value: object) -> list[float]:
+        red, green, blue = value if isinstance(value, list | tuple) else [value] * 3
+        return [element.parse(level) for level in (red, green, blue)]
+
+    return ValueType.of_function("X", f"{element.expected}, or three of them", convert)
+
+
+def edges(*names: str) -> ValueType:
+    def convert(value: object) -> dict[str, int]:
+        given = MAPPING.parse(value)
+        if not given or not set(given) <= set(names):
+            raise ValueError
+        return {name: integer(1).parse(edge) for name, edge in given.items()}
+
+    return ValueType.of_function("JSON", f"an object with a positive {' or '.join(names)}", convert)
+
+
+def checked_options(options: Mapping[str, Any], known: Mapping[str, ValueType]) -> Options:
+    """Parses the options, or raises an InputError."""
+    checked = {}
+    for name, value in options.items():
+        if name not in known:
+            ending = f"{suggestion(str(name), known)} This model takes {', '.join(known) or 'none'}."
+            raise InputError(f"Unknown processor setting '{name}'{ending}", _FIELD)
+        try:
+            if value is not None:
+                checked[name] = known[name].parse(value)
+        except ValueError as error:
+            raise InputError(f"The processor setting {name} {error}.", _FIELD) from None
+    return checked
+
+
+def default_options(settings: Settings, known: Mapping[str, ValueType]) -> Options:
+    """Parses the engine's own processor settings, or raises a SettingsError."""
+    try:
+        return checked_options(settings.mm_processor_kwargs or {}, known)
+    except InputError as error:
+        raise SettingsError(str(error)) from None
+
+
+def pixel_range(options: Options, usual: Mapping[str, int], cap: int | None) -> Options:
+    """Folds min_pixels, max_pixels and a cap into `size`, for a processor whose two "edges" count pixels."""
+    options = dict(options)
+    size = {**usual, **options.get("size", {})}
+    least, most = options.pop("min_pixels", size["shortest_edge"]), options.pop("max_pixels", size["longest_edge"])
+    most = min(most, cap or most)
+    return options | {"size": {"shortest_edge": min(least, most), "longest_edge": most}}

@@ -1,0 +1,221 @@
+"""Turns a request into what the engine runs, or says what is wrong with it. It needs no weights."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from vlm.configs.settings import Settings
+from vlm.core.errors import InputError, SettingsError
+from vlm.core.events import ModelFacts
+from vlm.core.requests import CALLER_SEPARATOR, ChatPrompt, Request
+from vlm.core.sampling import Sampling, resolve_sampling
+from vlm.core.text import count
+from vlm.inputs.messages import check_image_count
+from vlm.inputs.prompt_formats import format_template, guess_format
+from vlm.models.architecture import Architecture
+from vlm.models.loading.files import ModelFiles
+from vlm.models.prepared import PreparedPrompt
+from vlm.models.prompts.chat import ChatFormat, NamedFormat, read_template
+from vlm.models.prompts.grammar import Grammar, GrammarCompiler
+from vlm.models.prompts.length import LengthLimit
+from vlm.models.prompts.pooling import Pooler, choose_pooler
+from vlm.models.prompts.preprocessor import FormattedPrompt, Preprocessor
+from vlm.models.prompts.tokenizer import Tokenizer, visible
+from vlm.models.prompts.video import KNOWS_FRAMES, with_frames
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    """A request with its prompt tokenised and every setting decided."""
+
+    id: str
+    prompt: PreparedPrompt
+    sampling: Sampling
+    bad_token_runs: tuple[tuple[int, ...], ...] = ()
+    grammar: Grammar | None = None
+    pooler: Pooler | None = None
+    seed: int | str | None = None
+    resumed: dict[int, list[int]] = field(default_factory=dict)  # by answer, what another replica had generated
+
+
+class Processor:
+    """Applies a model's chat template, tokenizer and preprocessor to requests. It is safe from several threads."""
+
+    def __init__(
+        self,
+        files: ModelFiles,
+        architecture: Architecture,
+        settings: Settings,
+        tokenizer_folder: Path,
+        tokenizer: Tokenizer,
+        vision: Preprocessor | None,
+    ) -> None:
+        self._files, self._architecture, self._settings = files, architecture, settings
+        self.tokenizer_folder, self.tokenizer, self.vision = tokenizer_folder, tokenizer, vision
+        self.context = architecture.context  # lowered later if the KV cache turns out to hold less
+        if settings.mm_processor_kwargs and not vision:
+            raise SettingsError(f"mm_processor_kwargs is set, but '{files.name}' is a text model.")
+        if settings.prompt_format and settings.chat_template:
+            logger.warning("prompt_format has no effect, since chat_template is set.")
+        own_template = None if settings.prompt_format else (vision and vision.chat_template) or tokenizer.chat_template
+        template = read_template(settings.chat_template) if settings.chat_template else own_template
+        self._chat = ChatFormat(tokenizer, template, self._named_format, vision.control_tokens() if vision else ())
+        self._warnings: dict[str, object] = {}
+        # The first is the usual end of an answer.
+        eos = (tokenizer.eos_token_id, *architecture.eos_token_ids)
+        self.eos_token_ids = tuple(dict.fromkeys(i for i in eos if i is not None and 0 <= i < architecture.vocab_size))
+        self._grammars = GrammarCompiler(tokenizer, architecture.vocab_size, self.eos_token_ids)
+
+    def facts(self) -> ModelFacts:
+        has_format = self._chat.has_template or bool(self._settings.prompt_format)
+        return ModelFacts(
+            self.context, self.vision.raw_marker if self.vision else None, has_format, self._chat.carries_tools
+        )
+
+    def tokenize(self, request: Request) -> list[int]:
+        """Returns the prompt's tokens, however many, and where possible without resizing any image."""
+        return self._token_ids(self._formatted(request))
+
+    def chat_text(self, prompt: ChatPrompt) -> tuple[str, bool]:
+        """Returns the rendered messages, and whether a tokenizer should add its start token to them."""
+        text, add_start = visible(self._chat.render(prompt)), self._adds_start(Request("", prompt))
+        return text, self.tokenizer.lacks_start(text) if add_start is None else add_start
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        self._check_token_ids("tokens", token_ids)
+        return self.tokenizer.decode(token_ids)
+
+    def check(self, request: Request) -> None:
+        """Raises what `prepare` would."""
+        self._grammars.compile(self._sampling(request))
+        self._pooler(request)
+        self._check_token_ids("The prompt", self._fitted(self._formatted(request)))
+
+    def prepare(self, request: Request) -> PreparedRequest:
+        sampling, pooler, formatted = self._sampling(request), self._pooler(request), self._formatted(request)
+        grammar, vision = self._grammars.compile(sampling), self._vision_for(formatted)
+        prompt = vision.prepare(formatted) if vision else PreparedPrompt(self._fitted(formatted))
+        self._check_token_ids("The prompt", prompt.token_ids)
+        prompt = replace(prompt, text=visible(formatted.content) if isinstance(formatted.content, str) else None)
+        # A word is tokenised differently after a space.
+        spellings = (text for word in sampling.bad_words for text in (word, " " + word.lstrip()))
+        bad_runs = {tuple(self.tokenizer.encode(text)) for text in spellings} - {()}
+        return PreparedRequest(
+            request.id, prompt, sampling, tuple(bad_runs), grammar, pooler, self._seed(request, sampling)
+        )
+
+    def with_grammar(self, request: PreparedRequest) -> PreparedRequest:
+        """Compiles the grammar again, for a request that another process prepared."""
+        return replace(request, grammar=self._grammars.compile(request.sampling))
+
+    def _seed(self, request: Request, sampling: Sampling) -> int | str | None:
+        """Returns the request's own seed, or one made from the engine's seed and the request's id."""
+        if sampling.seed is not None or self._settings.seed is None:
+            return sampling.seed
+        return f"{self._settings.seed}/{request.id.rpartition(CALLER_SEPARATOR)[2]}"
+
+    def _formatted(self, request: Request) -> FormattedPrompt:
+        request = self._with_frames(request)
+        prompt, images = request.prompt, request.prompt.media
+        if self.vision:
+            self.vision.checked(request.processor_kwargs)
+        elif images or request.processor_kwargs:
+            raise InputError(f"'{self._settings.model}' is a text model, and takes no images or processor settings.")
+        content = self._chat.render(prompt) if isinstance(prompt, ChatPrompt) else prompt.content
+        self._check_markers(content, len(images), is_chat=isinstance(prompt, ChatPrompt))
+        limit = LengthLimit(request, self.context, () if self._architecture.generates else self.tokenizer.special_ids)
+        return FormattedPrompt(content, images, request.processor_kwargs, self._adds_start(request), limit)
+
+    def _check_markers(self, content: str | tuple[int, ...], images: int, is_chat: bool) -> None:
+        if not (self.vision and (marker := self.vision.marker)):
+            return
+        if isinstance(content, str):
+            markers = content.count(marker)
+        else:
+            self._check_token_ids("The prompt", content)
+            markers = sum(self.tokenizer.token_name(token_id) == marker for token_id in content)
+        if markers != images and (markers or not self.vision.places_images):
+            writer, found = "The chat template wrote" if is_chat else "The prompt has", f"{marker} marker"
+            raise InputError(
+                f"{writer} {count(markers, found)} for {count(images, 'image')}. Each image needs exactly one."
+            )
+
+    def _vision_for(self, prompt: FormattedPrompt) -> Preprocessor | None:
+        """Returns the preprocessor, unless the prompt is plain text."""
+        if not self.vision or not (prompt.images or self.vision.needs_image):
+            return None
+        if isinstance(prompt.content, str):
+            prompt.limit.worth_tokenising(prompt.content, may_cut=False)
+        if not prompt.images:
+            self._warn_once("This model needs an image, so a prompt without one gets a black square.")
+        return self.vision
+
+    def _token_ids(self, prompt: FormattedPrompt) -> list[int]:
+        if vision := self._vision_for(prompt):
+            return vision.token_ids(prompt)
+        if not isinstance(prompt.content, str):
+            return list(prompt.content)
+        return self.tokenizer.encode(prompt.limit.worth_tokenising(prompt.content, may_cut=True), prompt.add_start)
+
+    def _fitted(self, prompt: FormattedPrompt) -> list[int]:
+        vision = self._vision_for(prompt)
+        return prompt.limit.fit(self._token_ids(prompt), vision.keeps_images if vision else None)
+
+    def _with_frames(self, request: Request) -> Request:
+        media, model_type = request.prompt.media, self._architecture.model_type
+        check_image_count(len(media), self._settings)
+        if not self.vision:
+            return request
+        if any(one.video_format for one in media) and model_type not in KNOWS_FRAMES:
+            self._warn_once("This model is shown a video as separate images, each with its time.")
+        return with_frames(request, model_type, self._settings)
+
+    def _named_format(self) -> NamedFormat:
+        name, vision = self._settings.prompt_format, self.vision
+        if not name:
+            usual = "bare" if vision and vision.places_images else "vicuna"
+            name = guess_format(Path(self._files.name).name, self._architecture.model_type) or usual
+            self._warn_once(f"This model has no chat template, so prompt_format '{name}' is a guess. --raw uses none.")
+        return NamedFormat(format_template(name), vision.raw_marker if vision else "")
+
+    def _warn_once(self, message: str) -> None:
+        if self._warnings.setdefault(message, mine := object()) is mine:  # several threads prepare requests
+            logger.warning("%s", message)
+
+    def _adds_start(self, request: Request) -> bool | None:
+        add_start = (self._settings.sampling | request.params.given()).get("add_special_tokens")
+        if add_start is None and isinstance(request.prompt, ChatPrompt) and not self.vision and self._chat.has_template:
+            return False  # as in transformers, a text model's template writes its own
+        return add_start
+
+    def _pooler(self, request: Request) -> Pooler | None:
+        architecture = self._architecture
+        if request.pooling is None and not architecture.generates:
+            raise InputError(f"'{self._settings.model}' is an embedding model, and cannot generate.", "model")
+        if architecture.is_encoder_decoder and (request.pooling or request.params.prompt_logprobs is not None):
+            raise InputError("An encoder-decoder model has no hidden states or log-probabilities for its prompt.")
+        if request.pooling is None:
+            return None
+        folder = self._files.with_pooling_files()
+        return choose_pooler(request.pooling, self._settings.pooling, folder, architecture.width)
+
+    def _sampling(self, request: Request) -> Sampling:
+        config = {} if request.pooling else self._settings.sampling
+        sampling = resolve_sampling(request.params, config, self._architecture.sampling)
+        if sampling.n > self._settings.max_n:
+            raise InputError(f"n is {sampling.n}, and the limit is {self._settings.max_n}. Raise max_n.", "n")
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            self._check_token_ids(name, list(getattr(sampling, name) or ()))
+        return sampling
+
+    def _check_token_ids(self, name: str, token_ids: Sequence[int]) -> None:
+        size = self._architecture.vocab_size
+        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < size:
+            field = None if " " in name else name
+            outside = next(token_id for token_id in token_ids if not 0 <= token_id < size)
+            raise InputError(
+                f"{name} has the token id {outside}, and this model's ids run from 0 to {size - 1}.", field
+            )

@@ -1,0 +1,35 @@
+"""What the loader needs from either kind of model: a native one, or one of transformers'."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from vlm.devices.layers import Shapes
+from vlm.devices.ranks import Ranks
+from vlm.models.architecture import Architecture, WeightCounts
+from vlm.models.batch import Model, Place
+from vlm.models.loading.checkpoint import Checkpoint
+from vlm.models.native.decoder import Decoder
+from vlm.models.prompts.preprocessor import Preprocessor
+from vlm.models.prompts.tokenizer import Tokenizer
+
+
+class ModelSource(Protocol):
+    """Describes a model from its small files, and loads it on demand."""
+
+    architecture: Architecture
+    decoder: Decoder | None  # on the fused route
+    implementation: str  # whose code computes the image features, for the disk cache
+
+    def weight_counts(self) -> WeightCounts: ...
+
+    def shapes(self, block_size: int, ranks: Ranks) -> Shapes:
+        """Returns the shapes at which the device's operations must be checked."""
+
+    def prompt_parts(self, tokenizer_folder: Path) -> tuple[Tokenizer, Preprocessor | None]:
+        """Loads the tokenizer and, for a vision model, the preprocessor."""
+
+    def checkpoint(self) -> Checkpoint:
+        """Opens the weights, under the names that `decoder` asks for."""
+
+    def load(self, places: Sequence[Place], ranks: Ranks) -> Model: ...

@@ -1,0 +1,154 @@
+"""OpenAI's chat completions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vlm.core.errors import InputError, shorten
+from vlm.core.events import Accepted, Event, Prefilled, Token
+from vlm.core.outputs import CompletionOutput, RequestOutput
+from vlm.core.requests import Request
+from vlm.core.sampling import CONSTRAINTS, SamplingParams
+from vlm.runners.protocols import logprobs
+from vlm.runners.protocols.context import Context, usage_of
+from vlm.runners.protocols.reading import chat_prompt, checked_params, constraint_names, sampling_fields
+from vlm.runners.protocols.schemas import ChatBody, Function, Json, Tool
+from vlm.runners.protocols.tool_calls import ToolCall, ToolCallParser, call_grammar
+
+
+@dataclass(frozen=True)
+class _Tools:
+    functions: list[Json]  # those that the answer may call
+    must_call: bool
+    several: bool
+    is_legacy: bool  # asked for as `functions`, and answered as `function_call`
+
+    def parser(self) -> ToolCallParser:
+        return ToolCallParser({function["name"] for function in self.functions}, self.several)
+
+    def finish_reason(self, engines: str | None, parser: ToolCallParser) -> str | None:
+        return engines if engines != "stop" or not parser.calls else "function_call" if self.is_legacy else "tool_calls"
+
+    def fields(self, calls: list[ToolCall], streaming: bool) -> Json:
+        entries: list[Json] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            | ({"index": call.index} if streaming else {})
+            for call in calls
+        ]
+        if not calls:
+            return {}
+        return {"function_call": entries[0]["function"]} if self.is_legacy else {"tool_calls": entries}
+
+
+def _read_tools(body: ChatBody, context: Context) -> _Tools:
+    if body.tools and body.functions:
+        raise InputError("tools and functions cannot be used together.", "functions")
+    is_legacy = bool(body.functions or body.function_call)
+    field, choice = ("function_call", body.function_call) if is_legacy else ("tool_choice", body.tool_choice)
+    offered = body.functions or [tool.function for tool in body.tools or ()]
+    named = choice.function if isinstance(choice, Tool) else choice if isinstance(choice, Function) else None
+    callable_ones = [f for f in offered if choice != "none" and (named is None or f.name == named.name)]
+    must_call = named is not None or choice == "required"
+    if must_call and not callable_ones:
+        wanted = f"the tool '{shorten(named.name)}'" if named else "a tool"
+        raise InputError(f"{field} asks for {wanted}, and the request offers no such tool.", field)
+    if callable_ones and not must_call and not (context.facts().carries_tools or body.chat_template):
+        remedy = 'Set tool_choice to "required" or to a named tool, which work on any model.'
+        raise InputError(f"This model's chat template has no place for tools, so it cannot choose one. {remedy}", field)
+    several = body.parallel_tool_calls and not is_legacy and named is None
+    return _Tools([function.model_dump(exclude_none=True) for function in callable_ones], must_call, several, is_legacy)
+
+
+def _read_params(body: ChatBody, tools: _Tools, context: Context) -> SamplingParams:
+    fields: dict[str, Any] = sampling_fields(body)
+    if body.max_completion_tokens is not None:
+        fields["max_tokens"] = body.max_completion_tokens
+    if body.top_logprobs and not body.logprobs:
+        raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    if body.logprobs:
+        fields["logprobs"] = body.top_logprobs or 0
+    params = checked_params(context, fields)
+    schema = {"type": "object"} if params.json_object else params.schema
+    if tools.functions and (params.regex or params.choice or params.grammar):
+        raise InputError("tools cannot be used with a regex, choice or grammar.", "tools")
+    if tools.must_call or (tools.functions and schema is not None):
+        grammar = call_grammar(tools.functions, tools.several, None if tools.must_call else schema)
+        return SamplingParams(**params.given() | dict.fromkeys(CONSTRAINTS) | {"grammar": grammar})
+    return params
+
+
+class Chat:
+    """Translates one body of /v1/chat/completions, whole or as a stream."""
+
+    id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, context: Context) -> None:
+        self._body, self._context, self._tools = body, context, _read_tools(body, context)
+        self.blame = constraint_names(body) | {None: "messages", "logprobs": "top_logprobs"}
+        if self._tools.functions:
+            self.blame["grammar"] = "tools"
+        self._parsers: list[ToolCallParser] = []
+
+    def requests(self) -> list[Request]:
+        body, params = self._body, _read_params(self._body, self._tools, self._context)
+        shown = [{"type": "function", "function": function} for function in self._tools.functions]
+        prompt = chat_prompt(self._context, body, body.messages, shown, expects_answer=True)
+        return [Request("", prompt, params, body.mm_processor_kwargs or {}, truncate=body.truncate_prompt_tokens)]
+
+    def response(self, results: Sequence[RequestOutput]) -> Json:
+        (result,) = results
+        choices = [_choice(output, self._body, self._tools) for output in result.outputs]
+        answer: Json = {"choices": choices, "usage": self.usage(results)}
+        if result.prompt_logprobs is not None:
+            answer["prompt_logprobs"] = logprobs.for_prompt(result.prompt_logprobs)
+        return answer
+
+    def chunks(self, events: Sequence[tuple[int, Event]], results: Sequence[RequestOutput]) -> list[Json]:
+        """Returns the chunks for new events, each of which comes with the index of its request."""
+        chunks = []
+        for _, event in events:
+            if isinstance(event, Accepted):
+                self._parsers = [self._tools.parser() for _ in range(event.n)]
+                chunks += [_chunk(index, {"role": "assistant", "content": ""}) for index in range(event.n)]
+            elif isinstance(event, Prefilled) and event.prompt_logprobs is not None:
+                chunks.append(_chunk(0, {}) | {"prompt_logprobs": logprobs.for_prompt(event.prompt_logprobs)})
+            elif isinstance(event, Token):
+                chunks += self._token_chunks(event)
+        return chunks
+
+    def usage(self, results: Sequence[RequestOutput]) -> Json:
+        return usage_of(results)
+
+    def _token_chunks(self, token: Token) -> list[Json]:
+        parser, scores = self._parsers[token.index], None
+        text, calls = _split(parser, token.text, is_last=token.finish_reason is not None)
+        delta = ({"content": text} if text else {}) | self._tools.fields(calls, streaming=True)
+        if self._body.logprobs and token.logprobs:
+            scores = logprobs.for_chat([token.token_id], [token.logprobs], self._body.top_logprobs or 0)
+        chunks = [_chunk(token.index, delta, logprobs=scores)] if delta or scores else []
+        if reason := self._tools.finish_reason(token.finish_reason, parser):
+            chunks.append(_chunk(token.index, {}, finish_reason=reason, stop_reason=token.stop_reason))
+        return chunks
+
+
+def _chunk(index: int, delta: Json, **more: Any) -> Json:
+    return {"choices": [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None} | more]}
+
+
+def _split(parser: ToolCallParser, text: str, is_last: bool) -> tuple[str, list[ToolCall]]:
+    pieces = list(parser.feed(text, is_last))
+    return "".join(p for p in pieces if isinstance(p, str)), [p for p in pieces if isinstance(p, ToolCall)]
+
+
+def _choice(output: CompletionOutput, body: ChatBody, tools: _Tools) -> Json:
+    parser = tools.parser()
+    text, calls = _split(parser, output.text, is_last=True)
+    scores = output.logprobs if body.logprobs else None
+    return {
+        "index": output.index,
+        "message": {"role": "assistant", "content": text if text or not calls else None, "refusal": None}
+        | tools.fields(calls, streaming=False),
+        "logprobs": scores and logprobs.for_chat(output.token_ids, scores, body.top_logprobs or 0),
+        "finish_reason": tools.finish_reason(output.finish_reason, parser),
+        "stop_reason": output.stop_reason,
+    }

@@ -1,0 +1,66 @@
+"""From request bodies to the engine's prompts and sampling."""
+
+from typing import Any
+
+from vlm.core.errors import InputError
+from vlm.core.requests import ChatPrompt, RawPrompt
+from vlm.core.sampling import CONSTRAINTS, SamplingParams
+from vlm.inputs.messages import read_messages
+from vlm.runners.protocols.context import Context
+from vlm.runners.protocols.schemas import SAMPLING_FIELDS, ChatFields, ChatMessage, GenerationBody, Prompts
+
+
+def sampling_fields(body: GenerationBody) -> dict[str, Any]:
+    fields = {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
+    if (wanted := body.response_format) and wanted.type == "json_schema":
+        if wanted.json_schema is None:
+            raise InputError("response_format of type json_schema needs json_schema.schema.", "response_format")
+        fields["schema"] = wanted.json_schema.definition
+    elif wanted and wanted.type == "json_object":
+        fields["json_object"] = True
+    if fields.get("stop") == "":
+        del fields["stop"]  # how some clients say none
+    return fields
+
+
+def constraint_names(body: GenerationBody) -> dict[str | None, str]:
+    """Returns the field in which this body has its constraint, for error messages."""
+    given = [name for name in SAMPLING_FIELDS if name.startswith(("guided_", "structured_")) and getattr(body, name)]
+    return dict.fromkeys(CONSTRAINTS, given[0] if given else "response_format")
+
+
+def checked_params(context: Context, fields: dict[str, Any]) -> SamplingParams:
+    params, most = SamplingParams(**fields), context.options.max_logprobs
+    for name in ("logprobs", "prompt_logprobs"):
+        if most != -1 and not 0 <= (getattr(params, name) or 0) <= most:
+            raise InputError(f"A request may ask for 0 to {most} log-probabilities a token (max_logprobs).", name)
+    return params
+
+
+def raw_prompts(given: Prompts) -> list[RawPrompt]:
+    if not isinstance(given, str) and not given:
+        raise InputError("The list of prompts is empty.")
+    each: list[Any] = [given] if isinstance(given, str) or isinstance(given[0], int) else list(given)
+    return [RawPrompt(item if isinstance(item, str) else tuple(item)) for item in each]
+
+
+def chat_prompt(
+    context: Context, body: ChatFields, messages: list[ChatMessage], tools: list[dict[str, Any]], expects_answer: bool
+) -> ChatPrompt:
+    if body.chat_template is not None and not context.options.trust_request_chat_template:
+        raise InputError("chat_template needs a server started with --trust-request-chat-template.", "chat_template")
+    if body.add_generation_prompt and body.continue_final_message:
+        raise InputError(
+            "add_generation_prompt and continue_final_message cannot both be true.", "add_generation_prompt"
+        )
+    plain = [message.model_dump(exclude_none=True) for message in messages]
+    read = read_messages(plain, context.settings, None, context.access)
+    ends_mid_answer = read[-1].role == "assistant" and "tool_calls" not in read[-1].extra
+    continues = body.continue_final_message
+    if continues is None:
+        continues = expects_answer and ends_mid_answer and body.add_generation_prompt is None
+    opens_answer = (
+        expects_answer and not continues if body.add_generation_prompt is None else body.add_generation_prompt
+    )
+    variables = (body.chat_template_kwargs or {}) | ({"tools": tools} if tools else {})
+    return ChatPrompt(read, opens_answer, continues, body.chat_template, variables)

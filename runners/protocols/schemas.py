@@ -1,0 +1,156 @@
+"""The shapes of request bodies. Ranges are checked where the values are declared, in core/sampling.py."""
+
+from typing import TYPE_CHECKING, Any, Literal, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, create_model, model_validator
+
+from vlm.core.options import options_of
+from vlm.core.sampling import CONSTRAINTS, SamplingParams
+
+Json = dict[str, Any]
+Prompts = str | list[StrictInt] | list[str] | list[list[StrictInt]]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(extra="allow", protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, fields: Any) -> Any:
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+
+class Body(Part):
+    model: str | None = None
+
+    def unused_fields(self) -> list[str]:
+        return list(self.model_extra or ())
+
+    def has_parts(self) -> bool:
+        """Says whether any message is a list of parts, which may have images to fetch."""
+        messages = getattr(self, "messages", None) if "messages" in type(self).model_fields else None
+        return any(isinstance(message.content, list) for message in messages or ())
+
+
+class ChatMessage(Part):
+    role: str
+    content: str | list[Json | str] | None = None
+
+
+class Function(Part):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class Tool(Part):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class JsonSchemaFormat(Part):
+    definition: Json = Field(alias="schema")
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StreamOptions(Part):
+    include_usage: bool = False
+
+
+class ChatFields(Part):
+    """How messages become a prompt."""
+
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: Json | None = None
+    mm_processor_kwargs: Json | None = None
+    tools: list[Tool] | None = None
+
+
+# The sampling fields that mean the same over HTTP. Constraints come as response_format, or under vLLM's names.
+_TYPES = get_type_hints(SamplingParams)
+SAMPLING_FIELDS: dict[str, Any] = {
+    (declared.aliases[-1] if name in CONSTRAINTS else name): (_TYPES[name], Field(None, description=declared.help))
+    for name, declared in options_of(SamplingParams).items()
+    if name not in ("logprobs", "json_object", "detokenize")
+}
+SAMPLING_FIELDS |= {
+    "guided_json": (Json | str | None, None),
+    "structured_outputs": (Json | None, None),
+    "best_of": (int | None, None),
+    "use_beam_search": (bool | None, None),
+}
+if TYPE_CHECKING:
+    _SamplingFields = Body
+else:
+    _SamplingFields = create_model("SamplingFields", __base__=Body, **SAMPLING_FIELDS)
+
+
+class GenerationBody(_SamplingFields):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat | None = None
+    truncate_prompt_tokens: int | None = None
+
+
+class ChatBody(GenerationBody, ChatFields):
+    messages: list[ChatMessage]
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int | None = Field(None, ge=-1)
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool = True
+    functions: list[Function] | None = None
+    function_call: Literal["none", "auto"] | Function | None = None
+    modalities: list[Literal["text"]] | None = None
+
+
+class CompletionBody(GenerationBody):
+    prompt: Prompts
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=-1)
+    suffix: Literal[""] | None = None
+
+
+class PromptBody(Body, ChatFields):
+    messages: list[ChatMessage] | None = None
+    add_special_tokens: bool | None = None
+
+
+class PoolingBody(PromptBody):
+    input: Prompts | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    embed_dtype: Literal["float32"] | None = None
+    endianness: Literal["native", "little"] | None = None
+    dimensions: int | None = None
+    normalize: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    task: str | None = None
+
+
+class JobBody(Body, ChatFields):
+    messages: list[ChatMessage] = []
+    prompt: Prompts | None = None
+    images: list[Json] = []  # of a raw prompt
+    sampling: Json = {}
+    task: str | None = None
+    normalize: bool | None = None
+    dimensions: int | None = None
+    truncate_prompt_tokens: int | None = None
+    check_only: bool = False
+
+
+class TokenizeBody(PromptBody):
+    prompt: str | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: list[StrictInt]

@@ -1,0 +1,94 @@
+"""OpenAI's routes, and those that vLLM adds to them."""
+
+from collections.abc import AsyncIterator
+
+from starlette.responses import Response
+
+from vlm.runners.protocols.chat import Chat
+from vlm.runners.protocols.completions import Completion
+from vlm.runners.protocols.context import blaming, envelope
+from vlm.runners.protocols.pooling import Embeddings, PooledStates, prompt_requests
+from vlm.runners.protocols.schemas import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    GenerationBody,
+    Json,
+    PoolingBody,
+    TokenizeBody,
+)
+from vlm.runners.serve.host import RequestGroup
+from vlm.runners.serve.responses import event_stream, json_response
+from vlm.runners.serve.service import Call, CallDependency, new_router
+
+router = new_router()
+
+
+@router.post("/v1/chat/completions")
+async def chat_completions(body: ChatBody, call: CallDependency) -> Response:
+    model = call.model_name(body)
+    return await _generate(Chat(body, call.service.context), body, model, call)
+
+
+@router.post("/v1/completions")
+async def completions(body: CompletionBody, call: CallDependency) -> Response:
+    model = call.model_name(body)
+    return await _generate(Completion(body, call.service.context), body, model, call)
+
+
+@router.post("/v1/embeddings")
+async def embeddings(body: PoolingBody, call: CallDependency) -> Response:
+    return await _pool(Embeddings(body, call.service.context), body, call)
+
+
+@router.post("/pooling")
+async def pooling(body: PoolingBody, call: CallDependency) -> Response:
+    return await _pool(PooledStates(body, call.service.context), body, call)
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, call: CallDependency) -> Response:
+    service, client = call.service, call.service.client
+    call.model_name(body)
+    with blaming({None: "prompt" if body.messages is None else "messages"}):
+        (request,) = await service.read(
+            body, lambda: prompt_requests(service.context, body, body.prompt, "prompt", True)
+        )
+        tokens = await service.off_loop(client.tokenize, request)
+    names = client.token_names(tokens) if body.return_token_strs else None
+    return json_response(
+        {"count": len(tokens), "max_model_len": client.facts().context, "tokens": tokens, "token_strs": names}
+    )
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, call: CallDependency) -> Response:
+    call.model_name(body)
+    return json_response({"prompt": await call.service.off_loop(call.service.client.detokenize, body.tokens)})
+
+
+async def _generate(translation: Chat | Completion, body: GenerationBody, model: str, call: Call) -> Response:
+    opening = envelope(translation, call.id, model)
+    with blaming(translation.blame):
+        group = await call.submit(await call.service.read(body, translation.requests), body.stream)
+        if not body.stream:
+            return json_response(opening | translation.response(await group.finished()))
+    opening["object"] = translation.chunk_kind
+    return event_stream(_chunks(translation, group, opening, body.stream_options.include_usage))
+
+
+async def _chunks(
+    translation: Chat | Completion, group: RequestGroup, opening: Json, with_usage: bool
+) -> AsyncIterator[list[Json]]:
+    opening |= {"usage": None} if with_usage else {}
+    async for events in group.batches():
+        yield [opening | chunk for chunk in translation.chunks(events, group.results)]
+    if with_usage:
+        yield [opening | {"choices": [], "usage": translation.usage(group.results)}]
+
+
+async def _pool(translation: PooledStates, body: PoolingBody, call: Call) -> Response:
+    opening = envelope(translation, call.id, call.model_name(body))
+    with blaming(translation.blame):
+        results = await call.run(await call.service.read(body, translation.requests))
+    return await call.service.off_loop(lambda: json_response(opening | translation.response(results)))

@@ -1,0 +1,64 @@
+"""The routes behind `vlm generate --server`. They give the engine's own events, so its rows equal a local run's."""
+
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+import msgspec
+from starlette.responses import Response
+
+from vlm.core.errors import InputError
+from vlm.core.events import Finished
+from vlm.core.requests import Pooling, Prompt, Request, pooling_task
+from vlm.inputs.messages import read_messages
+from vlm.launch.messages import ServerDescription
+from vlm.runners.protocols.context import Context
+from vlm.runners.protocols.reading import chat_prompt, checked_params, raw_prompts
+from vlm.runners.protocols.schemas import JobBody, Json
+from vlm.runners.serve.host import RequestGroup
+from vlm.runners.serve.responses import event_stream, json_response
+from vlm.runners.serve.service import CallDependency, new_router
+
+router = new_router()
+
+
+@router.get("/vlm/engine", include_in_schema=False)
+async def engine(call: CallDependency) -> Response:
+    service, settings = call.service, call.service.settings
+    facts, names = service.client.facts(), [*service.names, settings.model]
+    about = ServerDescription(facts, service.engines, names, settings.prompt, settings.sampling, service.recipe)
+    return json_response(_as_json(about))
+
+
+@router.post("/vlm/requests", include_in_schema=False)
+async def run(body: JobBody, call: CallDependency) -> Response:
+    service = call.service
+    service.host.check_room()  # before any image is read
+    pooling = body.task and Pooling(pooling_task(body.task), body.normalize, body.dimensions)
+    params, prompt = (
+        checked_params(service.context, body.sampling),
+        await service.off_loop(_prompt, service.context, body),
+    )
+    request = Request("", prompt, params, body.mm_processor_kwargs or {}, pooling or None, body.truncate_prompt_tokens)
+    if body.check_only:
+        await service.off_loop(service.client.check, request)
+        return json_response({})
+    return event_stream(_events(await call.submit([request], streaming=True)))
+
+
+def _prompt(context: Context, body: JobBody) -> Prompt:
+    if body.prompt is None:
+        return chat_prompt(context, body, body.messages, [], expects_answer=True)
+    prompt, *others = raw_prompts(body.prompt)
+    if others:
+        raise InputError("Give one prompt.", "prompt")
+    parts = read_messages([{"role": "user", "content": body.images}], context.settings, None, context.access)[0].parts
+    return replace(prompt, media=tuple(part for part in parts if not isinstance(part, str)))
+
+
+async def _events(group: RequestGroup) -> AsyncIterator[list[Json]]:
+    async for batch in group.batches():
+        yield [_as_json(event) for _, event in batch if not isinstance(event, Finished)]  # the stream's end says that
+
+
+def _as_json(message: object) -> Json:
+    return dict(msgspec.to_builtins(message, str_keys=True, enc_hook=lambda array: array.tolist()))
