@@ -14,7 +14,7 @@ from vlm.core.values import BOOLEAN, ValueType
 
 
 class ArgumentParser(argparse.ArgumentParser):
-    """For `LLM(**vars(ArgumentParser().parse_args()))`. An absent flag is None, so other sources can set it."""
+    """Parses the command's engine flags, for `LLM(**vars(ArgumentParser().parse_args()))`. An absent flag is None."""
 
     def __init__(self, **kwargs: Any) -> None:
         kwargs = {"allow_abbrev": False, "conflict_handler": "resolve", **kwargs}

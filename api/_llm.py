@@ -50,7 +50,7 @@ class LLM:
         wait_for_schedule: bool = True,
         lora_request: None = None,
     ) -> list[RequestOutput]:
-        """Continue prompts that are already formatted. All are checked before any runs."""
+        """Continues prompts that are already formatted. All are checked before any runs."""
         # xLLM's third positional argument is wait_for_schedule.
         if not wait_for_schedule or prompt_token_ids is False:  # type: ignore[comparison-overlap]
             raise InputError("wait_for_schedule=False is not supported: generate() returns the results.")
@@ -80,7 +80,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or a list of them, in OpenAI's message format."""
+        """Answers one conversation, or a list of them, in OpenAI's message format."""
         if add_generation_prompt and continue_final_message:
             raise InputError("add_generation_prompt and continue_final_message cannot both be true.")
         shape = ChatPrompt(
@@ -103,7 +103,7 @@ class LLM:
         detail: str | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[str]:
-        """The answer to one prompt or conversation, in pieces. Closing the iterator cancels the request."""
+        """Yields the answer to one prompt or conversation in pieces. Closing the iterator cancels the request."""
         read = self._chat(ChatPrompt(()), detail) if is_conversation(prompt) else self._raw(detail)
         (request,) = self._requests([prompt], read, sampling_params, mm_processor_kwargs)
         if (request.params.n or self._settings.sampling.get("n", 1)) > 1:
@@ -113,7 +113,7 @@ class LLM:
     def embed(
         self, prompts: Any, pooling_params: PoolingParams | None = None, **options: Any
     ) -> list[PoolingRequestOutput]:
-        """One vector for each prompt or conversation, in `.outputs.embedding`. It takes `encode`'s options."""
+        """Returns one vector for each prompt or conversation, in `.outputs.embedding`. It takes `encode`'s options."""
         return self.encode(prompts, pooling_params, pooling_task="embed", **options)
 
     def encode(
@@ -127,7 +127,7 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         truncate_prompt_tokens: int | None = None,
     ) -> list[PoolingRequestOutput]:
-        """Each token's final hidden state, as a tensor in `.outputs.data`."""
+        """Returns each token's final hidden state, as a tensor in `.outputs.data`."""
         params = pooling_params or PoolingParams()
         raw, chat = self._raw(detail), self._chat(ChatPrompt((), add_generation_prompt=False), detail)
         inputs = [prompts] if is_conversation(prompts) else one_or_many(prompts)
@@ -147,18 +147,18 @@ class LLM:
         return self._tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """The YAML config's values. Whatever is unset in them is filled when a request runs."""
+        """Returns the YAML config's values. Whatever is unset in them is filled when a request runs."""
         return SamplingParams(**self._settings.sampling)
 
     def reset_prefix_cache(self) -> None:
         self._engine().reset_prefix_cache()
 
     def stats(self) -> EngineStats:
-        """The engine's counters since it started."""
+        """Returns the engine's counters since it started."""
         return self._engine().stats()
 
     def finish(self) -> None:
-        """Free the model. It is safe to call twice, or never."""
+        """Frees the model. It is safe to call twice, or never."""
         self._close()
         self._client = None
 

@@ -10,6 +10,8 @@ from vlm.core.requests import Pooling, pooling_task
 
 @dataclass
 class PoolingParams:
+    """The options of `LLM.embed` and `LLM.encode`."""
+
     dimensions: int | None = None
     normalize: bool | None = None
     truncate_prompt_tokens: int | None = None
@@ -20,6 +22,8 @@ class PoolingParams:
 
 @dataclass
 class PoolingOutput:
+    """One prompt's vector, or its hidden states."""
+
     data: Any  # a float32 tensor, [width] or [tokens, width]
 
     @property
@@ -29,6 +33,8 @@ class PoolingOutput:
 
 @dataclass
 class PoolingRequestOutput:
+    """The result of embedding or encoding one prompt."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]

@@ -27,7 +27,7 @@ def one_or_many(prompts: Any) -> list[Any]:
 
 
 def read_prompt(prompt: Any, settings: Settings, detail: Detail | None) -> tuple[RawPrompt, dict[str, Any]]:
-    """The prompt, and its own processor settings."""
+    """Returns the prompt, and its own processor settings."""
     if isinstance(prompt, str):
         return RawPrompt(prompt), {}
     if is_token_list(prompt):

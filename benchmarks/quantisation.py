@@ -31,7 +31,7 @@ def distance(model: str, quantization: str | None, reference: ReferenceModel) ->
         results = llm.chat([[{"role": "user", "content": parts}] for parts in contents], params, False, detail="low")
     agreeing, divergences = 0, []
     for result, (photo, _) in zip(results, CASES, strict=True):
-        expected = reference.logprobs((result, [Media(photo, "a photo", "low")] * bool(photo))).double()
+        expected = reference.logprobs((result, [Media(photo, "a photo", "low")] if photo else [])).double()
         agreeing += int((expected.argmax(-1) == torch.tensor(result.outputs[0].token_ids)).sum())
         for step, exact in zip(result.outputs[0].logprobs, expected, strict=True):
             p, q = exact[list(step)].exp(), torch.tensor([entry.logprob for entry in step.values()]).double().exp()

@@ -37,7 +37,7 @@ def set_up_output(debug: bool, quiet: bool) -> None:
 
 @contextmanager
 def results_only() -> Iterator[None]:
-    """What a library prints, as Ray does when it loses a node, must not end up among the results."""
+    """Keeps stdout for results, whatever a library prints, as Ray does when it loses a node."""
     global _results
     _results = sys.stdout
     with redirect_stdout(sys.stderr):

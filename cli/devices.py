@@ -34,4 +34,5 @@ def devices(as_json: Annotated[bool, typer.Option("--json", help="Print JSON ins
         f"{device['device']}: {pairs(device['operations'])}." for device in found["devices"] if device["operations"]
     ]
     notes += [f"No {kind}: {reason}." for kind, reason in found["missing"].items()]
-    write("".join(f"\n{note}" for note in notes) + "\n" * bool(notes))
+    if notes:
+        write("\n" + "\n".join(notes) + "\n")

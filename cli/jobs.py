@@ -52,7 +52,7 @@ def run_job(
         counts = _run(inputs, choice, total, question, target, to, dry_run)
     except (OSError, sqlite3.Error) as error:
         place = getattr(error, "filename", None) or to.output or "the results"
-        resume = " Run the same command again to carry on." * bool(to.output)
+        resume = " Run the same command again to carry on." if to.output else ""
         raise VlmError(f"Cannot write {place}: {getattr(error, 'strerror', None) or error}.{resume}") from error
     if counts["length"] or counts["repetition"]:
         cut, loops = count(counts["length"], "answer"), counts["repetition"]

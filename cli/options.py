@@ -24,6 +24,8 @@ _ARGUMENTS = {Settings: "engine", SamplingParams: "sampling", ServerSettings: "s
 
 
 class SectionedCommand(TyperCommand):
+    """A command whose help lists its flags in sections."""
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
@@ -58,7 +60,7 @@ def _declared_parameter(name: str, declared: Option, panel: str) -> inspect.Para
 
 
 def command(*declarations: type) -> Callable[[Command], Command]:
-    """The function gets a dict of the flags given for each declaration. The first to declare a name keeps it."""
+    """Gives a command the declarations' flags, and passes it a dict for each. The first to declare a name keeps it."""
 
     def decorate(function: Command) -> Command:
         own = inspect.signature(function).parameters

@@ -16,7 +16,7 @@ _SHORT_FOREIGN = {setting.short: name for name, setting in FOREIGN.items() if se
 
 
 def respell(arguments: Sequence[str], declarations: Sequence[Any], flags: Mapping[str, bool]) -> list[str]:
-    """`flags` has the command's flags, each with whether it takes a value. Values are left as they are."""
+    """Rewrites flags into their usual spellings. `flags` has the command's, each with whether it takes a value."""
     spellings = {spelt: meaning for declared in declarations for spelt, meaning in spellings_of(declared).items()}
     foreign = {*FOREIGN, *CONVERTED} if Settings in declarations else set()
     lists = {name for declared in declarations for name, option in options_of(declared).items() if option.type is NAMES}

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Foreign:
-    """`neutral` values ask for nothing. Any other gets the `note`: as an error if `refused`, else as a warning."""
+    """Another engine's setting. A value that is not `neutral` gets the `note`, as a warning or an error."""
 
     note: str
     neutral: tuple[object, ...] = ()
@@ -30,6 +30,7 @@ def _refused(what: str, *neutral: object, short: str | None = None) -> Foreign:
     return Foreign(f"vlm does not support {what}", neutral, True, neutral == (False,), short)
 
 
+_ON_RAY = "to use several machines, start one vlm with ray_address"
 _TUNING = "it only tunes another engine"
 
 FOREIGN: dict[str, Foreign] = {
@@ -62,8 +63,8 @@ FOREIGN: dict[str, Foreign] = {
     "tokenizer_mode": Foreign("transformers has one tokenizer for both the slow and the fast mode", ("auto",)),
     "pipeline_parallel_size": _refused("pipeline parallelism; use tensor_parallel_size", 1, short="-pp"),
     "ep_size": _refused("expert parallelism", 1),
-    "nnodes": _refused("several machines", 1),
-    "node_rank": _refused("several machines", 0),
+    "nnodes": Foreign(_ON_RAY, (1,), refused=True),
+    "node_rank": Foreign(_ON_RAY, (0,), refused=True),
     "load_in_8bit": Foreign("it sets quantization", is_switch=True, short="-8", sets={"quantization": "int8"}),
     "load_in_4bit": Foreign("it sets quantization", is_switch=True, short="-4", sets={"quantization": "int4"}),
     "kv_cache_dtype": _refused("a quantised KV cache", "auto"),
@@ -97,7 +98,7 @@ CONVERTED: dict[str, Callable[[object], dict[str, Any]]] = {
 
 
 def accept_foreign(name: str, value: object) -> dict[str, Any]:
-    """Warn about a setting that changes nothing here, or raise a ValueError for one that we cannot honour."""
+    """Warns about a setting that changes nothing here, or raises a ValueError for one that we cannot honour."""
     setting = FOREIGN[name]
     if setting.is_switch:
         value = BOOLEAN.parse(value)

@@ -56,7 +56,7 @@ def load_settings(
 
 
 def check_model_name(model: str) -> None:
-    """Refuse what cannot be a model without asking the Hub."""
+    """Refuses what cannot be a model, without asking the Hub."""
     path = Path(model).expanduser()
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return
@@ -70,7 +70,7 @@ def check_model_name(model: str) -> None:
 
 
 def as_config(settings: Settings) -> dict[str, Any]:
-    """The YAML config that would give these settings, less any key: people paste it into bug reports."""
+    """Returns the YAML config that would give these settings, less any API key: people paste it into bug reports."""
     engine = {name: getattr(settings, name) for name in options_of(Settings) if name != "config"}
     return {
         "version": FORMAT_VERSION,

@@ -34,6 +34,8 @@ _NOT_PER_DEVICE = ("model", "config", "devices", "cpu_fallback", "tensor_paralle
 
 @dataclass
 class ModelConfig:
+    """The content of one YAML config, with what it extends."""
+
     description: str = ""
     prompt: str | None = None
     engine: dict[str, Any] = field(default_factory=dict)
@@ -58,7 +60,7 @@ class ModelConfig:
 
 
 def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """`upper` wins, and processor settings merge key by key."""
+    """Merges two sets of settings. `upper` wins, and processor settings merge key by key."""
     merged = {**lower, **upper}
     if "mm_processor_kwargs" in lower and "mm_processor_kwargs" in upper:
         merged["mm_processor_kwargs"] = lower["mm_processor_kwargs"] | upper["mm_processor_kwargs"]
@@ -66,7 +68,7 @@ def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any
 
 
 def overridden(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """`lower`'s own keys, after `upper` has had its say on them."""
+    """Returns `lower`'s own keys, with `upper`'s values where it has them."""
     return {name: value for name, value in layered(lower, upper).items() if name in lower}
 
 
@@ -75,7 +77,7 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def find_config(name: str, folder: Path = Path()) -> Path | None:
-    """The file that `name` stands for, or None if it names a model's folder or a Hub id."""
+    """Returns the file that `name` stands for, or None if it names a model's folder or a Hub id."""
     path = folder / Path(name).expanduser()
     if path.suffix.lower() in (".yaml", ".yml"):
         return path

@@ -23,7 +23,7 @@ def normal_name(name: object) -> str:
 def read_setting(
     into: dict[str, Any], spelt: object, value: object, where: str = "", declared: type = Settings
 ) -> None:
-    """Add the value to `into`, under our own name. `where` opens any error message."""
+    """Adds the value to `into`, under our own name. `where` opens any error message."""
     name, known = normal_name(spelt), KNOWN_NAMES if declared is Settings else spellings_of(declared)
     if name not in known:
         raise SettingsError(f"{where}unknown setting '{spelt}'{suggestion(name, known)}")
@@ -56,7 +56,7 @@ def read_keywords(keywords: Mapping[str, object], declared: type = Settings) -> 
 
 
 def read_environment(environment: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The engine's and the server's settings in VLM_* variables."""
+    """Reads the engine's and the server's settings from VLM_* variables."""
     engine: dict[str, Any] = {}
     server: dict[str, Any] = {}
     strangers = []

@@ -19,6 +19,8 @@ _KEYS = ValueType.of_function("KEY", "non-empty text", lambda value: tuple(TEXTS
 
 @dataclass(frozen=True)
 class ServerSettings:
+    """The options of `vlm serve`."""
+
     host: str = option(
         TEXT, "127.0.0.1", "The address to listen on. 0.0.0.0 opens the server to the network.", short="-H"
     )
@@ -59,6 +61,8 @@ class ServerSettings:
 
 @dataclass(frozen=True)
 class PoolingSettings:
+    """A config's `pooling` section."""
+
     method: str | None = option(
         choice("last", "mean", "first", cls="first"), None, "Which tokens make an embedding.", "type", "pooling_type"
     )

@@ -20,6 +20,8 @@ MIB = 1024**2
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of an engine."""
+
     model: str = option(
         TEXT,
         "HuggingFaceTB/SmolVLM-256M-Instruct",

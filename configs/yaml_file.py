@@ -19,13 +19,15 @@ _USUAL_CULPRITS = {
 
 
 class Section(dict[Any, Any]):
+    """A YAML mapping that remembers the line of each key."""
+
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.path = path
         self.lines: dict[Any, int] = {}
 
     def entries(self) -> Iterator[tuple[str, Any, str]]:
-        """Each key in its normal spelling, its value, and the opening of a message about it."""
+        """Yields each key in its normal spelling, its value, and the opening of a message about it."""
         for key, value in self.items():
             yield normal_name(key), value, f"{self.path}:{self.lines[key]}: "
 

@@ -41,13 +41,13 @@ def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a sentence about an unknown name."""
+    """Returns the end of a sentence about an unknown name."""
     match = nearest(name, known)
     return f"; did you mean '{match}'?" if match else "."
 
 
 def summary(error: BaseException) -> str:
-    """Another library's error as one line."""
+    """Returns another library's error as one line."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(". ") if lines else type(error).__name__
 

@@ -9,6 +9,8 @@ from vlm.core.values import BOOLEAN, ValueType
 
 @dataclass(frozen=True)
 class Option:
+    """One option's type, default, help and other names."""
+
     type: ValueType
     default: Any
     help: str
@@ -21,12 +23,12 @@ class Option:
 
 
 def option(type: ValueType, default: Any, help: str, *aliases: str, short: str | None = None) -> Any:
-    """A dataclass field that is an option."""
+    """Declares a dataclass field that is an option."""
     return field(default=default, metadata={"option": Option(type, default, help, aliases, short)})
 
 
 def unset_option(type: ValueType, default: Any, help: str, *aliases: str) -> Any:
-    """An option that stays None until it is resolved, so that other sources can fill it before `default` does."""
+    """Declares an option that stays None until it is resolved, so that other sources can fill it before `default`."""
     return field(default=None, metadata={"option": Option(type, default, help, aliases)})
 
 
@@ -36,13 +38,13 @@ def options_of(declaration: Any) -> dict[str, Option]:
 
 
 def negation(name: str) -> str:
-    """The usual name that turns a switch off."""
+    """Returns the usual name that turns a switch off."""
     return "disable_" + name.removeprefix("enable_") if name.startswith("enable_") else "no_" + name
 
 
 @cache
 def spellings_of(declaration: Any) -> dict[str, tuple[str, bool]]:
-    """Every accepted name, with the option it sets and whether it says the opposite."""
+    """Maps every accepted name to the option that it sets, and whether it says the opposite."""
     spellings = {}
     for name, declared in options_of(declaration).items():
         for alias in (name, *declared.aliases):

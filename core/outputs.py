@@ -10,6 +10,8 @@ from vlm.core.events import Accepted, Event, Finished, FinishReason, Pooled, Pre
 
 @dataclass
 class CompletionOutput:
+    """One of a request's answers."""
+
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
@@ -24,6 +26,8 @@ class CompletionOutput:
 
 @dataclass(frozen=True)
 class Usage:
+    """A request's token counts."""
+
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
@@ -41,6 +45,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class Status:
+    """A request's outcome, in xLLM's shape."""
+
     ok: bool
     code: str
     message: str
@@ -48,6 +54,8 @@ class Status:
 
 @dataclass
 class RequestOutput:
+    """The result of one request."""
+
     request_id: str
     prompt: str | None = None
     prompt_token_ids: list[int] = field(default_factory=list)
@@ -112,7 +120,7 @@ def require_json(result: RequestOutput) -> None:
 
 
 def result_row(result: RequestOutput, with_json: bool = False) -> dict[str, Any]:
-    """The JSON row that scripts read."""
+    """Returns the JSON row that scripts read."""
     usage, error = result.usage, result.error
     answers = [_answer(output) for output in result.outputs]
     for answer in answers if with_json else ():

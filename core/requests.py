@@ -21,6 +21,8 @@ class Media:
 
 @dataclass(frozen=True)
 class Message:
+    """One turn of a conversation."""
+
     role: str
     parts: tuple[str | Media, ...]
     extra: dict[str, Any] = field(default_factory=dict)  # name, tool_calls and the like, for the template
@@ -73,6 +75,8 @@ CALLER_SEPARATOR = "\0"  # in the ids of an engine that several callers share. A
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt, and what to compute from it."""
+
     id: str
     prompt: Prompt
     params: SamplingParams = field(default_factory=SamplingParams)

@@ -80,7 +80,7 @@ class SamplingParams:
         return f"SamplingParams({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"
 
     def given(self) -> dict[str, Any]:
-        """The fields that are set, checked again because scripts assign to them."""
+        """Returns the fields that are set, checked again because scripts assign to them."""
         return _checked(vars(self))
 
     def clone(self) -> "SamplingParams":
@@ -194,7 +194,7 @@ class Sampling:
 
 
 def resolve_sampling(params: SamplingParams, config: Mapping[str, Any], model: Mapping[str, Any]) -> Sampling:
-    """Fill the request's unset fields from the YAML config, then the model's files, then the defaults."""
+    """Fills the request's unset fields from the YAML config, then the model's files, then the defaults."""
     given = params.given()
     replaced = CONSTRAINTS if _constraints_in(given) else ()
     given = {name: value for name, value in config.items() if name not in replaced} | given

@@ -24,6 +24,8 @@ class Missing(Exception):
 
 @dataclass(frozen=True)
 class StepLimits:
+    """The usual size of a step on one kind of device."""
+
     sequences: int
     tokens: int
     image_tokens: int  # how much the vision tower may encode between two decode steps
@@ -31,6 +33,8 @@ class StepLimits:
 
 
 class Device(ABC):
+    """One card or one share of the CPU: its memory, its dtypes and its kernels."""
+
     kind: ClassVar[str]
     # Memory that the rest of the machine needs too is taken only as it is used.
     shares_host_memory: ClassVar[bool] = False
@@ -54,7 +58,7 @@ class Device(ABC):
     @classmethod
     @abstractmethod
     def count(cls) -> int:
-        """How many there are, at least 1. Raises Missing."""
+        """Returns how many there are, at least 1, or raises Missing."""
 
     @abstractmethod
     def name(self) -> str: ...
@@ -66,11 +70,11 @@ class Device(ABC):
     def dtypes(self) -> tuple[str, ...]: ...
 
     def capacity(self) -> int:
-        """The memory to plan with, found without claiming any of the device for this process."""
+        """Returns the memory to plan with, without claiming any of the device for this process."""
         return self.memory().free
 
     def activate(self, threads: int | None) -> None:
-        """Called first on the thread that will own the device."""
+        """Prepares the device. It is the first call on the thread that will own it."""
         torch.set_num_threads(threads or usable_cores())
         self.make_current()
 
@@ -78,18 +82,18 @@ class Device(ABC):
         """Kernels launch on the thread's current device."""
 
     def release_memory(self) -> None:  # noqa: B027 (not every device holds any back)
-        """Hand freed tensors back to the system."""
+        """Hands freed tensors back to the system."""
 
     def kernel_names(self) -> tuple[str, ...]:
-        """Fastest first."""
+        """Returns the names of the device's kernels, fastest first."""
         return ("sdpa", "reference")
 
     def kernel_note(self) -> str | None:
-        """Why the kernels are slower than they could be."""
+        """Says why the kernels are slower than they could be."""
         return None
 
     def kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
-        """On the reference operations, until `check_kernels` has chosen."""
+        """Makes the device's kernels. They use the reference operations until `check_kernels` has chosen."""
         kernels = self._kernels(settings, checkpoint_dtype)
         kernels.bits = {"int8": 8, "int4": 4}.get(settings.quantization or "")
         return kernels

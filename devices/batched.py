@@ -91,6 +91,8 @@ def _run(calls: Sequence[_Call], q: Tensor, keys: Tensor, values: Tensor, scale:
 
 
 class BatchedAttention:
+    """Paged attention for one step, as a few padded calls to SDPA."""
+
     def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
         self._spans, self._block_size = spans, block_size
         self._calls: dict[int | None, list[_Call]] = {}

@@ -13,6 +13,8 @@ _TRIES = 25  # enough to outlast a slow spell on a shared machine
 
 @dataclass(frozen=True)
 class Ceilings:
+    """A device's measured arithmetic rate and memory bandwidth."""
+
     operations_per_second: float
     bytes_per_second: float
 
@@ -27,7 +29,7 @@ def best_rate(amount: int, run: Callable[[], object]) -> float:
 
 
 def by_torch(device: torch.device, dtype: torch.dtype) -> Ceilings:
-    """Reading one result waits for the device."""
+    """Measures a device's ceilings with torch's own operations."""
     side, repeats = (_SIDE // 2, 1) if device.type == "cpu" else (_SIDE, 20)
     matrix = torch.randn(side, side, dtype=dtype).to(device)
     memory = torch.ones(MEMORY_BYTES // dtype.itemsize, dtype=dtype, device=device)

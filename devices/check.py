@@ -98,7 +98,7 @@ class Trial:
         return results
 
     def graphs(self, operations: Operations) -> list[Tensor]:
-        """Decode steps of one layer, with new inputs, tables and batch sizes each time."""
+        """Runs decode steps of one layer, with new inputs, tables and batch sizes each time."""
         heads, block_size, width = self._shapes.heads, self._shapes.block_size, 64
 
         def linear(outputs: int, inputs: int, gated: bool = False) -> PlainLinear:
@@ -136,7 +136,7 @@ def _problem(trial: Callable[[], list[Tensor]], expected: list[Tensor], toleranc
 def choose_operations(
     candidates: Candidates, shapes: Shapes, dtype: torch.dtype, device: torch.device, lowest: Callable[[int], int]
 ) -> tuple[Operations, dict[str, str]]:
-    """The fastest version of each that passes on every rank, and their names. `lowest` polls the ranks."""
+    """Returns the fastest version of each operation that passes on every rank, and their names."""
     reference, chosen, names = Operations(), Operations(), {}
     for operation, plain in vars(reference).items():
         if not {"vision_attention": shapes.vision_head_size, "quantised_linear": shapes.bits}.get(operation, True):

@@ -19,7 +19,7 @@ _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
 
 
 def padded_spans(spans: Sequence[Span], more: int) -> list[Span]:
-    """Padding computes the last token again. It writes the same values to the same slot, so it needs no block."""
+    """Pads a step by computing its last token again. That writes the same values to the same slot."""
     last = spans[-1]
     return [*spans, *[Span(last.end - 1, last.end, last.blocks)] * more]
 
@@ -42,7 +42,7 @@ class DecodeGraphs:
             self._graphs[size] = attention, operations.graphs(partial(self._step, run, size, attention))
 
     def replay(self, hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span]) -> Tensor:
-        """The result lasts until the next replay."""
+        """Runs a decode step from its graph. The result lasts until the next replay."""
         count = len(spans)
         size = self._sizes[bisect_left(self._sizes, count)]
         for buffer, given in zip(self._inputs, (hidden, cos, sin), strict=True):

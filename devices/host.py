@@ -17,6 +17,8 @@ _M_ARENA_MAX, _CORES_PER_HEAP = -8, 4
 
 @dataclass(frozen=True)
 class Memory:
+    """Free and total bytes."""
+
     free: int
     total: int
 
@@ -43,7 +45,7 @@ def keep_to_share(index: int, shares: int) -> None:
 
 
 def usable_cores() -> int:
-    """Physical cores within the affinity mask and the CPU quota. A second thread on a core only slows the kernels."""
+    """Counts the physical cores within the affinity mask and the CPU quota. Hyper-threads only slow the kernels."""
     cores = len(_physical_cores()) if hasattr(os, "sched_getaffinity") else psutil.cpu_count(logical=False) or 1
     for group in _groups("cpu"):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
@@ -67,13 +69,13 @@ def host_memory() -> Memory:
 
 
 def trim_heap() -> None:
-    """glibc keeps what each thread has freed, which after weights or large photos is hundreds of megabytes."""
+    """Hands back what glibc has kept of freed memory: after weights or large photos, hundreds of megabytes."""
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def share_heaps() -> None:
-    """glibc gives each thread a heap, and each heap keeps the space of the largest image that passed through it."""
+    """Makes threads share glibc's heaps. Each heap keeps the space of the largest image that passed through it."""
     if "MALLOC_ARENA_MAX" not in os.environ:
         with suppress(AttributeError, OSError):
             ctypes.CDLL(None).mallopt(_M_ARENA_MAX, -(-usable_cores() // _CORES_PER_HEAP))

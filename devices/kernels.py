@@ -36,6 +36,8 @@ def _activated(y: Tensor, activation: Activation | None, swiglu: Callable[[Tenso
 
 @dataclass(frozen=True)
 class PlainLinear:
+    """A linear layer on torch's own product."""
+
     weight: Tensor
     bias: Tensor | None
     swiglu: Callable[[Tensor], Tensor] | None
@@ -112,13 +114,13 @@ class Kernels:
         return self._rounded(weight).to(dtype=self.dtype).contiguous().to(self.device)
 
     def weight_bytes(self, stored: torch.dtype) -> int:
-        """What one weight of a matrix takes in memory, given its type in the checkpoint."""
+        """Returns what one weight of a matrix takes in memory, given its type in the checkpoint."""
         return self.dtype.itemsize
 
     def linear(
         self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
     ) -> Linear:
-        """A gated weight is the gate's rows, then the up projection's."""
+        """Places a linear layer on the device. A gated weight is the gate's rows, then the up projection's."""
         placed_bias = None if bias is None else self.place(bias)
         swiglu = self.operations.swiglu if gated else None
         if not bits:
@@ -129,7 +131,7 @@ class Kernels:
     def decoder_linear(
         self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
     ) -> Linear:
-        """For a matrix that is read whole for every new token, so that its size counts for more than its arithmetic."""
+        """Places a matrix that is read whole for every new token, so that its size counts more than its arithmetic."""
         return self.linear(weight, bias, gated, bits)
 
     def decoder_weight_bytes(self, stored: torch.dtype) -> float:
@@ -167,7 +169,7 @@ class Kernels:
     def layer_stack(
         self, layers: Sequence[DecoderLayer], heads: Heads, pool: PoolShape, reduce: Reduce | None = None
     ) -> LayerStack:
-        """With `reduce`, the layers are one rank's share, and their attention and MLP outputs are partial sums."""
+        """Builds the decoder's layers and KV cache. With `reduce`, they are one rank's share, and give partial sums."""
         stack = TensorStack(layers, heads, pool, self.operations, reduce, self.grows_cache, self._few_shapes)
         try:
             stack.record_graphs()

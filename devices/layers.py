@@ -16,7 +16,7 @@ class Linear(Protocol):
         """activation(x @ weight.T + bias), times the `up` projection if the matrix is gated."""
 
     def rows(self, indices: Tensor) -> Tensor:
-        """Rows of the weight, so that a tied embedding is stored once."""
+        """Returns rows of the weight, so that a tied embedding is stored once."""
 
 
 @dataclass(frozen=True)

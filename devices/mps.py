@@ -9,6 +9,8 @@ from vlm.devices.host import Memory, host_memory
 
 
 class Mps(Device):
+    """Apple's GPU, which shares the machine's memory."""
+
     kind = "mps"
     shares_host_memory = True
     limits = StepLimits(sequences=32, tokens=512, image_tokens=256)

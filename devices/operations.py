@@ -20,14 +20,14 @@ Candidates = dict[str, list[tuple[str, Any]]]
 
 
 def add_and_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-    """The RMS norm of x + residual, and that sum."""
+    """Returns the RMS norm of x + residual, and that sum."""
     x = x if residual is None else x + residual
     wide = x.float()
     return norm.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)).to(x.dtype), x
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [tokens, heads, size], and the angles are [tokens, size]."""
+    """Applies the rotary embedding. x is [tokens, heads, size], and cos and sin are [tokens, size]."""
     first, second = x.chunk(2, dim=-1)
     return x * cos[:, None] + torch.cat((-second, first), dim=-1) * sin[:, None]
 
@@ -38,7 +38,7 @@ def swiglu(x: Tensor) -> Tensor:
 
 
 def attend_within(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
-    """All are [tokens, heads, size], packed. A token sees every token of its own image or window, and no other."""
+    """Attends within each image or window. q, k and v are [tokens, heads, size], packed."""
     outputs, start = [], 0
     for length, run in groupby(lengths):
         end = start + length * len(list(run))
@@ -53,6 +53,8 @@ def attend_within(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale
 
 @dataclass(frozen=True)
 class Operations:
+    """One function for each operation. A device replaces those that it has faster versions of."""
+
     norm: Callable[[Tensor, Tensor | None, Norm], tuple[Tensor, Tensor]] = add_and_norm
     rotary: Callable[[Tensor, Tensor, Tensor], Tensor] = rotate
     swiglu: Callable[[Tensor], Tensor] = swiglu

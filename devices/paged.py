@@ -45,7 +45,7 @@ def slots_of(span: Span, positions: Indices, block_size: int) -> Indices:
 
 
 def new_slots(spans: Sequence[Span], block_size: int) -> Indices:
-    """Where the step's tokens go."""
+    """Returns the KV cache's slots for the step's tokens."""
     slots = (s.blocks[at // block_size] * block_size + at % block_size for s in spans for at in range(s.start, s.end))
     return np.fromiter(slots, np.int64)
 

@@ -60,7 +60,7 @@ def _round(rows: Tensor, bits: int, group: int) -> tuple[Tensor, Tensor, Tensor]
 
 
 def expand_each_time(weight: Quantised, dtype: torch.dtype, device: torch.device) -> Multiply:
-    """The reference. It saves memory, and costs time."""
+    """Multiplies by expanding the weights for each product. This reference saves memory, and costs time."""
     scales, inputs = weight.scales.to(dtype).to(device), weight.inputs
     if weight.offsets is None:
         codes = weight.codes.to(device)
@@ -78,7 +78,7 @@ def expand_each_time(weight: Quantised, dtype: torch.dtype, device: torch.device
 
 
 def multiply_packed(weight: Quantised, dtype: torch.dtype, device: torch.device) -> Multiply:
-    """For CUDA and MPS. 8 bits must have one scale for each output."""
+    """Multiplies with torch's packed kernels, on CUDA and MPS. 8 bits must have one scale for each output."""
     outputs, inputs = len(weight.codes), weight.inputs
     if outputs % 32 or inputs % 128:
         return expand_each_time(weight, dtype, device)

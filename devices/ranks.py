@@ -21,7 +21,7 @@ _PATIENCE = timedelta(hours=1)  # ranks load at their own pace. A dead one is no
 
 
 class RanksOutOfStep(BaseException):
-    """Not an Exception, which the engine would retry: the other ranks are left waiting in a collective."""
+    """A failure that left other ranks waiting in a collective. It is no Exception, or the engine would retry."""
 
 
 class Ranks:
@@ -38,6 +38,8 @@ class Ranks:
 
 
 class SplitRanks(Ranks):
+    """One process's place among the ranks of a split model, and its links to the others."""
+
     def __init__(self, rank: int, size: int, links: Sequence[Connection], backend: str, device: torch.device) -> None:
         """Rank 0 has a link to each other rank, and they have one to it."""
         self.rank, self.size, self._links, self._device = rank, size, links, device

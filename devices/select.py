@@ -24,11 +24,13 @@ KINDS: dict[str, type[Device]] = {"cuda": Cuda, "npu": Npu, "mps": Mps, "cpu": C
 
 @dataclass(frozen=True)
 class Selection:
+    """The devices that a run will use."""
+
     devices: list[Device]
     ranks: int | None  # the devices that one model is split over; None until the model's size decides
 
     def replicas(self, fits_one: bool, is_fused: bool = True) -> list[list[Device]]:
-        """The fused route splits each layer over devices of one kind. The others give whole layers to any devices."""
+        """Groups the devices by replica. Only the fused route splits layers, which needs devices of one kind."""
         size = self.ranks or (1 if fits_one or (is_fused and not _can_split(self.devices)) else len(self.devices))
         groups = [self.devices[start : start + size] for start in range(0, len(self.devices), size)]
         for group in groups:
@@ -65,7 +67,7 @@ def _device(spec: DeviceSpec, cpu_shares: int) -> Device:
     present = cpu_shares if spec.kind == "cpu" else KINDS[spec.kind].count()
     if spec.index >= present:
         indices = f"only {spec.kind}:0" if present == 1 else f"{spec.kind}:0 to {spec.kind}:{present - 1}"
-        hint = " To share out the cores, list cpu:0,cpu:1 and so on." * (spec.kind == "cpu")
+        hint = " To share out the cores, list cpu:0,cpu:1 and so on." if spec.kind == "cpu" else ""
         raise DeviceError(f"There is no {spec.kind}:{spec.index}. This machine has {indices}.{hint}")
     return Cpu(spec.index, cpu_shares) if spec.kind == "cpu" else KINDS[spec.kind](spec.index)
 
@@ -83,7 +85,7 @@ def _first_present(cpu_fallback: bool) -> str:
 
 
 def survey() -> dict[str, Any]:
-    """What `vlm devices` shows."""
+    """Returns what `vlm devices` shows."""
     present: list[Device] = []
     missing = {}
     for name, kind in KINDS.items():

@@ -12,6 +12,8 @@ _OTHER_NAMES = {"gpu": "cuda", "nvidia": "cuda", "ascend": "npu", "metal": "mps"
 
 @dataclass(frozen=True)
 class DeviceSpec:
+    """One entry of --devices."""
+
     kind: str  # or "auto"
     index: int = 0
 
@@ -26,7 +28,7 @@ def parse_devices(text: str) -> list[DeviceSpec]:
 
 
 def wanted_devices(settings: Settings) -> tuple[list[DeviceSpec], int | None]:
-    """The devices, and how many of them share one model, if the settings say."""
+    """Returns the devices, and how many of them share one model, if the settings say."""
     specs, ranks, replicas = parse_devices(settings.devices), settings.tensor_parallel_size, settings.dp_size
     total = (ranks or 1) * (replicas or 1)
     if len(specs) == 1 and ":" not in settings.devices:

@@ -31,6 +31,8 @@ class LayerStack(Protocol):
 
 
 class TensorStack:
+    """Runs every decoder layer on a batch, operation by operation, and owns the KV cache."""
+
     def __init__(
         self,
         layers: Sequence[DecoderLayer],

@@ -7,7 +7,7 @@ _PROMPT_CONTEXT = 4
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours, so each is decoded behind the piece before it."""
+    """Decodes one sequence. A token's text depends on its neighbours, so each is decoded behind the piece before."""
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], skipped: Container[int]) -> None:
         self._decode, self._skipped = decode, skipped
@@ -31,7 +31,7 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
-        """Bytes that never became a character."""
+        """Returns the bytes that never became a character."""
         return self._pending_text()[self._given :] if self._pending else ""
 
     def _pending_text(self) -> str:
@@ -48,7 +48,7 @@ class StopStrings:
         self._held = ""
 
     def add(self, text: str, may_stop: bool) -> tuple[str, str | None]:
-        """The text that is now final, and the stop string that ended it, if one did."""
+        """Returns the text that is now final, and the stop string that ended it, if one did."""
         searched, text = len(self._held), self._held + text
         if may_stop:
             found = ((text.find(stop, max(0, searched - len(stop) + 1)), stop) for stop in self._stops)

@@ -20,6 +20,8 @@ _AFTER_TRIMMING = 0.9  # so that the folder is not listed for every entry
 
 
 class DiskCache:
+    """Stores each encoder input's features in a file with a checksum, within a budget of bytes."""
+
     def __init__(self, folder: str, capacity: int, identity: str, device: torch.device) -> None:
         """`identity` is all that the features depend on, other than an input's own key."""
         self._folder, self._capacity, self._identity, self._device = (

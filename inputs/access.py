@@ -13,7 +13,7 @@ _PROTOCOL_ASSIGNMENTS = ip_network("192.0.0.0/24")  # older Pythons call most of
 
 
 def is_public(address: IPv4Address | IPv6Address) -> bool:
-    """False for loopback, private, link-local, shared, reserved and multicast addresses, also inside an IPv6 one."""
+    """Refuses loopback, private, link-local, shared, reserved and multicast addresses, also inside an IPv6 one."""
     if isinstance(address, IPv4Address):
         return address.is_global and not address.is_multicast and address not in _PROTOCOL_ASSIGNMENTS
     inner = IPv4Address(address.packed[-4:]) if address in _NAT64 else address.ipv4_mapped or address.sixtofour
@@ -22,11 +22,13 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
 
 @dataclass(frozen=True)
 class Access:
+    """Which local files and hosts a server's clients may name."""
+
     folder: Path | None = None  # resolved
     hosts: tuple[str, ...] = ()  # if there are any, only these, whatever their addresses
 
     def local_file(self, name: str) -> Path:
-        """One message for all that is refused, so that it does not tell which files exist."""
+        """Returns an allowed file's path. Every refusal reads the same, so that it does not tell which files exist."""
         try:
             path = self.folder and (self.folder / name).resolve()
             if self.folder and path and path.is_relative_to(self.folder) and path.is_file():
@@ -38,7 +40,7 @@ class Access:
         )
 
     def addresses(self, host: str) -> list[str]:
-        """Where to connect for this host. Raises a ValueError if it may not be reached."""
+        """Returns where to connect for this host, or raises a ValueError if it may not be reached."""
         is_named = _plain(host) in map(_plain, self.hosts)
         if self.hosts and not is_named:
             raise ValueError(f"{shorten(host)} is not among --allowed-media-domains")

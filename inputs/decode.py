@@ -33,7 +33,7 @@ _MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
 
 
 def decode_image(image: Media, settings: Settings, data: bytes | None = None) -> PIL.Image.Image:
-    """`data` spares a second read when the caller has the file's bytes. A video gives one frame."""
+    """Decodes to upright RGB. `data` spares a second read of the file. A video gives one frame."""
     if image.video_format:
         image = read_clip(image, settings, settings.fps, max_frames=1).frames[0]
     data = data or file_bytes(image, settings)

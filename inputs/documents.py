@@ -21,6 +21,8 @@ _POINTS_PER_INCH = 72
 
 @dataclass(frozen=True)
 class PageChoice:
+    """The pages that --pages names, and the resolution to render them at."""
+
     ranges: tuple[range, ...] = ()  # none means every page
     dpi: int = 150
 
@@ -37,13 +39,15 @@ def parse_pages(text: str) -> tuple[range, ...]:
 
 @dataclass(frozen=True)
 class Page:
+    """One page of a PDF or TIFF, not rendered yet."""
+
     source: Path | bytes  # bytes are a PDF's
     name: str
     number: int
     dpi: int
 
     def fingerprint(self) -> str:
-        """Without rendering it."""
+        """Identifies the page's content without rendering it."""
         assert isinstance(self.source, Path)
         with _reading(self.name):
             return f"{file_digest(self.source)} {self.number} {self.dpi}"
@@ -72,7 +76,7 @@ class Page:
 
 
 def pages_of(source: Path | bytes, name: str, choice: PageChoice) -> list[Page] | None:
-    """None for a TIFF that is a single picture."""
+    """Lists a document's chosen pages, or returns None for a TIFF that is a single picture."""
     with _reading(name), _open(source) as document:
         count = len(document) if _is_pdf(source) else getattr(document, "n_frames", 1)
     if count == 1 and not _is_pdf(source):

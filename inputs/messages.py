@@ -151,14 +151,14 @@ class _Reader:
 
 
 def write_image(image: Media, settings: Settings) -> dict[str, Any]:
-    """A content part that needs none of this machine's files."""
+    """Returns a content part that needs none of this machine's files."""
     kind = "video_url" if image.video_format else "image_url"
     url = "data:application/octet-stream;base64," + base64.b64encode(file_bytes(image, settings) or b"").decode()
     return {"type": kind, kind: {"url": url, "detail": image.detail}, "filename": image.name}
 
 
 def write_messages(messages: Sequence[Message], settings: Settings) -> list[dict[str, Any]]:
-    """The reverse of `read_messages`."""
+    """Writes messages in OpenAI's format: the reverse of `read_messages`."""
 
     def written(part: str | Media) -> dict[str, Any]:
         return {"type": "text", "text": part} if isinstance(part, str) else write_image(part, settings)

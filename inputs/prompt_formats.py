@@ -31,6 +31,6 @@ def format_template(name: str) -> str:
 
 
 def guess_format(*names: str) -> str | None:
-    """From the model's name, or failing that its type."""
+    """Guesses a prompt format from the model's name, or failing that its type."""
     found = (format for name in names for format, words in _WORDS.items() if any(w in name.lower() for w in words))
     return next(found, None)

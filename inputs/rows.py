@@ -23,6 +23,8 @@ _LOOK_AHEAD = 100
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a job's input, and where it came from."""
+
     id: str
     where: str  # for messages: the file, and the line if it has lines
     fields: dict[str, Any] | InputError  # by lower-case name

@@ -56,7 +56,7 @@ def open_media(
     folder: Path = Path(),
     expects_video: bool = False,
 ) -> Media:
-    """Files stay on disk until they are needed. What can be read only once, or from afar, is read now.
+    """Opens an image or a video. Files stay on disk; what can be read only once, or from afar, is read now.
 
     `access` limits what the source may name, for a caller who is not the machine's user. Relative paths
     start from `folder`. The content decides whether it is a video.

@@ -21,6 +21,8 @@ _MISSING_SECONDS = 1.0  # a file that stops this long before its stated end was 
 
 @dataclass(frozen=True)
 class Clip:
+    """The frames that were picked from a video, with their times in seconds."""
+
     frames: tuple[Media, ...]
     timestamps: tuple[float, ...]
     duration: float

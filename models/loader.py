@@ -63,7 +63,8 @@ class ModelLoader:
         packed = counts.quantisable if bits else 0
         layer_bytes = packed * bits / 8 * 1.125 + (counts.in_layers - packed) * each
         share = len(split_heads(heads, rank, ranks)[0]) / heads.query if self.is_fused else 1 / ranks
-        return int(layer_bytes * share + (counts.total - counts.in_layers) * each * (rank == 0))
+        elsewhere = (counts.total - counts.in_layers) * each if rank == 0 else 0
+        return int(layer_bytes * share + elsewhere)
 
     def check_fit(self, devices: Sequence[Device], available: int, rank: int = 0, ranks: int = 1) -> None:
         """Raises a DeviceError unless one rank's share, or a model spread over several devices, fits."""

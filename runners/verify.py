@@ -70,7 +70,7 @@ def _compare(result: RequestOutput, expected: Any) -> dict[str, Any]:
 
 
 def verify(settings: Settings, tolerance: float | None) -> dict[str, Any]:
-    """Both sides score our answer, so one early difference does not hide the rest."""
+    """Compares our engine with transformers. Both score our answer, so one early difference does not hide the rest."""
     client = open_client(settings)
     from vlm.devices.cpu.device import Cpu
     from vlm.models.fallback.reference import ReferenceModel

@@ -40,12 +40,6 @@ def seeded_tensors():
     torch.manual_seed(0)
 
 
-@pytest.fixture(autouse=True)
-def untimed_speculation(monkeypatch):
-    """Or the clock would decide how many steps and blocks an answer takes."""
-    monkeypatch.setattr("vlm.engine.speculation.StepCost.observe", lambda *_: None)
-
-
 @pytest.fixture(scope="session")
 def tiny_qwen(tmp_path_factory):
     return tiny.make_qwen_vl(tmp_path_factory.mktemp("qwen2_5_vl"))

@@ -16,6 +16,8 @@ from vlm.devices.ranks import Ranks
 
 
 class Cpu(Device):
+    """The CPU, or an equal share of its cores and memory."""
+
     kind = "cpu"
     shares_host_memory = True
     limits = StepLimits(sequences=32, tokens=512, image_tokens=64)
@@ -78,4 +80,4 @@ class Cpu(Device):
         return CompiledKernels(Library(name), weight_dtype)
 
     def check_kernels(self, kernels: Kernels, settings: Settings, shapes: Shapes, ranks: Ranks) -> None:
-        """The test suite has run these on real hardware."""
+        """Does nothing, since the test suite has run these kernels on real hardware."""

@@ -18,14 +18,14 @@ def _module() -> ModuleType | None:
 
 
 def compiled_versions() -> tuple[str, ...]:
-    """The versions this CPU can run, fastest first. Empty if the kernels were not built."""
+    """Returns the versions that this CPU can run, fastest first, or none if the kernels were not built."""
     module = _module()
     return tuple(module.versions()) if module else ()
 
 
 @cache
 def openmp_fork() -> int:
-    """The address of GOMP_parallel in the OpenMP runtime that torch uses (GNU's, LLVM's and Intel's have it), or 0."""
+    """Returns the address of GOMP_parallel in torch's OpenMP runtime (GNU's, LLVM's and Intel's have it), or 0."""
     try:
         # A lookup through torch's own handle searches its dependencies, whatever a wheel has renamed them to.
         return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
@@ -40,7 +40,7 @@ class Library:
         self.version = version
 
     def address(self, tensor: Tensor) -> int:
-        """The caller keeps the tensor alive for as long as the kernels may use the address."""
+        """Returns a tensor's address. The caller keeps the tensor alive for as long as the kernels may use it."""
         return tensor.data_ptr()
 
     def call(self, operation: str, arguments: ctypes.Structure) -> None:

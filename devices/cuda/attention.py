@@ -139,6 +139,8 @@ def _plan(spans: Sequence[tuple[int, Span]], tokens_per_tile: int, block_size: i
 
 
 class TritonAttention:
+    """Paged attention for one step, in one Triton kernel."""
+
     def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
         self._block_size = block_size
         placed = list(zip(accumulate(map(len, spans), initial=0), spans, strict=False))
@@ -164,7 +166,7 @@ class TritonAttention:
         return out
 
     def make_room(self, context: int) -> None:
-        """Before a graph records this decode step: the buffer must hold any later step's tables."""
+        """Grows the buffer to hold any later step's tables, before a graph records this decode step."""
         size = self._decodes * (_TILE_FIELDS.value + -(-context // self._block_size))
         self._decode_plan = torch.cat((self._decode_plan, self._decode_plan.new_zeros(size - len(self._decode_plan))))
 

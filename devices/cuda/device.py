@@ -40,6 +40,8 @@ class _GraphRecorder:
 
 
 class Cuda(Device):
+    """An NVIDIA GPU."""
+
     kind = "cuda"
     collectives = "nccl"
     has_packed_products = True
@@ -79,7 +81,8 @@ class Cuda(Device):
         torch.cuda.empty_cache()
 
     def kernel_names(self) -> tuple[str, ...]:
-        return ("triton",) * bool(importlib.util.find_spec("triton")) + super().kernel_names()
+        simpler = super().kernel_names()
+        return ("triton", *simpler) if importlib.util.find_spec("triton") else simpler
 
     def kernel_note(self) -> str | None:
         return None if "triton" in self.kernel_names() else "Triton is missing; install the version that torch asks for"

@@ -11,7 +11,7 @@ _GATE_COLUMNS = 1024
 
 
 def dense_heads(x: Tensor) -> Tensor:
-    """The kernels take any stride between tokens, but a token's heads must lie side by side."""
+    """Returns x with each token's heads side by side. The kernels take any stride between tokens."""
     return x if x[0].is_contiguous() else x.contiguous()
 
 

@@ -23,7 +23,7 @@ _A2 = 220  # the first SoC version with bfloat16 and fused attention; the 310P a
 
 @cache
 def import_torch_npu() -> str | None:
-    """Import torch-npu if it is there, before transformers does. Returns why it cannot be used."""
+    """Imports torch-npu if it is there, before transformers does. Returns why it cannot be used."""
     if "torch_npu" not in sys.modules and importlib.util.find_spec("torch_npu") is None:
         return "torch-npu is not installed; install CANN, then the torch-npu that matches your torch"
     try:
@@ -40,6 +40,8 @@ def _npu() -> Any:
 
 
 class Npu(Device):
+    """An Ascend card."""
+
     kind = "npu"
     collectives = "hccl"
     limits = StepLimits(sequences=256, tokens=8192, image_tokens=4096, block_size=128)

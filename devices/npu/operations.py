@@ -57,6 +57,8 @@ def _fused_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 
 
 class FusedAttention:
+    """Paged attention for one step, on Ascend's fused operation."""
+
     def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
         table = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int32)
         for row, span in zip(table, spans, strict=True):

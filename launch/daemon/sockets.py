@@ -56,7 +56,7 @@ def engine_settings(settings: Settings) -> Settings:
 
 def socket_path(settings: Settings) -> Path:
     installed = Path(__file__).stat().st_mtime_ns  # an upgrade must not talk to the old code
-    identity = (asdict(settings), sys.executable, installed, [os.environ.get(name) for name in _SURROUNDINGS])
+    identity = (asdict(settings), sys.prefix, installed, [os.environ.get(name) for name in _SURROUNDINGS])
     return socket_folder() / f"{hashlib.sha256(ascii(identity).encode()).hexdigest()[:12]}.sock"
 
 

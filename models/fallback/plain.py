@@ -60,7 +60,7 @@ class PlainModel(Model):
         self._stateful = [module for module in model.modules() if hasattr(module, "rope_deltas")]
 
     def cache_specs(self, block_size: int) -> list[CacheSpec]:
-        """transformers allocates the caches. Counting them as blocks keeps their total within the budget."""
+        """Declares transformers' own caches as blocks, which keeps their total within the budget."""
         size, layers = (
             Kernels.block_bytes(self.kernels, self._architecture.heads, block_size),
             self._architecture.layers,

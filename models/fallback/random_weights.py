@@ -44,7 +44,7 @@ _POOL = 2**22 + 1  # random numbers, laid end to end. The odd length keeps rows 
 
 
 def write_small_files(settings: Settings, folder: Path, corpus: Iterable[str]) -> None:
-    """`corpus` trains the stand-in tokenizer, so that its prompts have about their real length."""
+    """Writes a model's config and tokenizer. `corpus` trains a stand-in, so that prompts keep about their length."""
     if settings.model.lower() not in _BUILT_IN:
         source = ModelFiles(settings.model, settings.revision, settings.trust_remote_code).folder
         weights = shutil.ignore_patterns(".*", "*.safetensors", "*.bin", "*.index.json", "*.gguf", "*.onnx", "*.pt*")

@@ -44,7 +44,7 @@ class _Lookup(nn.Module):
 
 
 class TransformersSource:
-    """Any model that is not wholly native."""
+    """Describes and loads any model that is not wholly native."""
 
     implementation = f"transformers {transformers.__version__}"
 

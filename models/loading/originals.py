@@ -30,7 +30,7 @@ _SUCCESSORS = {
 
 
 def replacement(*names: str) -> str:
-    """A sentence that starts with a space, or nothing."""
+    """Names the checkpoint to use instead, in a sentence that starts with a space, if there is one."""
     for name in names:
         for table, kind in (
             (_SUCCESSORS, "A successor that runs is"),

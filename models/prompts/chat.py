@@ -101,7 +101,7 @@ class ChatFormat:
         turns: list[dict[str, Any]] = []
         for message in messages:
             texts = [part for part in message.parts if isinstance(part, str)]
-            images = (len(message.parts) - len(texts)) * bool(self._named().image)
+            images = len(message.parts) - len(texts) if self._named().image else 0
             turns.append({"role": message.role, "content": escape("\n".join(filter(None, texts))), "images": images})
         last: dict[str, Any] = turns.pop() if prompt.continue_final_message else {"content": "", "images": 0}
         prefill = self._named().image * last["images"] + last["content"]

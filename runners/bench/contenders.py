@@ -22,6 +22,8 @@ from vlm.runners.bench.workloads import Workload
 
 @dataclass
 class Reply:
+    """One answer, with the time at which each piece of it arrived."""
+
     sent: float = field(default_factory=time.perf_counter)
     arrivals: list[float] = field(default_factory=list)  # of its tokens, where they are streamed
     text: str = ""
@@ -31,6 +33,8 @@ class Reply:
 
 
 class Contender(Protocol):
+    """An engine or a server that is being timed."""
+
     def describe(self) -> str: ...
 
     def start(self) -> None: ...
@@ -38,7 +42,7 @@ class Contender(Protocol):
     def answer(self, prompts: Sequence[ChatPrompt], workload: Workload) -> list[Reply]: ...
 
     def work(self) -> tuple[float, float]:
-        """Its own count so far of operations and of bytes read, or zeros."""
+        """Returns its own count so far of operations and of bytes read, or zeros."""
         return 0, 0
 
     def peak_memory(self) -> int | None:
@@ -56,6 +60,8 @@ def in_turns(ask: Callable[[int], Reply], requests: int, at_once: int) -> list[R
 
 
 class InProcess(Contender):
+    """Our engine, driven without HTTP."""
+
     def __init__(self, client: EngineClient) -> None:
         self._client = client
 

@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Entry:
+    """A contender that is not started yet, and the workloads that it runs."""
+
     name: str
     make: Callable[[], Contender]
     workloads: tuple[str, ...] = ()  # none means all
@@ -43,7 +45,7 @@ def workload_names(given: Sequence[str]) -> tuple[str, ...]:
 
 
 def own_engine(settings: Settings, names: tuple[str, ...]) -> tuple[Entry, tuple[str, ...]]:
-    """With the workloads that this model can run. Any other is refused before the weights load."""
+    """Returns our engine's entry, with the workloads that this model can run. It refuses any other."""
     client = open_client(settings)
     sees = client.facts().image_marker is not None
     names = names or tuple(name for name in USUAL if sees or not WORKLOADS[name].needs_images)
@@ -53,7 +55,7 @@ def own_engine(settings: Settings, names: tuple[str, ...]) -> tuple[Entry, tuple
 
 
 def read_peer(text: str, settings: Settings) -> Entry:
-    """NAME[:WORKLOADS]=PLACE, where transformers needs no place."""
+    """Reads NAME[:WORKLOADS]=PLACE, where transformers needs no place."""
     label, _, place = text.partition("=")
     name, _, only = label.partition(":")
     if not place and name != "transformers":
@@ -66,7 +68,7 @@ def read_peer(text: str, settings: Settings) -> Entry:
 
 @contextmanager
 def own_server(settings: Settings) -> Iterator[str]:
-    """The command that serves these settings."""
+    """Returns the entry for a `vlm serve` with these settings."""
     with TemporaryDirectory(prefix="vlm-") as folder:
         config = Path(folder, "bench.yaml")
         config.write_text(json.dumps(as_config(engine_settings(settings))))
@@ -75,7 +77,7 @@ def own_server(settings: Settings) -> Iterator[str]:
 
 @contextmanager
 def with_random_weights(settings: Settings, most_layers: int | None) -> Iterator[Settings]:
-    """On disk, so that workers and transformers load the same weights in their usual way."""
+    """Writes a random checkpoint to disk, so that workers and transformers load the same weights."""
     from vlm.devices.npu.device import import_torch_npu
 
     import_torch_npu()

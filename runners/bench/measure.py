@@ -31,7 +31,7 @@ class _Run:
 
 
 def measure(entries: Sequence[Entry], runs: dict[str, int], seed: int | None) -> Json:
-    """The first entry is the one that the others are compared with. `runs` is by workload."""
+    """Times every entry, and compares the others with the first. `runs` is by workload."""
     random = Random(seed)
     prompts = {name: [WORKLOADS[name].make(random) for _ in range(times)] for name, times in runs.items()}
     warm_up = WARM_UP.make(random)
@@ -57,7 +57,7 @@ def measure(entries: Sequence[Entry], runs: dict[str, int], seed: int | None) ->
 
 
 def add_ceilings(report: Json, settings: Settings) -> None:
-    """Of one device, so only for an engine that has one."""
+    """Adds the device's measured ceilings to a report, if the engine has only one device."""
     from vlm.devices.select import select_devices
 
     device, *others = select_devices(settings).devices

@@ -41,6 +41,8 @@ def _part(part: str | Media) -> dict[str, Any]:
 
 
 class Server(Contender):
+    """A server with OpenAI's chat API, at a URL or started from a command."""
+
     def __init__(self, place: str, api_key: str | None = None) -> None:
         """`place` is a URL, or a command that listens on `{port}`."""
         if not is_url(place) and "{port}" not in place:
@@ -91,7 +93,7 @@ class Server(Contender):
         return operations, read
 
     def peak_memory(self) -> int | None:
-        """Of a server that was started here."""
+        """Returns the peak memory of a server that was started here."""
         if not self._process:
             return None
         leader = psutil.Process(self._process.pid)

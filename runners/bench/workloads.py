@@ -26,6 +26,8 @@ _TILE = 512
 
 @dataclass(frozen=True)
 class Workload:
+    """How to make a set of requests, and how to send them."""
+
     make: Callable[[Random], list[ChatPrompt]]
     new_tokens: int
     at_once: int

@@ -14,6 +14,8 @@ CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/
 
 @dataclass(frozen=True)
 class BatchCall:
+    """The route and the body of one batch line."""
+
     url: str
     body: dict[str, Any]
 
@@ -32,7 +34,7 @@ def read_call(fields: dict[str, Any]) -> BatchCall:
 
 
 def with_defaults(call: BatchCall, params: SamplingParams) -> BatchCall:
-    """The command line's sampling fills what the body leaves unset."""
+    """Fills what the body leaves unset from the command line's sampling."""
     given = {} if call.url == EMBEDDINGS else params.given()
     constraint = {name: given.pop(name) for name in CONSTRAINTS if name in given}
     own = (
@@ -48,7 +50,7 @@ def with_defaults(call: BatchCall, params: SamplingParams) -> BatchCall:
 
 
 def batch_row(custom_id: str, body: dict[str, Any] | None, error: VlmError | None) -> dict[str, Any]:
-    """A result row, with the line to write under `batch`."""
+    """Returns a result row, with the line to write under `batch`."""
     tag = hashlib.sha256(json.dumps(custom_id).encode()).hexdigest()[:24]
     status = 200 if error is None else 400 if isinstance(error, InputError) else 500
     line = {

@@ -30,7 +30,7 @@ def check_all(client: JobClient, requests: Sequence[Request]) -> None:
 
 
 def stream(client: JobClient, request: Request) -> Generator[Event | None, None, None]:
-    """The request's events, with a None now and then while there are none."""
+    """Yields the request's events, with a None now and then while there are none."""
     events: SimpleQueue[Event] = SimpleQueue()
     client.submit(request, events.put)
     event: Event | None = None

@@ -21,6 +21,8 @@ _AFRESH = "Add --overwrite to start again, or pick another --output."
 
 @dataclass(frozen=True)
 class Destinations:
+    """The files that a job writes."""
+
     output: Path | None = None
     sidecar: str | None = None
     report: Path | None = None
@@ -56,7 +58,7 @@ def _has_content(path: Path) -> bool:
 
 
 def replace_file(path: Path, pieces: Iterable[str]) -> None:
-    """All at once, or not at all."""
+    """Writes a file all at once, or not at all."""
     path = path.resolve()
     draft = path.with_name(f".{path.name[-60:]}.vlm-draft")
     try:

@@ -29,7 +29,7 @@ p { margin: .25rem 0; white-space: pre-wrap; overflow-wrap: anywhere; }
 
 
 def public_row(row: Result) -> Result:
-    """A batch file's line is answered in its own format. The rest of its row serves the table and the page."""
+    """Returns the row as it is written. A batch file's line is answered in its own format."""
     return dict(row.get("batch", row))
 
 

@@ -36,6 +36,8 @@ _MOST_ERRORS_SHOWN = 50
 
 
 class Job:
+    """Runs the rows that are not done yet, and stores each result as it arrives."""
+
     def __init__(
         self,
         reader: TaskReader,

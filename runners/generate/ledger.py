@@ -24,6 +24,8 @@ _TABLES = f"""
 
 
 class Ledger:
+    """Stores a job's settings, and each row's result with a fingerprint of its input."""
+
     def __init__(self, path: Path | None) -> None:
         """With no path it lasts for this run. The lock on the file is what keeps a second job out."""
         self._lock = threading.Lock()
@@ -80,14 +82,14 @@ class Ledger:
         self._run("INSERT INTO seen VALUES (?, ?, ?, ?)", position, row_id, sidecar and ascii(sidecar), thumbnail)
 
     def unseen(self) -> int:
-        """Good results whose rows are not in this run's input."""
+        """Counts the good results whose rows are not in this run's input."""
         return int(self._run("SELECT count(*) FROM results WHERE NOT failed AND id NOT IN (SELECT id FROM seen)")[0][0])
 
     def earlier_results(self) -> Iterator[dict[str, Any]]:
         return (json.loads(row) for (row,) in self._database.execute("SELECT row FROM results WHERE NOT failed"))
 
     def in_order(self, errors_first: bool = False) -> Iterator[tuple[dict[str, Any], bytes | None]]:
-        """This run's rows, each with its thumbnail."""
+        """Yields this run's rows, each with its thumbnail."""
         query = (
             f"SELECT row, thumbnail FROM seen JOIN results USING (id) ORDER BY {'failed DESC, ' * errors_first}position"
         )

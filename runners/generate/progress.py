@@ -57,7 +57,7 @@ class _Display:
 
 
 class EncodingProgress(_Display):
-    """For one request. It stays out of sight unless its images turn out to be slow."""
+    """Shows the tower's progress on one request, if its images turn out to be slow."""
 
     def __init__(self, hint: str) -> None:
         super().__init__("Encoding images", transient=True)
@@ -76,6 +76,8 @@ class EncodingProgress(_Display):
 
 
 class BatchProgress(_Display):
+    """Shows how many of a call's prompts are finished."""
+
     def __init__(self, client: EngineClient, total: int) -> None:
         super().__init__("Generating", transient=False)
         self._client, self._total, self._done = client, total, 0
@@ -95,6 +97,8 @@ class BatchProgress(_Display):
 
 
 class JobProgress(_Display):
+    """Shows a job's rows and tokens so far."""
+
     def __init__(self, total: int | None, title: str) -> None:
         super().__init__(title, transient=False)
         self._total, self._start, self._next_look = total, time.monotonic(), 0.0

@@ -9,7 +9,7 @@ from vlm.core.sampling import SamplingParams
 
 @dataclass(frozen=True)
 class Question:
-    """It applies to every row."""
+    """What the command line asks of every row."""
 
     text: str | None
     detail: str

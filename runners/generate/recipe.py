@@ -32,7 +32,7 @@ def engine_recipe(settings: Settings) -> dict[str, Any]:
 
 
 def recipe_of(question: Question, settings: Settings, engine: dict[str, Any]) -> dict[str, Any]:
-    """Only what is set, so that a setting which a later release adds does not stand in the way."""
+    """Returns a job's settings. Unset ones are left out, so that a later release may add more."""
     recipe = engine | settings.sampling | question.params.given() | question.frames
     recipe |= {
         "task": question.pooling and question.pooling.task,

@@ -31,6 +31,8 @@ _THUMBNAIL = (240, 240)
 
 @dataclass
 class Task:
+    """A row, with the request or the error that it was read into."""
+
     row: Row
     fingerprint: str = ""
     request: Request | BatchCall | InputError | None = None  # None if the row is done already
@@ -119,7 +121,9 @@ class TaskReader:
                 except ValueError:
                     raise InputError("The list of images is not valid JSON.") from None
             sources += value if isinstance(value, list) else [] if value is None or value == "" else [value]
-        kinds = [(source, False) for source in sources] + [(fields.get("video"), True)] * bool(fields.get("video"))
+        kinds = [(source, False) for source in sources]
+        if video := fields.get("video"):
+            kinds.append((video, True))
         check_image_count(len(kinds), self._settings)
         return tuple(open_media(source, self._settings, self._detail, None, folder, video) for source, video in kinds)
 

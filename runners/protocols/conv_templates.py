@@ -56,7 +56,7 @@ def named_template(name: str) -> dict[str, Any]:
 
 
 def read_turns(prompt: str) -> list[tuple[str, str]] | None:
-    """The roles and texts of a prompt with our markers. None for any other prompt."""
+    """Returns the roles and texts of a prompt with our markers, or None for any other prompt."""
     if not prompt.startswith(_TURN):
         return None
     opening = rf"(?:^|{re.escape(_END)}){re.escape(_TURN)}(system|user|assistant): ?"

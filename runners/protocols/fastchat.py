@@ -19,6 +19,8 @@ _GREEDY_BELOW = 1e-5
 
 
 class WorkerBody(Body):
+    """The body of /worker_generate and its stream."""
+
     prompt: str
     images: list[str] = []  # noqa: RUF012 (pydantic copies it)
     echo: bool = True
@@ -37,10 +39,14 @@ class WorkerBody(Body):
 
 
 class CountBody(Body):
+    """The body of /count_token."""
+
     prompt: str
 
 
 class EmbeddingsBody(Body):
+    """The body of /worker_get_embeddings."""
+
     input: list[str]
     encoding_format: str | None = None
 

@@ -12,6 +12,8 @@ Prompts = str | list[StrictInt] | list[str] | list[list[StrictInt]]
 
 
 class Part(BaseModel):
+    """An object in a body. Null means unset, and unknown fields are kept."""
+
     model_config = ConfigDict(extra="allow", protected_namespaces=())
 
     @model_validator(mode="before")
@@ -23,6 +25,8 @@ class Part(BaseModel):
 
 
 class Body(Part):
+    """The fields of every request."""
+
     model: str | None = None
 
     def unused_fields(self) -> list[str]:
@@ -35,31 +39,43 @@ class Body(Part):
 
 
 class ChatMessage(Part):
+    """One turn of a conversation."""
+
     role: str
     content: str | list[Json | str] | None = None
 
 
 class Function(Part):
+    """A function that the model may call."""
+
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: Json | None = None
 
 
 class Tool(Part):
+    """A tool that the model may call."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
 class JsonSchemaFormat(Part):
+    """The schema that an answer must follow."""
+
     definition: Json = Field(alias="schema")
 
 
 class ResponseFormat(Part):
+    """The form that an answer must take."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
 
 
 class StreamOptions(Part):
+    """What a stream carries besides the answer."""
+
     include_usage: bool = False
 
 
@@ -94,6 +110,8 @@ else:
 
 
 class GenerationBody(_SamplingFields):
+    """The fields that chat and completions share."""
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
@@ -101,6 +119,8 @@ class GenerationBody(_SamplingFields):
 
 
 class ChatBody(GenerationBody, ChatFields):
+    """The body of /v1/chat/completions."""
+
     messages: list[ChatMessage]
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -113,6 +133,8 @@ class ChatBody(GenerationBody, ChatFields):
 
 
 class CompletionBody(GenerationBody):
+    """The body of /v1/completions."""
+
     prompt: Prompts
     echo: bool = False
     logprobs: int | None = Field(None, ge=-1)
@@ -120,11 +142,15 @@ class CompletionBody(GenerationBody):
 
 
 class PromptBody(Body, ChatFields):
+    """The fields that pooling and tokenizing share."""
+
     messages: list[ChatMessage] | None = None
     add_special_tokens: bool | None = None
 
 
 class PoolingBody(PromptBody):
+    """The body of /v1/embeddings and /pooling."""
+
     input: Prompts | None = None
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32"] | None = None
@@ -136,6 +162,8 @@ class PoolingBody(PromptBody):
 
 
 class JobBody(Body, ChatFields):
+    """One request of `vlm generate --server`."""
+
     messages: list[ChatMessage] = []
     prompt: Prompts | None = None
     images: list[Json] = []  # of a raw prompt
@@ -148,9 +176,13 @@ class JobBody(Body, ChatFields):
 
 
 class TokenizeBody(PromptBody):
+    """The body of /tokenize."""
+
     prompt: str | None = None
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
+    """The body of /detokenize."""
+
     tokens: list[StrictInt]

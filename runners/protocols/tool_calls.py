@@ -15,7 +15,7 @@ _COULD_BE_JSON = re.compile(r'(\[\s*)?(\{\s*(".*)?)?', re.DOTALL)
 
 
 def call_grammar(functions: Sequence[dict[str, Any]], several: bool, or_schema: dict[str, Any] | None = None) -> str:
-    """Lark for one or more calls. Each schema is a document of its own, so its $refs resolve."""
+    """Writes Lark for one or more calls. Each schema is a document of its own, so its $refs resolve."""
 
     def as_json(schema: dict[str, Any]) -> str:
         return "%json " + json.dumps(with_bounded_whitespace(schema))
@@ -33,6 +33,8 @@ def call_grammar(functions: Sequence[dict[str, Any]], several: bool, or_schema: 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """One complete call, found in an answer."""
+
     index: int
     name: str
     arguments: str

@@ -35,6 +35,8 @@ class Exchange:
 
 
 class Gate:
+    """Checks each request's key, origin and size, logs it, and aborts its work if the client hangs up."""
+
     def __init__(self, app: ASGIApp, options: ServerSettings) -> None:
         self._app, self._max_size = app, options.max_request_size
         self._keys = [key.encode() for key in options.api_key]

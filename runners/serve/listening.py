@@ -42,18 +42,17 @@ def check_settings(options: ServerSettings) -> None:
 
 @contextmanager
 def listening_socket(options: ServerSettings) -> Iterator[socket.socket | None]:
-    """None under --preload. Clients that connect while the model loads wait in the backlog."""
+    """Takes the port, or yields None under --preload. Clients that come while the model loads wait in the backlog."""
     if options.preload:
         yield None
         return
     try:
         listener = _on_path(Path(options.uds)) if options.uds else _on_port(options.host, options.port)
     except OSError as error:
-        hint = f" Stop what uses it, or pick another {'--uds' if options.uds else '--port'}."
+        other = "--uds" if options.uds else "--port"
+        hint = f" Stop what uses it, or pick another {other}." if error.errno == errno.EADDRINUSE else ""
         place = options.uds or f"{options.host}:{options.port}"
-        raise VlmError(
-            f"Cannot listen on {place}: {error.strerror or error}.{hint * (error.errno == errno.EADDRINUSE)}"
-        ) from None
+        raise VlmError(f"Cannot listen on {place}: {error.strerror or error}.{hint}") from None
     try:
         yield listener
     finally:

@@ -32,6 +32,8 @@ _HISTOGRAMS = {
 
 
 class Metrics(Collector):
+    """Collects the figures of /metrics."""
+
     def __init__(self, client: EngineClient, model_name: str) -> None:
         self._client, self._labels = client, (model_name, "0")
         self._registry = registry = CollectorRegistry()

@@ -69,5 +69,5 @@ async def model(name: str, call: CallDependency) -> Response:
 @router.get("/v1/billing/usage", include_in_schema=False)
 @router.get("/v1/dashboard/billing/usage", include_in_schema=False)
 async def billing() -> Response:
-    """Some chat front ends ask this before they connect. Nothing is charged."""
+    """Reports no usage, for the chat front ends that ask before they connect."""
     return json_response({"total_usage": 0})

@@ -17,6 +17,8 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_
 
 
 class ApiError(HTTPException):
+    """An error with its HTTP status, and the field that is at fault."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
     ) -> None:

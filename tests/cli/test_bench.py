@@ -1,14 +1,17 @@
 import json
 import shlex
+from itertools import count
 from random import Random
+from types import SimpleNamespace
+
+import httpx
 
 from tests.support.helpers import SMOLVLM, VLM
 from tests.support.server import serving
 from vlm.configs.settings import Settings
 from vlm.core.requests import Request
-from vlm.models.architecture import read_architecture
-from vlm.models.loading.files import ModelFiles
-from vlm.models.prompts.processor import Processor
+from vlm.models.loader import ModelLoader
+from vlm.runners.bench import servers
 from vlm.runners.bench.workloads import WORKLOADS
 
 
@@ -29,8 +32,7 @@ def test_bench_on_a_text_model(cli, tiny_text):
 
 
 def test_the_workloads_have_their_documented_sizes_and_never_repeat():
-    files = ModelFiles(SMOLVLM, None, False)
-    processor, random = Processor(files, read_architecture(files, Settings()), Settings()), Random(0)
+    processor, random = ModelLoader(Settings(model=SMOLVLM)).processor(), Random(0)
 
     def prepared(name):
         return [processor.prepare(Request("", prompt)).prompt for prompt in WORKLOADS[name].make(random)[:2]]
@@ -55,9 +57,23 @@ def test_servers_by_url_and_as_peers(cli, tiny_smolvlm):
     single, agent = report["workloads"]
     assert (single["peers"]["other"]["same_answers"], agent["peers"], agent["runs"]) == (2, {}, 2)
     assert report["peak_memory_bytes"] > 10**8
-    first, between = single["first_token_seconds"], single["between_tokens_seconds"]
-    assert 0 < first["median"] <= first["p99"]
-    assert 0 <= between["median"] <= between["p99"]  # tokens that are read together have no gap
+
+
+def test_a_servers_stream_is_timed_token_by_token(monkeypatch):
+    """The clock moves by one for each reading, so every figure is known."""
+    deltas = [{"role": "assistant", "content": ""}, {"content": "a\u2028"}, {"content": "b"}, {"content": "c"}]
+    events = [{"choices": [{"delta": delta}]} for delta in deltas]
+    events.append({"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 3}})
+    lines = [": keep-alive", *(f"data: {json.dumps(event, ensure_ascii=False)}" for event in events), "data: [DONE]"]
+
+    def respond(request):
+        return httpx.Response(200, text="\r\n\r\n".join([*lines, ""]), headers={"Content-Type": "text/event-stream"})
+
+    server = object.__new__(servers.Server)
+    server._http = httpx.Client(transport=httpx.MockTransport(respond), base_url="http://test")
+    monkeypatch.setattr(servers, "time", SimpleNamespace(perf_counter=count().__next__))
+    reply = server._ask({})
+    assert (reply.text, reply.arrivals, reply.prompt_tokens, reply.new_tokens) == ("a\u2028bc", [1, 2, 3], 7, 3)
 
 
 def test_a_peer_that_cannot_run_is_named(cli, tiny_text):

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from vlm.configs.settings import Settings
-from vlm.models import processor, random_weights
+from vlm.models.fallback import random_weights
 from vlm.models.loader import ModelLoader
-from vlm.models.loading.files import ModelFiles
+from vlm.models.prompts import per_image
 
 
 def test_verify_passes_and_says_what_it_skipped(cli, old_llama):
@@ -14,7 +14,7 @@ def test_verify_passes_and_says_what_it_skipped(cli, old_llama):
 
 
 def test_verify_fails_on_wrong_positions(cli, tiny_qwen, monkeypatch):
-    monkeypatch.setattr(processor, "grid_positions", lambda *_: None)
+    monkeypatch.setattr(per_image, "grid_positions", lambda *_: None)
     done = cli("verify", "-m", tiny_qwen, "--json")
     report = json.loads(done.out)
     assert (done.code, report["passed"]) == (1, False)
@@ -36,4 +36,4 @@ def test_random_weights_beside_transformers(cli, tiny_smolvlm):
 @pytest.mark.parametrize(("size", "billions"), [("7B", 8.29), ("3B", 3.75)])
 def test_the_built_in_shapes_have_the_real_models_size(tmp_path, size, billions):
     random_weights.write_small_files(Settings(model=f"Qwen/Qwen2.5-VL-{size}-Instruct"), tmp_path, ["some text"])
-    assert round(ModelLoader(ModelFiles(str(tmp_path), None, False), Settings()).parameters / 1e9, 2) == billions
+    assert round(ModelLoader(Settings(model=str(tmp_path))).source.weight_counts().total / 1e9, 2) == billions

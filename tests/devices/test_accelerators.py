@@ -5,10 +5,12 @@ test_ascend.py runs this file once more, on a simulated NPU.
 
 import json
 import os
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support import tiny
 from tests.support.helpers import greedy, noise, user
@@ -19,6 +21,7 @@ from vlm import LLM, DeviceError, SamplingParams
 from vlm.configs.settings import Settings
 from vlm.devices import check, select
 from vlm.devices.layers import Heads, Shapes
+from vlm.devices.quantised import GROUP, quantise
 from vlm.devices.ranks import Ranks
 
 REAL = os.environ.get("TEST_DEVICE")
@@ -82,9 +85,9 @@ def assert_near_the_cpu(folder, prompts, results, tolerance):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_fast_operation_passes_the_start_up_check(accelerator, shapes, dtype, caplog):
     if dtype not in accelerator.dtypes():
-        dtype = "float32"
+        pytest.skip(f"{accelerator.name()} has no {dtype}")
     kernels = checked_kernels(accelerator, shapes, dtype=dtype)
-    assert caplog.text == ""
+    assert (caplog.text, kernels.dtype) == ("", getattr(torch, dtype))
     assert kernels.operation_names["attention"] == accelerator.kernel_names()[0]
 
 
@@ -178,9 +181,24 @@ def test_layers_spread_over_the_accelerator_and_the_cpu(accelerator, folder, rou
     assert_near_the_cpu(folder, CONVERSATIONS, results, 0.1)
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.4), ("int4", 3)])
+def with_rounded_weights(folder, target, bits):
+    """A float32 copy whose language model holds the very values that quantisation leaves."""
+    weights = load_file(shutil.copytree(folder, target) / "model.safetensors")
+    for name, weight in weights.items():
+        is_head = name == "lm_head.weight"
+        if is_head or (name.endswith("_proj.weight") and "vis" not in name and "connector" not in name):
+            own_bits = 8 if is_head else bits
+            weights[name] = quantise(weight, own_bits, weight.shape[1] if own_bits == 8 else GROUP).weights()
+    save_file({name: weight.float().contiguous() for name, weight in weights.items()}, target / "model.safetensors")
+    return target
+
+
+@pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("accelerator", [REAL or "mps"], indirect=True)
-def test_quantisation(accelerator, folder, quantization, tolerance):
-    with on(accelerator, folder, quantization=quantization) as llm:
+def test_quantisation(accelerator, folder, bits, tmp_path):
+    with on(accelerator, folder, quantization=f"int{bits}") as llm:
         results = llm.chat(CONVERSATIONS, greedy(3, logprobs=5))
-    assert_near_the_cpu(folder, CONVERSATIONS, results, tolerance)
+    assert_near_the_cpu(with_rounded_weights(folder, tmp_path / "rounded", bits), CONVERSATIONS, results, 0.06)
+    if bits == 4:
+        with pytest.raises(AssertionError):  # or it was never quantised
+            assert_near_the_cpu(folder, CONVERSATIONS, results, 0.06)

@@ -152,6 +152,22 @@ def test_vision_attention(kernels, lengths, heads, size):
     q, k, v = (2 * torch.randn(heads, sum(lengths), 3 * size)).transpose(0, 1).chunk(3, dim=-1)  # not contiguous
     expected = REFERENCE.vision_attention(q, k, v, lengths, 0.11)
     assert_close(kernels.vision_attention(q, k, v, lengths, 0.11), expected, atol=5e-5, rtol=5e-5)
+    angles = torch.randn(sum(lengths), size // 2).repeat(1, 2)
+    expected = REFERENCE.vision_attention(q, k, v, lengths, 0.11, (angles.cos(), angles.sin()))
+    assert_close(
+        kernels.vision_attention(q, k, v, lengths, 0.11, (angles.cos(), angles.sin())), expected, atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("has_bias", [False, True], ids=["RMSNorm", "LayerNorm"])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 2, 1), (5, 65, 33), (70, 1700, 40)])
+def test_a_product_with_its_norm_and_residual(kernels, has_bias, rows, inputs, outputs):
+    weight, bias = torch.randn(outputs, inputs).bfloat16() / inputs**0.5, torch.randn(outputs)
+    norm = Norm(1 + torch.randn(inputs) / 4, 1e-5, torch.randn(inputs) if has_bias else None)
+    x, residual = 30 + 3 * torch.randn(rows, inputs), torch.randn(rows, outputs)  # a mean far from 0 tests the variance
+    for given in ({"norm": norm, "activation": "gelu_tanh"}, {"residual": residual}):
+        expected = REFERENCE.project(REFERENCE.linear(weight, bias), x, **given)
+        assert_close(kernels.project(kernels.linear(weight, bias), x, **given), expected, atol=2e-4, rtol=1e-4)
 
 
 def make_stack(kernels, heads, block_size, window, blocks):

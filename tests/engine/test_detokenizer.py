@@ -4,12 +4,15 @@ from hypothesis import strategies as st
 
 from tests.support.tiny import CHINESE
 from vlm.engine.detokenizer import Detokenizer, StopStrings
-from vlm.models.prompts.tokenizer import Tokenizer, load_transformers_tokenizer
+from vlm.models.fallback.tokenizer import load_transformers_tokenizer
+from vlm.models.prompts.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module", params=["tiny_text", "old_llama"])
 def tokenizer(request):
-    return Tokenizer(load_transformers_tokenizer(request.getfixturevalue(request.param), trust_remote_code=False))
+    return Tokenizer.of_transformers(
+        load_transformers_tokenizer(request.getfixturevalue(request.param), trust_remote_code=False)
+    )
 
 
 def pieces_of(tokenizer, prompt, token_ids):

@@ -13,7 +13,8 @@ from vlm.core.events import Finished, Token
 from vlm.core.requests import Media, RawPrompt, Request
 from vlm.devices.base import StepLimits
 from vlm.devices.host import Memory
-from vlm.engine.sizing import size_pool
+from vlm.devices.layers import CacheSpec
+from vlm.engine.sizing import scheduler_limits, size_pool
 from vlm.launch.client import open_client
 from vlm.models.native.model import NativeModel
 from vlm.runners.generate.drive import run_all
@@ -84,6 +85,22 @@ def test_a_small_pool_cuts_the_context_unless_the_context_was_asked_for(tiny_tex
         LLM(tiny_text, max_cache_size=4 * BLOCK_BYTES, max_model_len=128)
 
 
+def sized(device, specs, **settings):
+    settings = Settings(**settings)
+    return size_pool(settings, [device], scheduler_limits(settings, device), specs, context=1024)
+
+
+def test_recurrent_states_and_blocks_share_one_budget():
+    device = SimpleNamespace(
+        memory=lambda: Memory(10**9, 10**9), shares_host_memory=True, limits=StepLimits(256, 512, 64)
+    )
+    small, large = (
+        sized(device, [CacheSpec(1000), CacheSpec(state_bytes=state)], max_cache_size=10**6).shape
+        for state in (1000, 100_000)
+    )
+    assert [(small.sequences, small.blocks), (large.sequences, large.blocks)] == [(256, 744), (5, 500)]
+
+
 @pytest.mark.parametrize(
     ("shared", "settings", "blocks", "idle_limit"),
     [
@@ -99,7 +116,7 @@ def test_the_pool_sizes_itself(shared, settings, blocks, idle_limit):
     device = SimpleNamespace(
         memory=lambda: Memory(6_000_100, 10_000_000), shares_host_memory=shared, limits=StepLimits(256, 512, 64)
     )
-    size = size_pool(Settings(**settings), [device], lambda _: [1000], context=1024)
+    size = sized(device, [CacheSpec(400), CacheSpec(600)], **settings)
     assert (size.shape.blocks, size.idle_limit) == (blocks, idle_limit)
 
 
@@ -156,8 +173,8 @@ def test_a_request_that_breaks_a_step_fails_alone(qwen_llm, monkeypatch):
     ]
     encode = NativeModel.encode
 
-    def brittle(model, units):
-        return 1 / 0 if any(unit.grid == (3, 2) for unit in units) else encode(model, units)
+    def brittle(model, inputs):
+        return 1 / 0 if any(one.grid == (1, 3, 2) for one in inputs) else encode(model, inputs)
 
     with monkeypatch.context() as patch, arriving_together(len(prompts)):
         patch.setattr(NativeModel, "encode", brittle)

@@ -6,7 +6,7 @@ from tests.support.arrivals import arriving_together
 from tests.support.helpers import QWEN_IMAGE, greedy, noise, with_images
 from vlm import LLM
 from vlm.devices.cpu.library import compiled_versions
-from vlm.models import image_processor
+from vlm.models.prompts import per_image
 
 pytestmark = pytest.mark.skipif(not compiled_versions(), reason="torch's own kernels make no such promise")
 
@@ -36,8 +36,8 @@ def test_alone_in_a_crowd_in_chunks_and_from_the_cache(request, model, marker, d
 
 
 def test_a_repeated_file_is_not_decoded_again(tiny_smolvlm, tmp_path, monkeypatch):
-    decode, decoded = image_processor.decode_image, []
-    monkeypatch.setattr(image_processor, "decode_image", lambda *given: decoded.append(1) or decode(*given))
+    decode, decoded = per_image.decode_image, []
+    monkeypatch.setattr(per_image, "decode_image", lambda *given: decoded.append(1) or decode(*given))
     noise(0).save(path := tmp_path / "photo.png")
     with LLM(tiny_smolvlm) as llm:
         llm.generate(with_images("<image> first", path), greedy(1))

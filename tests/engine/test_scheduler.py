@@ -1,113 +1,150 @@
-"""Properties of the scheduler, block pool and encoder cache, against a model of what each KV slot holds."""
+"""Properties of the scheduler, block pool and encoder cache, against a runner that records what each KV slot holds.
+
+That runner knows only what the scheduler's outputs have told it.
+"""
 
 from collections import Counter
-from copy import copy
+from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vlm.core.events import EngineStats
+from vlm import SamplingParams, VlmError
+from vlm.core.events import Finished, Token
+from vlm.core.sampling import resolve_sampling
 from vlm.engine.block_pool import BlockPool
-from vlm.engine.encoder_cache import EncoderCache
-from vlm.engine.scheduler import Scheduler, SchedulerLimits
-from vlm.engine.sequence import Sequence
-from vlm.models.prepared import ImageUnit, PlacedInput, PreparedPrompt
+from vlm.engine.budget import SchedulerLimits
+from vlm.engine.scheduler import Scheduler
+from vlm.engine.sequence import SequenceState
+from vlm.engine.speculation import StepCost
+from vlm.engine.step import SampledToken, StepResult
+from vlm.engine.stopping import StopChecker
+from vlm.models.prepared import EncoderInput, PlacedInput, PreparedPrompt
+from vlm.models.prompts.processor import PreparedRequest
 
 IMAGE_TOKEN = 9
-LEVELS = np.zeros((3, 256), np.float32)
-UNITS = {
-    name: ImageUnit(np.full((1, 3, 1), ord(name)), LEVELS, tokens)
+INPUTS = {
+    name: EncoderInput.of_pixels(np.full((1, 1, 1, 3), ord(name)), np.zeros((2, 3)), tokens)
     for name, tokens in zip("ABCD", (4, 4, 4, 9), strict=True)
 }
+PROCESSOR = SimpleNamespace(
+    context=1000, eos_token_ids=(), tokenizer=SimpleNamespace(special_ids=(), decode=lambda _: "")
+)
 
 
 def prompt(spec):
-    """Digits are tokens, and capitals are image units."""
-    token_ids, units = [], []
+    """Digits are tokens, and capitals are encoder inputs."""
+    token_ids, inputs = [], []
     for symbol in spec:
-        if symbol in UNITS:
-            units.append(PlacedInput(UNITS[symbol], len(token_ids)))
-        token_ids += [IMAGE_TOKEN] * UNITS[symbol].tokens if symbol in UNITS else [int(symbol)]
-    return PreparedPrompt(token_ids, tuple(units))
+        if symbol in INPUTS:
+            inputs.append(PlacedInput(INPUTS[symbol], len(token_ids)))
+        token_ids += [IMAGE_TOKEN] * INPUTS[symbol].tokens if symbol in INPUTS else [int(symbol)]
+    return PreparedPrompt(token_ids, tuple(inputs))
 
 
-def history(sequence, position):
-    """All that the keys and values at this position depend on."""
-    pixels = tuple((placed.start, placed.input.key) for placed in sequence.inputs_in(0, position + 1))
-    return tuple(sequence.token_ids[: position + 1]), pixels
+def next_token(position):
+    """It mostly alternates, so that drafts are often right and sometimes wrong."""
+    return 7 if position % 11 == 0 else position % 2
+
+
+class RecordingRunner:
+    def __init__(self, block_size):
+        self.block_size, self.sequences, self.features, self.slots = block_size, {}, {}, {}
+
+    def apply(self, batch):
+        for sequence_id in batch.released:
+            del self.sequences[sequence_id]
+        for key in batch.evicted:
+            del self.features[key]
+        for new in batch.new:
+            assert new.id not in self.sequences
+            token_ids = [*new.request.prompt.token_ids, *new.generated]
+            self.sequences[new.id] = SimpleNamespace(prompt=new.request.prompt, token_ids=token_ids, blocks=[])
+        for encode in batch.encodes:
+            assert encode.key not in self.features
+            self.features[encode.key] = encode.input.key
+
+    def execute(self, batch):
+        self.apply(batch)
+        result = StepResult(feature_bytes={encode.key: encode.input.tokens for encode in batch.encodes})
+        for one in batch.scheduled:
+            sequence = self.sequences[one.sequence_id]
+            sequence.blocks += one.new_blocks
+            overlapped = [placed.input.key for placed in sequence.prompt.inputs_in(one.start, one.end)]
+            assert [self.features[key] for key in one.encoder_keys] == overlapped
+            self.slots.update({self.slot(one, i): self.history(one, i) for i in range(one.start, one.end)})
+        for one in batch.scheduled:
+            assert all(self.slots[self.slot(one, i)] == self.history(one, i) for i in range(one.end))
+        for one in batch.scheduled:
+            token_ids = self.sequences[one.sequence_id].token_ids
+            for draft in (*one.draft_token_ids, None) if one.end >= len(token_ids) else ():
+                token_ids.append(next_token(len(token_ids)))
+                result.outcomes.setdefault(one.sequence_id, []).append(SampledToken(token_ids[-1]))
+                if draft != token_ids[-1]:
+                    break
+        return result
+
+    def slot(self, one, position):
+        return self.sequences[one.sequence_id].blocks[position // self.block_size], position % self.block_size
+
+    def history(self, one, position):
+        """All that the keys and values at this position depend on."""
+        sequence = self.sequences[one.sequence_id]
+        pixels = tuple((placed.start, placed.input.key) for placed in sequence.prompt.inputs_in(0, position + 1))
+        return (*sequence.token_ids, *one.draft_token_ids)[: position + 1], pixels
 
 
 class Simulation:
-    def __init__(self, blocks=100, idle_limit=None, cache_size=100, encoder_cache=True, guesses=False, **limits):
-        self.guesses = guesses
-        defaults = {"sequences": 8, "tokens": 64, "image_tokens": 4, "block_size": 4}
-        self.limits = SchedulerLimits(**defaults | {"prefix_cache": True, "chunked_prefill": True} | limits)
-        self.stats, self.cache = EngineStats(), EncoderCache(cache_size, encoder_cache)
-        self.scheduler = Scheduler(self.limits, BlockPool(blocks, idle_limit), self.cache, self.stats)
-        self.slots, self.wanted, self.computed_tokens, self.encoded = {}, {}, 0, 0
+    def __init__(self, blocks=100, idle_limit=None, drafts=False, **limits):
+        defaults = {"sequences": 8, "tokens": 64, "image_tokens": 4, "block_size": 4, "encoder_cache_bytes": 100}
+        defaults |= dict.fromkeys(("prefix_cache", "chunked_prefill", "encoder_cache"), True)
+        self.limits = SchedulerLimits(**defaults | limits)
+        self.scheduler = Scheduler(self.limits, BlockPool(blocks, idle_limit), StepCost() if drafts else None)
+        self.runner, self.stats = RecordingRunner(self.limits.block_size), self.scheduler.stats
+        self.ids, self.unfinished, self.answers, self.computed_tokens = count(), {}, {}, 0
 
     def add(self, spec, new_tokens=1):
-        sequence = Sequence(prompt(spec))
-        self.wanted[sequence] = new_tokens
-        self.scheduler.waiting.append(sequence)
+        number, sampling = next(self.ids), resolve_sampling(SamplingParams(max_tokens=new_tokens), {}, {})
+        request = PreparedRequest(str(number), prompt(spec), sampling)
+        self.unfinished[request.id], self.answers[request.id] = request, []
+        self.scheduler.add([sequence := SequenceState(number, request, 0, StopChecker(request, PROCESSOR), range(0))])
         return sequence
 
-    def remove(self, sequence):
-        self.scheduler.remove(sequence)
-        del self.wanted[sequence]
-
-    def guess(self, step):
-        """Up to three tokens for each decode, of which every fifth position's is wrong."""
-        texts = {sequence: copy(sequence) for sequence in step.spans}
-        for sequence, text in texts.items():
-            text.token_ids = list(sequence.token_ids)
-            room = self.wanted[sequence] - sequence.generated - 1
-            for _ in range(min(3, room) if self.guesses and not step.prompts else 0):
-                if self.scheduler.extend(step, sequence):
-                    text.token_ids.append(7 if len(text) % 5 == 0 else len(text) % 2)
-        return texts
+    def on_events(self, events):
+        for request_id, event in events:
+            request = self.unfinished[request_id]  # nothing follows a Finished
+            if isinstance(event, Token):
+                self.answers[request_id].append(event.token_id)
+            elif isinstance(event, Finished):
+                start = len(self.unfinished.pop(request_id).prompt.token_ids)
+                whole = list(map(next_token, range(start, start + request.sampling.max_tokens)))
+                assert self.answers[request_id] == whole or event != Finished()
 
     def step(self):
-        limits, step = self.limits, self.scheduler.schedule()
-        texts = self.guess(step)
-        assert 1 <= len(step.spans) <= limits.sequences, "there is work, so a step must make progress"
-        assert step.tokens == sum(map(len, step.spans.values()))
+        limits, scheduler, batch = self.limits, self.scheduler, self.scheduler.schedule()
+        assert bool(self.unfinished) <= len(batch.scheduled) <= limits.sequences, "with work, a step makes progress"
         if limits.chunked_prefill:
-            assert step.tokens <= limits.tokens
-            assert step.image_tokens <= limits.image_tokens or len(step.encodes) == 1
+            assert batch.tokens <= limits.tokens
+            assert sum(one.input.tokens for one in batch.encodes) <= limits.image_tokens or len(batch.encodes) == 1
         else:
-            assert all(span.end >= len(sequence) for sequence, span in step.spans.items())
-        for key, (_, placed) in step.encodes.items():
-            self.cache.put(key, placed.input.key, placed.input.tokens)
-        self.computed_tokens += step.tokens
-        self.encoded += len(step.encodes)
-        for sequence, span in step.spans.items():
-            for placed in sequence.inputs_in(span.start, span.end):
-                assert self.cache[self.cache.key(sequence, placed)] == placed.input.key
-            self.slots.update({self.slot(span, i): history(texts[sequence], i) for i in range(span.start, span.end)})
-        for sequence, span in step.spans.items():
-            assert all(self.slots[self.slot(span, i)] == history(texts[sequence], i) for i in range(span.end))
-            sequence.computed = min(span.end, len(sequence))
-        self.cache.trim_around(self.scheduler.running)
-        assert self.cache.size <= self.cache.capacity + 9 * len(self.scheduler.running)
-        for sequence, text in texts.items():
-            while sequence.awaits_choice:
-                sequence.token_ids.append(len(sequence) % 2)
-                if sequence.generated == self.wanted[sequence]:
-                    self.remove(sequence)
-                elif sequence.token_ids == text.token_ids[: len(sequence)]:
-                    self.scheduler.confirm(sequence)
-        assert self.scheduler.pool.used == len(Counter(b for s in self.scheduler.running for b in s.blocks))
-        return step
+            assert all(one.end >= len(scheduler.running[one.sequence_id]) for one in batch.scheduled)
+        self.computed_tokens += batch.tokens
+        self.on_events(scheduler.update(batch, self.runner.execute(batch)))
+        assert scheduler.encoder_cache.size <= scheduler.encoder_cache.capacity + 9 * len(scheduler.running)
+        assert scheduler.pool.used == len(Counter(b for s in scheduler.running.values() for b in s.blocks))
+        return batch
 
-    def slot(self, span, position):
-        return span.blocks[position // self.limits.block_size], position % self.limits.block_size
+    def fail(self):
+        self.runner.apply(batch := self.scheduler.schedule())
+        self.on_events(self.scheduler.recover(batch, VlmError("out of memory")))
 
     def finish(self):
         for _ in range(5000):
-            if not self.wanted:
-                assert self.scheduler.pool.used == 0
+            if not self.scheduler.has_work:
+                assert (self.unfinished, self.runner.sequences, self.scheduler.pool.used) == ({}, {}, 0)
+                assert all(key in self.scheduler.encoder_cache for key in self.runner.features)
                 return self
             self.step()
         raise AssertionError("the scheduler is stuck")
@@ -134,8 +171,8 @@ actions = st.one_of(
             "prefix_cache": st.booleans(),
             "chunked_prefill": st.booleans(),
             "encoder_cache": st.booleans(),
-            "guesses": st.booleans(),
-            "cache_size": st.integers(0, 20),
+            "drafts": st.booleans(),
+            "encoder_cache_bytes": st.integers(0, 20),
             "idle_limit": st.none() | st.integers(1, 4),
         }
     ),
@@ -149,14 +186,21 @@ def test_every_sequence_reads_its_own_history_and_finishes(script, options, spar
             simulation.add(*arguments)
         elif verb == "step":
             for _ in range(arguments[0]):
-                if simulation.wanted:
-                    simulation.step()
-        elif verb == "abort" and simulation.wanted:
-            simulation.remove(list(simulation.wanted)[arguments[0] % len(simulation.wanted)])
-        elif verb == "fail":
-            simulation.scheduler.schedule()
-            simulation.scheduler.requeue_running()
+                simulation.step()
+        elif verb == "abort" and (ids := list(simulation.unfinished)):
+            simulation.on_events(simulation.scheduler.end(ids[arguments[0] % len(ids)], Finished(aborted=True)))
+        elif verb == "fail" and simulation.unfinished:
+            simulation.fail()
     simulation.finish()
+
+
+def test_a_decode_step_names_only_what_changed():
+    simulation = Simulation()
+    simulation.add("01A0", new_tokens=9)
+    first, second, third = simulation.step(), simulation.step(), simulation.step()
+    assert (len(first.new), len(first.encodes), first.scheduled[0].new_blocks) == (1, 1, (0, 1))
+    assert (second.new, second.encodes, second.scheduled[0].new_blocks) == ((), (), ())
+    assert third.scheduled[0].new_blocks == (2,)
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
@@ -164,7 +208,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
         simulation = Simulation(tokens=tokens)
         for ending in "2345":
             simulation.add("0101ABC" + ending)
-        assert (simulation.finish().computed_tokens, simulation.encoded) == (16 + 4, 3)
+        assert (simulation.finish().computed_tokens, simulation.stats.encoded_units) == (16 + 4, 3)
 
 
 def test_the_same_tokens_over_other_pixels_share_nothing_past_the_text():
@@ -181,19 +225,19 @@ def test_decodes_go_on_and_text_goes_ahead_while_an_image_is_encoded():
     streaming = simulation.add("01", new_tokens=9)
     simulation.step()
     large, other_image, text = simulation.add("1ABC1"), simulation.add("0D"), simulation.add("11")
-    step = simulation.step()
-    assert list(step.spans) == [streaming, large, text]
-    assert len(step.encodes) == 1
+    batch = simulation.step()
+    assert [one.sequence_id for one in batch.scheduled] == [streaming.id, large.id, text.id]
+    assert len(batch.encodes) == 1
     assert other_image in simulation.scheduler.waiting
 
 
-def test_a_later_prompt_reuses_confirmed_guesses_and_no_wrong_one():
-    simulation = Simulation(guesses=True)
-    first = simulation.add("01", new_tokens=23)
-    assert simulation.finish().computed_tokens > len(first)  # so some guesses were wrong
+def test_a_later_prompt_reuses_accepted_draft_tokens_and_no_wrong_one():
+    simulation = Simulation(drafts=True)
+    first = simulation.add("01", new_tokens=39)
+    assert 0 < simulation.finish().stats.confirmed_tokens < simulation.stats.guessed_tokens
     later = simulation.add("".join(map(str, first.token_ids)))
     simulation.finish()
-    assert later.cached_tokens == 24
+    assert later.cached_tokens == 40
 
 
 def test_the_youngest_is_preempted():
@@ -211,4 +255,4 @@ def test_finished_prefixes_do_not_claim_ever_more_memory():
     for number in range(100):
         simulation.add(f"{number:09b}")
         simulation.finish()
-    assert max(block for block, _ in simulation.slots) < 10
+    assert max(block for block, _ in simulation.runner.slots) < 10

@@ -1,4 +1,7 @@
-"""Guessing changes how many steps an answer takes, and nothing else."""
+"""Speculation changes how many steps an answer takes, and nothing else."""
+
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -6,7 +9,8 @@ from hypothesis import strategies as st
 
 from tests.support.helpers import QWEN_IMAGE, greedy, noise, with_images
 from vlm import LLM
-from vlm.engine.guesses import Guesser
+from vlm.engine.proposers import NgramProposer
+from vlm.engine.scheduler import Scheduler
 from vlm.engine.speculation import StepCost
 
 PROMPTS = ["abcabcabcabcab", "one two, one two, one", with_images(f"{QWEN_IMAGE} aaaa", noise(1, 56, 84))]
@@ -19,13 +23,26 @@ SCHEMA = {
 }
 
 
+@pytest.fixture(autouse=True)
+def step_seconds(monkeypatch):
+    """The cost model learns from this clock, not the machine's: a step takes as long as its rows and five more."""
+    update, clock = Scheduler.update, SimpleNamespace(fixed_rows=5)
+
+    def timed_update(scheduler, batch, result):
+        assert result.seconds > 0
+        return update(scheduler, batch, replace(result, seconds=(clock.fixed_rows + batch.tokens) / 1000))
+
+    monkeypatch.setattr(Scheduler, "update", timed_update)
+    return clock
+
+
 @pytest.fixture(scope="module")
 def engines(tiny_qwen):
     with (
-        LLM(tiny_qwen, enable_speculation=True, block_size=4) as guessing,
+        LLM(tiny_qwen, enable_speculation=True, block_size=4) as drafting,
         LLM(tiny_qwen, enable_speculation=False, block_size=4) as plain,
     ):
-        yield guessing, plain
+        yield drafting, plain
 
 
 @pytest.mark.parametrize(
@@ -40,12 +57,12 @@ def engines(tiny_qwen):
     ids=["greedy", "sampled", "penalised", "stopped", "schema"],
 )
 def test_answers_and_logprobs_are_the_same_to_the_bit(engines, fields):
-    guessing, plain = engines
-    before = guessing.stats().confirmed_tokens
+    drafting, plain = engines
+    before = drafting.stats().confirmed_tokens
     ours, expected = ([result.outputs for result in llm.generate(PROMPTS, greedy(90, **fields))] for llm in engines)
     assert ours == expected
-    assert guessing.stats().confirmed_tokens > before
-    assert plain.stats().guessed_tokens == guessing.stats().kv_blocks_used == 0
+    assert drafting.stats().confirmed_tokens > before
+    assert plain.stats().guessed_tokens == drafting.stats().kv_blocks_used == 0
 
 
 def test_text_that_repeats_takes_few_steps_and_text_that_does_not_wastes_few_rows(tiny_text):
@@ -57,26 +74,38 @@ def test_text_that_repeats_takes_few_steps_and_text_that_does_not_wastes_few_row
     assert repeating.generated_tokens == 300 > 2 * repeating.steps
 
 
+def test_the_engine_drafts_more_on_a_machine_where_rows_are_cheap(tiny_text, step_seconds):
+    def drafted(fixed_rows):
+        step_seconds.fixed_rows = fixed_rows
+        with LLM(tiny_text, enable_speculation=True) as llm:
+            for _ in range(4):  # steps of many sizes, to learn from
+                llm.generate("x", greedy(40, allowed_token_ids=[70]))
+            before = llm.stats().guessed_tokens
+            llm.generate("x", greedy(100, temperature=50, seed=0, **FEW_TOKENS))
+            return llm.stats().guessed_tokens - before
+
+    assert drafted(60) > 2 * drafted(2)
+
+
 def test_a_large_batch_is_left_alone(engines):
-    guessing, _ = engines
-    before = guessing.stats().guessed_tokens
-    guessing.generate("x", greedy(40, allowed_token_ids=[70], n=16, temperature=1))
-    assert guessing.stats().guessed_tokens == before
+    drafting, _ = engines
+    before = drafting.stats().guessed_tokens
+    drafting.generate("x", greedy(40, allowed_token_ids=[70], n=16, temperature=1))
+    assert drafting.stats().guessed_tokens == before
 
 
 @given(st.lists(st.integers(0, 200_000), min_size=14, max_size=40, unique=True), st.integers(1, 12))
 def test_a_copy_is_expected_to_go_on(source, copied):
-    guesser = Guesser(source)
+    proposer = NgramProposer(source)
     for token_id in source[:copied]:
-        guesser.learn(token_id)
-    tokens, chances = zip(*guesser.guess(None), strict=True)
+        proposer.observe(token_id)
+    tokens, chances = zip(*proposer.propose(), strict=True)
     assert list(tokens) == (source * 2)[copied : copied + len(tokens)]
     assert list(chances) == sorted(chances, reverse=True)
 
 
 @pytest.mark.parametrize("fixed_rows", [3, 30])
-def test_the_cost_of_a_row_is_learnt_from_the_steps(fixed_rows, monkeypatch):
-    monkeypatch.undo()
+def test_the_cost_of_a_row_is_learnt_from_the_steps(fixed_rows):
     cost = StepCost()
     for step in range(50):
         cost.observe(1 + step % 6, (fixed_rows + 1 + step % 6) / 1000)

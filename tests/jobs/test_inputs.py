@@ -131,7 +131,7 @@ def test_pages(job, tmp_path):
         ("--input empty/*.png", "holds no images"),
         ("--input gone", "no file or folder"),
         ("--input list.json", "one JSON list"),
-        ("--input gbk.txt", "not UTF-8"),
+        ("--input gbk.csv", "not UTF-8"),
         ("--input book.xlsx", "as CSV"),
         ("--input photos/a.png photos/a.png", "quote the glob"),
         ("--input photos --pages 3-1", "should look like"),
@@ -144,7 +144,7 @@ def test_what_is_wrong_with_the_whole_job(job, photos, tmp_path, flags, cause):
     (tmp_path / "empty").mkdir()
     for name in ("list.json", "book.xlsx"):
         (tmp_path / name).write_text("[]")
-    (tmp_path / "gbk.txt").write_text("猫\n你好", "gbk")  # the first line is valid UTF-8 too
+    (tmp_path / "gbk.csv").write_text("prompt,你好\nHi,猫", "gbk")
     done = job(*flags.split())
     assert (done.code, cause in done.err) == (2, True), done.err
 

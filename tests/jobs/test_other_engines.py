@@ -27,7 +27,7 @@ def sockets(cli, monkeypatch):
         cli("stop")
 
 
-def keepers(sockets):
+def daemons(sockets):
     commands = ((p, p.info["cmdline"] or [""]) for p in psutil.process_iter(["cmdline"]))
     return [
         process for process, words in commands if "vlm.launch.daemon" in words and words[-1].startswith(str(sockets))
@@ -65,11 +65,11 @@ def assert_same_as_local(cli, model, photos, *flags):
         assert steady(other.out) == steady(local.out)
 
 
-def test_a_kept_engine(cli, sockets, tiny_qwen, photos):
+def test_the_daemon(cli, sockets, tiny_qwen, photos):
     command = [VLM, "generate", "Hi", "-m", tiny_qwen, "--max-tokens", "5", "--keep-alive", "10m"]
     both = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) for _ in range(2)]
     assert [process.communicate()[0].decode() for process in both] == [cli(*command[1:-2]).out] * 2
-    (keeper,) = keepers(sockets)
+    (daemon,) = daemons(sockets)
     assert [stat.S_IMODE(path.stat().st_mode) for path in (sockets, *sockets.glob("*.sock"))] == [0o700, 0o600]
 
     imports = run_process(sys.executable, "-X", "importtime", "-m", "vlm", *command[1:], "-i", photos / "a.png")
@@ -77,9 +77,9 @@ def test_a_kept_engine(cli, sockets, tiny_qwen, photos):
     assert (imports.returncode, loaded & {"torch", "numpy", "PIL", "rich", "typer"}) == (0, {"typer"})
 
     assert_same_as_local(cli, tiny_qwen, photos, "--keep-alive", "10m")
-    assert keepers(sockets) == [keeper]
+    assert daemons(sockets) == [daemon]
     assert "Stopped 1 engine" in cli("stop").err
-    wait_until(lambda: not keepers(sockets))
+    wait_until(lambda: not daemons(sockets))
     assert (list(sockets.iterdir()), "Stopped 0" in cli("stop").err) == ([], True)
 
 
@@ -89,24 +89,24 @@ def test_a_crash_a_changed_model_and_the_end_of_the_wait(cli, sockets, tiny_text
     command = ("generate", "Hi", "-m", "model", "--max-tokens", 5, "--devices", "npu")
     before = cli(*command, "--keep-alive", "10m").out
     (model / "out.jsonl").write_text("no part of the model")
-    (first,) = keepers(sockets)
+    (first,) = daemons(sockets)
     assert cli(*command, "--keep-alive", "10m").err.count("No npu device") == 1
-    assert keepers(sockets) == [first]
+    assert daemons(sockets) == [first]
     tiny.make_text_model(model, "llama")
     assert cli(*command, "--keep-alive", "10m").out == cli(*command).out != before
-    wait_until(lambda: first not in keepers(sockets))
-    (second,) = keepers(sockets)
+    wait_until(lambda: first not in daemons(sockets))
+    (second,) = daemons(sockets)
     second.kill()
-    wait_until(lambda: not keepers(sockets))
+    wait_until(lambda: not daemons(sockets))
     assert cli(*command, "--keep-alive", "1").code == 0
-    wait_until(lambda: not keepers(sockets))
+    wait_until(lambda: not daemons(sockets))
 
 
-def test_what_a_kept_engine_refuses(cli, sockets, tiny_text):
+def test_what_the_daemon_refuses(cli, sockets, tiny_text):
     command = ("generate", "Hi", "-m", tiny_text, "--keep-alive")
     assert "such as 90s" in cli(*command, "soon").err
     assert cli(*command, "10m", "--devices", "npu", "--no-cpu-fallback").code == 3
-    wait_until(lambda: not keepers(sockets))
+    wait_until(lambda: not daemons(sockets))
     sockets.chmod(0o755)
     assert "only you can open" in cli(*command, "10m").err
 

@@ -8,7 +8,7 @@ from tests.support.arrivals import arriving_together
 from tests.support.helpers import QWEN_IMAGE, greedy, noise, user, with_images
 from tests.support.reference import assert_same_answer, reference
 from vlm import LLM
-from vlm.models import processor
+from vlm.models.prompts import per_image
 
 NEW_TOKENS = 12
 EVERY_LOGPROB = greedy(NEW_TOKENS, logprobs=-1)
@@ -97,7 +97,7 @@ def test_a_prompt_that_ends_in_an_image(tiny_qwen, qwen_llm):
 
 
 def test_the_comparison_notices_missing_mrope(tiny_qwen, monkeypatch):
-    monkeypatch.setattr(processor, "grid_positions", lambda *_: None)
+    monkeypatch.setattr(per_image, "grid_positions", lambda *_: None)
     with LLM(tiny_qwen) as llm, pytest.raises(AssertionError):
         check_conversations(tiny_qwen, llm)
 

@@ -7,8 +7,9 @@ from vlm import LLM
 from vlm.configs.settings import PROMPT_FORMATS
 from vlm.core.requests import ChatPrompt, Media, Message
 from vlm.inputs.prompt_formats import format_template, guess_format
+from vlm.models.fallback.tokenizer import load_transformers_tokenizer
 from vlm.models.prompts.chat import ChatFormat, NamedFormat
-from vlm.models.prompts.tokenizer import Tokenizer, load_transformers_tokenizer, visible
+from vlm.models.prompts.tokenizer import Tokenizer, visible
 
 PICTURE = Media(b"", "a picture")
 TURNS = (
@@ -47,7 +48,7 @@ BEFORE_PREFILL = {"llama2": " ", "mistral": " ", "pixtral": " ", "fuyu": "\x04",
 
 @pytest.fixture(scope="module")
 def render(tiny_text):
-    tokenizer = Tokenizer(load_transformers_tokenizer(tiny_text, False))
+    tokenizer = Tokenizer.of_transformers(load_transformers_tokenizer(tiny_text, False))
 
     def rendered(name, *messages, continues=False):
         chat = ChatFormat(tokenizer, None, lambda: NamedFormat(format_template(name), "@"), ["@"])

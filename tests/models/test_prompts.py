@@ -4,18 +4,13 @@ import json
 import shutil
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.support.helpers import QWEN_IMAGE, SMOLVLM, greedy, noise, user, with_images
 from vlm import LLM, InputError, SettingsError
 from vlm.configs.settings import Settings
-from vlm.core.requests import ChatPrompt, Media, Message, Request
-from vlm.models.architecture import read_architecture
-from vlm.models.loading.files import ModelFiles
-from vlm.models.prompts.images import ImageProcessor
-from vlm.models.prompts.processor import Processor
-from vlm.models.prompts.tokenizer import load_transformers_tokenizer
+from vlm.core.requests import ChatPrompt, Message, Request
+from vlm.models.fallback.tokenizer import load_transformers_tokenizer
+from vlm.models.loader import ModelLoader
 
 
 def prompt_ids(llm, *messages, **options):
@@ -34,11 +29,12 @@ def test_typed_control_tokens_stay_text_and_task_tokens_pass(qwen_llm):
 
 
 def test_typed_markers_on_the_real_tokenizer():
-    files, plain = ModelFiles(SMOLVLM, None, False), Settings()
-    processor = Processor(files, read_architecture(files, plain), plain)
+    processor = ModelLoader(Settings(model=SMOLVLM)).processor()
     typed = "Is <image> or <end_of_utterance> or <|im_start|> or <row_1_col_1> special?"
     prepared = processor.prepare(Request("", ChatPrompt((Message("user", (typed,)),))))
-    as_text = load_transformers_tokenizer(files.folder, False).encode(f"User: {typed}", split_special_tokens=True)
+    as_text = load_transformers_tokenizer(processor.tokenizer_folder, False).encode(
+        f"User: {typed}", split_special_tokens=True
+    )
     assert prepared.prompt.token_ids[1 : 1 + len(as_text)] == as_text
 
 
@@ -73,21 +69,6 @@ def test_token_id_prompts_take_images_too(qwen_llm):
     as_ids = {"prompt_token_ids": qwen_llm.get_tokenizer().encode(text), "multi_modal_data": {"image": image}}
     by_text, by_ids = qwen_llm.generate([with_images(text, image), as_ids], greedy())
     assert (by_ids.prompt_token_ids, by_ids.outputs) == (by_text.prompt_token_ids, by_text.outputs)
-
-
-@pytest.fixture(scope="module", params=["tiny_qwen", "tiny_smolvlm"])
-def image_processor(request):
-    files, plain = ModelFiles(str(request.getfixturevalue(request.param)), None, False), Settings()
-    return ImageProcessor(
-        files, read_architecture(files, plain), load_transformers_tokenizer(files.folder, False), plain
-    )
-
-
-@settings(max_examples=60)
-@given(st.integers(1, 190), st.integers(1, 190), st.sampled_from([None, "low"]))
-def test_the_early_check_counts_the_same_tokens_as_the_real_cut(image_processor, width, height, detail):
-    image = Media(noise(0, width, height), "noise", detail)
-    assert image_processor.layout(image, {}) == image_processor.cut(image, {}, 10_000).text
 
 
 def test_low_detail_on_a_grid_model_is_at_most_256_tokens(qwen_llm):

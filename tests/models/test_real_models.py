@@ -95,6 +95,14 @@ def test_a_whole_photo_split_into_rows_and_columns():
 
 
 @pytest.mark.full
+def test_granite_docling():
+    model = "ibm-granite/granite-docling-258M"
+    with LLM(model) as llm:
+        check(llm, [("cat", "Convert this page to docling.")], split=False, model=model)
+        check(llm, [("wide coffee", "Convert this page to docling.")], split=True, model=model)
+
+
+@pytest.mark.full
 def test_smolvlm2():
     model = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
     with LLM(model) as llm:

@@ -11,7 +11,8 @@ from tests.support.shrink import HAS_TORCHVISION
 from tests.support.sweep import Case
 from vlm import VlmError
 from vlm.configs.model_config import shipped_configs
-from vlm.models import batch, paged, pager, plain, routes, whole_prompt
+from vlm.models import batch
+from vlm.models.fallback import paged, paged_attention, plain, routes, whole_prompt
 
 LIMIT = 1e-4
 ONE_FOR_EACH_MECHANISM = "qwen3_vl qwen3_vl_moe qwen3_5 gemma2 gemma3 gemma4 paligemma llava mllama florence2 gpt2"
@@ -70,11 +71,11 @@ def _without_deepstack(self, hidden, place=batch.Batch.place_images):
     place(self, hidden)
 
 
-def _without_decoder_input(name, run=paged.run_until_finished):
+def _without_decoder_input(name, run=paged.run_to_decoder):
     def without(model, handler, **inputs):
         return run(model, lambda forward, **given: handler(forward, **given | {name: given[name] * 0}), **inputs)
 
-    return paged, "run_until_finished", without
+    return paged, "run_to_decoder", without
 
 
 def _without_input(name, on_device=plain.on_device):
@@ -84,16 +85,16 @@ def _without_input(name, on_device=plain.on_device):
 REMOVALS = {
     "deepstack, fused": ("qwen3_vl", batch.Batch, "place_images", _without_deepstack),
     "deepstack, paged": ("qwen3_vl_moe", batch.Batch, "place_images", _without_deepstack),
-    "M-RoPE": ("qwen3_vl_moe", whole_prompt.WholePromptProcessor, "_rope_positions", lambda *_: None),
+    "M-RoPE": ("qwen3_vl_moe", whole_prompt.WholePromptPreprocessor, "_rope_positions", lambda *_: None),
     "per-layer inputs": ("gemma4", *_without_decoder_input("per_layer_inputs")),
-    "sliding windows": ("gemma3", pager.PagedAttentionAdapter, "_window", lambda *_: None),
-    "soft caps": ("gemma2", *_without_argument(pager.PagedAttentionAdapter, "attend", "softcap")),
-    "images that see ahead": ("gemma3", pager.PagedAttentionAdapter, "_reach", lambda *_: None),
-    "a prompt that sees ahead": ("paligemma", pager.PagedAttentionAdapter, "_reach", lambda *_: None),
-    "bidirectional_span spans": ("gemma3", paged.PagedModel, "bidirectional_span", lambda *_: range(0)),
+    "sliding windows": ("gemma3", paged_attention.PagedAttentionAdapter, "_window", lambda *_: None),
+    "soft caps": ("gemma2", *_without_argument(paged_attention.PagedAttentionAdapter, "attend", "softcap")),
+    "images that see ahead": ("gemma3", paged_attention.PagedAttentionAdapter, "_reach", lambda *_: None),
+    "a prompt that sees ahead": ("paligemma", paged_attention.PagedAttentionAdapter, "_reach", lambda *_: None),
+    "bidirectional spans": ("gemma3", paged.PagedModel, "bidirectional_span", lambda *_: range(0)),
     "recurrent state": (
         "qwen3_5",
-        pager.PagedAttentionAdapter,
+        paged_attention.PagedAttentionAdapter,
         "_mix",
         lambda _, forward, hidden_states, **__: forward(hidden_states),
     ),

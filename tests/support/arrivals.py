@@ -12,9 +12,9 @@ def arriving_together(count):
     """No engine in this process takes a step before `count` more requests have reached one."""
     add, step, arrived = Engine.add, Engine.step, []
 
-    def counted_add(engine, request, listener):
+    def counted_add(engine, request):
         arrived.append(request.id)
-        add(engine, request, listener)
+        add(engine, request)
 
     def patient_step(engine):
         if len(arrived) < count:

@@ -1,6 +1,6 @@
 """Plain transformers in float32. It shares no code with vlm."""
 
-from functools import cache
+from functools import cache, cached_property
 
 import pytest
 import torch
@@ -12,10 +12,23 @@ class Reference:
     def __init__(self, name):
         config = transformers.AutoConfig.from_pretrained(name)
         has_vision = hasattr(config, "vision_config")
-        auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+        self._auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
         self.name, self.model_type = name, config.model_type
-        self.model = auto.from_pretrained(name, dtype=torch.float32)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+    @cached_property
+    def model(self):
+        return self._auto.from_pretrained(self.name, dtype=torch.float32)
+
+    @cached_property
+    def _image_processor(self):
+        return AutoImageProcessor.from_pretrained(self.name, backend="pil")
+
+    @cached_property
+    def _tile_processor(self):
+        if self.model_type == "idefics3":
+            return transformers.AutoProcessor.from_pretrained(self.name, backend="pil")
+        return transformers.Idefics3Processor(self._image_processor, self.tokenizer, image_seq_len=64)
 
     def chat_text(self, messages):
         return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
@@ -23,15 +36,10 @@ class Reference:
     def inputs(self, text, images=(), **options):
         if not images:
             return dict(self.tokenizer(text, return_tensors="pt"))
-        if self.model_type == "idefics3":
-            processor = transformers.AutoProcessor.from_pretrained(self.name)
-            return dict(processor(text=text, images=list(images), return_tensors="pt", **options))
-        # These processors do not load without torchvision, so do by hand what they would.
-        image_processor = AutoImageProcessor.from_pretrained(self.name)
-        if self.model_type == "smolvlm":
-            processor = transformers.Idefics3Processor(image_processor, self.tokenizer, image_seq_len=64)
-            return dict(processor(text=text, images=list(images), return_tensors="pt", **options))
-        pixels = image_processor(list(images), return_tensors="pt", **options)
+        if self.model_type in ("idefics3", "smolvlm"):
+            return dict(self._tile_processor(text=text, images=list(images), return_tensors="pt", **options))
+        # Qwen's processor does not load without torchvision, so do by hand what it would.
+        pixels = self._image_processor(list(images), return_tensors="pt", **options)
         first, *rest = text.split("<|image_pad|>")
         for grid, following in zip(pixels["image_grid_thw"], rest, strict=True):
             first += "<|image_pad|>" * int(grid.prod() // 4) + following

@@ -12,62 +12,56 @@ from pathlib import Path
 import torch
 
 from vlm.cli.main import main
-from vlm.engine import engine, readout
+from vlm.engine import pending, scheduler
+from vlm.engine.engine import Engine
+from vlm.models.native.model import NativeModel
 
-run_spans, read_out, sample, step = engine.run_spans, engine.read_out, readout.sample, engine.Engine.step
-add_guesses, tokenizers = engine.add_guesses, []
-
-
-def orders(sequences):
-    return " ".join(sequence.prompt.text or "" for sequence in sequences)
+step, forward, sample, add_drafts = Engine.step, NativeModel.forward, pending.sample, scheduler.add_drafts
+tokenizers = []
 
 
-def is_held(answer):
-    order = re.search(r"HOLD(?:\[\[(.*?)\]\])?", orders([answer]))
-    is_halfway = 2 * answer.generated >= answer.request.sampling.max_tokens
+def orders(holders):
+    return " ".join(holder.prompt.text or "" for holder in holders)
+
+
+def is_held(sequence):
+    order = re.search(r"HOLD(?:\[\[(.*?)\]\])?", orders([sequence]))
+    is_halfway = 2 * sequence.generated >= sequence.request.sampling.max_tokens
     return order and is_halfway and not (order[1] and Path(order[1]).exists())
 
 
 def rigged_step(self):
+    tokenizers[:] = [self._processor.tokenizer]
     if "FATAL" in orders(self.scheduler.waiting):
         raise RuntimeError("the device is gone")
-    if any(map(is_held, self.scheduler.running)):
+    if any(map(is_held, self.scheduler.running.values())):
         time.sleep(0.02)
     else:
         step(self)
 
 
-def rigged_guesses(step, answers, *rest):
-    if "HOLD" not in orders(answers):  # a good guess would jump from before halfway to the end
-        add_guesses(step, answers, *rest)
+def rigged_drafts(budget, *rest):
+    if "HOLD" not in orders(budget.ends):  # a good draft would jump from before halfway to the end
+        add_drafts(budget, *rest)
 
 
-def rigged_run(model, spans, *rest):
-    if "HUGE" in orders(spans) or ("GREEDY" in orders(spans) and len(spans) > 2):
+def rigged_forward(model, batch):
+    given = orders(batch.entries)
+    if "HUGE" in given or ("GREEDY" in given and len(batch.entries) > 2):
         raise torch.OutOfMemoryError("out of memory")
-    if "SLOW" in orders(spans):
+    if "SLOW" in given:
         time.sleep(0.02)
-    return run_spans(model, spans, *rest)
+    return forward(model, batch)
 
 
-def rigged_read_out(spans, output, tokenizer):
-    tokenizers[:] = [tokenizer]
-    return read_out(spans, output, tokenizer)
-
-
-def rigged_sample(logits, answers):
-    for row, answer in zip(logits, answers, strict=True):
-        if said := re.search(r"SAY\[\[(.*)\]\]", orders([answer]), re.DOTALL):
+def rigged_sample(logits, sequences, *rest):
+    for row, sequence in zip(logits, sequences, strict=True):
+        if said := re.search(r"SAY\[\[(.*)\]\]", orders([sequence.request]), re.DOTALL):
             script = [*tokenizers[0].encode(said[1]), tokenizers[0].eos_token_id]
-            row[script[answer.generated]] = 1000
-    return sample(logits, answers)
+            row[script[min(sequence.generated, len(script) - 1)]] = 1000
+    return sample(logits, sequences, *rest)
 
 
-engine.run_spans, engine.read_out, readout.sample, engine.Engine.step = (
-    rigged_run,
-    rigged_read_out,
-    rigged_sample,
-    rigged_step,
-)
-engine.add_guesses = rigged_guesses
+Engine.step, NativeModel.forward = rigged_step, rigged_forward
+pending.sample, scheduler.add_drafts = rigged_sample, rigged_drafts
 main()

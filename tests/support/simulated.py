@@ -25,9 +25,6 @@ class _OnCpu:
     def capacity(self):
         return 2**25
 
-    def dtypes(self):
-        return ("float32", "float16")  # the interpreter's bfloat16 arithmetic is wrong
-
     def activate(self, threads):
         pass
 
@@ -43,6 +40,9 @@ class SimulatedMps(_OnCpu, Mps):
 
 
 class SimulatedCuda(_OnCpu, Cuda):
+    def dtypes(self):
+        return ("float32", "float16")  # the interpreter's bfloat16 arithmetic is wrong
+
     def _recorder(self):
         return Recording.of
 

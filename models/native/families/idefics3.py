@@ -22,6 +22,8 @@ from vlm.models.prompts.tiles import TilePreprocessor
 
 
 class VisionConfig(Struct, frozen=True):
+    """The keys of `vision_config`."""
+
     hidden_size: int = 1152
     intermediate_size: int = 3072
     num_hidden_layers: int = 12
@@ -33,6 +35,8 @@ class VisionConfig(Struct, frozen=True):
 
 
 class Config(Struct, frozen=True):
+    """The top-level keys of config.json."""
+
     text_config: dict[str, Any]
     vision_config: VisionConfig
     scale_factor: int = 2

@@ -4,6 +4,8 @@ from vlm.models.native.config import ATTENTION, MLP, DecoderConfig
 
 
 class LlamaConfig(DecoderConfig, kw_only=True, frozen=True):
+    """Llama's keys, with transformers' defaults."""
+
     eos_token_id: int | list[int] | None = 2
     attention_bias: bool = False
     mlp_bias: bool = False

@@ -5,6 +5,8 @@ from vlm.models.native.config import DecoderConfig
 
 
 class MistralConfig(DecoderConfig, kw_only=True, frozen=True):
+    """Mistral's keys, with transformers' defaults."""
+
     intermediate_size: int = 14336
     num_key_value_heads: int | None = 8
     max_position_embeddings: int = 131072

@@ -5,6 +5,8 @@ from vlm.models.native.config import ATTENTION_INPUTS, DecoderConfig
 
 
 class Qwen2Config(DecoderConfig, kw_only=True, frozen=True):
+    """Qwen2's keys, with transformers' defaults."""
+
     vocab_size: int = 151936
     intermediate_size: int = 22016
     num_key_value_heads: int | None = 32

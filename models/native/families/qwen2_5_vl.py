@@ -22,6 +22,8 @@ from vlm.models.prompts.grid import GridPreprocessor
 
 
 class VisionConfig(Struct, frozen=True):
+    """The keys of `vision_config`, with transformers' defaults."""
+
     depth: int = 32
     hidden_size: int = 3584
     intermediate_size: int = 3420

@@ -24,6 +24,8 @@ OLDER_PREFIXES = (("visual.", "model.visual."), ("model.", "model.language_model
 
 
 class TextConfig(Qwen2Config, kw_only=True, frozen=True):
+    """Qwen2's decoder, under M-RoPE."""
+
     vocab_size: int = 152064
     hidden_size: int = 8192
     intermediate_size: int = 29568
@@ -36,7 +38,7 @@ class TextConfig(Qwen2Config, kw_only=True, frozen=True):
     eos_token_id: int | list[int] | None = 151645
 
     def rope_axes(self) -> list[int]:
-        """The fastest frequencies follow time, the next the rows, and the slowest the columns."""
+        """Gives the fastest frequencies to time, the next to the rows, and the slowest to the columns."""
         return [axis % 3 for axis, size in enumerate(self.rope.get("mrope_section", (16, 24, 24))) for _ in range(size)]
 
 
@@ -47,6 +49,8 @@ def read_decoder(kind: type[Qwen2Config], stored: dict[str, Any]) -> Decoder:
 
 
 class VisionConfig(Struct, frozen=True):
+    """The keys of `vision_config`, with transformers' defaults."""
+
     depth: int = 32
     embed_dim: int = 1280
     hidden_size: int = 3584  # of the language model

@@ -7,6 +7,8 @@ from vlm.models.native.families.qwen2 import Qwen2Config
 
 
 class Qwen3Config(Qwen2Config, kw_only=True, frozen=True):
+    """Qwen3's keys, with transformers' defaults."""
+
     head_dim: int | None = 128
     attention_bias: bool = False
 

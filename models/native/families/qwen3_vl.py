@@ -25,6 +25,8 @@ from vlm.models.prompts.grid import GridPreprocessor
 
 
 class TextConfig(Qwen3Config, kw_only=True, frozen=True):
+    """Qwen3's decoder, under interleaved M-RoPE."""
+
     max_position_embeddings: int = 128000
     rope_theta: float = 500_000.0
 
@@ -32,12 +34,14 @@ class TextConfig(Qwen3Config, kw_only=True, frozen=True):
         return None
 
     def rope_axes(self) -> list[int]:
-        """The axes take turns, until the rows and the columns have their share. Time gets the rest."""
+        """Deals the frequencies to the axes in turn, until rows and columns have their share. Time gets the rest."""
         shares = self.rope.get("mrope_section", (24, 20, 20))
         return [pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(self.heads.size // 2)]
 
 
 class VisionConfig(Struct, frozen=True):
+    """The keys of `vision_config`, with transformers' defaults."""
+
     depth: int = 27
     hidden_size: int = 1152
     intermediate_size: int = 4304

@@ -43,7 +43,6 @@ def cluster():
         yield started
 
 
-@pytest.mark.full
 def test_losing_a_node_loses_no_row(cli, cluster, tiny_qwen, tmp_path):
     def rows(name):
         return [row | {"usage": None} for row in map(json.loads, (tmp_path / name).read_bytes().splitlines())]

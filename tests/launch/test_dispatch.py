@@ -13,15 +13,20 @@ from vlm.core.events import Finished
 from vlm.core.requests import RawPrompt, Request
 from vlm.devices.layers import Heads
 from vlm.launch.dispatcher import Dispatcher
+from vlm.launch.messages import Add, Lost, Ready
 from vlm.launch.routing import Router
 from vlm.models.native.decoder import split_heads
-from vlm.models.prepared import ImageUnit, PlacedInput, PreparedPrompt
+from vlm.models.prepared import EncoderInput, PlacedInput, PreparedPrompt
 from vlm.models.prompts.processor import PreparedRequest
 
 
 def prompt(text, image=None):
-    units = () if image is None else (PlacedInput(ImageUnit(np.full((1, 3, 2), image), np.zeros((3, 256)), 300), 0),)
-    return PreparedPrompt([0] * 300 * len(units) + list(text.encode()), units)
+    inputs = (
+        ()
+        if image is None
+        else (PlacedInput(EncoderInput.of_pixels(np.full((1, 1, 2, 3), image), np.zeros(6), 300), 0),)
+    )
+    return PreparedPrompt([0] * 300 * len(inputs) + list(text.encode()), inputs)
 
 
 def router(**speeds):
@@ -63,11 +68,9 @@ class Recorder:
     def __init__(self):
         self.added = []
 
-    def add(self, request):
-        self.added.append(request.id)
-
-    def abort(self, request_id):
-        pass
+    def send(self, order):
+        if isinstance(order, Add):
+            self.added.append(order.request.id)
 
 
 def test_a_request_that_keeps_killing_replicas_fails_and_the_rest_wait_for_the_restart():
@@ -83,15 +86,15 @@ def test_a_request_that_keeps_killing_replicas_fails_and_the_rest_wait_for_the_r
     submit("poison")
     submit("abandoned")
     for lives in range(1, 4):
-        dispatcher.joined(replica, SimpleNamespace(relative_speed=1))
+        dispatcher.on_report(replica, Ready(SimpleNamespace(relative_speed=1), None))
         wait_until(lambda lives=lives: len(replica.added) == lives + 1)
         dispatcher.abort("abandoned")
-        dispatcher.lost(replica, death, comes_back=True)
+        dispatcher.on_report(replica, Lost(death, comes_back=True))
     submit("later")
     assert (heard, dispatcher.failure(), dispatcher.waiting()) == (
         {"poison": Finished(death), "abandoned": Finished(aborted=True)},
         None,
         1,
     )
-    dispatcher.lost(replica, death, comes_back=False)
+    dispatcher.on_report(replica, Lost(death))
     assert (heard["later"], dispatcher.failure(), dispatcher.waiting()) == (Finished(death), death, 0)
