@@ -30,7 +30,7 @@ class LLM:
 
     def __init__(self, model: Any = None, tokenizer: Any = None, **settings: Any) -> None:
         self._settings = load_settings({"model": model, "tokenizer": tokenizer, **settings})
-        client = open_client(self._settings)
+        client = open_client(self._settings, will_start=True)
         self._client: EngineClient | None = client
         self._close = weakref.finalize(self, client.close)  # runs at exit, too
         self._ids, self._ids_lock = itertools.count(), threading.Lock()

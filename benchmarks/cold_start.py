@@ -1,39 +1,58 @@
-"""From the command to its first token, with the model on disk, beside a plain transformers script."""
+"""Times whole commands with the model on disk, beside `import torch` and a plain transformers script.
 
+Any arguments are other `vlm` programs to time in the same rounds, such as an earlier release's.
+"""
+
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 from statistics import median
 
 from vlm.configs.settings import Settings
+from vlm.inputs.samples import SAMPLE_PHOTOS
 
-RUNS = 5
-PROMPT = "Write a story about a lighthouse."
+RUNS = 11
 SCRIPT = f"""
 import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained("{Settings.model}")
 model = AutoModelForImageTextToText.from_pretrained("{Settings.model}", dtype=torch.float32)
-inputs = tokenizer("<|im_start|>User: {PROMPT}<end_of_utterance>\\nAssistant:", return_tensors="pt")
-print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]), flush=True)
+inputs = tokenizer("<|im_start|>User: Hi<end_of_utterance>\\nAssistant:", return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]))
 """
-COMMANDS = {
-    "vlm generate": [sys.executable, "-m", "vlm", "generate", PROMPT, "--max-tokens", "1", "-d", "cpu"],
-    "transformers": [sys.executable, "-c", SCRIPT],
-}
+QUESTION = ["generate", "Hi", "--max-tokens", "1"]
+PHOTO = ["--image", str(SAMPLE_PHOTOS["cat"]), "--detail", "low"]
 
 
 def seconds(command: list[str]) -> float:
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        if not process.stdout.read(1):
-            raise SystemExit(f"{command} printed nothing.")
-        waited = time.perf_counter() - start
-        process.stdout.read()
-    return waited
+    subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL)
+    return time.perf_counter() - start
 
 
-_, *rounds = ([seconds(command) for command in COMMANDS.values()] for _ in range(RUNS + 1))
-for name, times in zip(COMMANDS, zip(*rounds, strict=True), strict=True):
-    print(f"{name}: median {median(times):.2f} s, from {min(times):.2f} to {max(times):.2f}")
+def model_seconds(program: str) -> float:
+    """The time to the first token for a new photo, in an engine that has seen another."""
+    for photo in SAMPLE_PHOTOS["rocket"], SAMPLE_PHOTOS["cat"]:
+        command = [program, *QUESTION, "--image", str(photo), "--detail", "low", "--keep-alive", "2s"]
+        command += ["--disable-prefix-cache", "--disable-encoder-cache"]
+        log = subprocess.run(command, capture_output=True, check=True, text=True).stderr
+    return float(re.findall(r"First token after ([\d.]+)", log)[0])
+
+
+def main(*others: str) -> None:
+    own = str(Path(sys.executable).with_name("vlm"))
+    commands = {"import torch": [sys.executable, "-c", "import torch"], "transformers": [sys.executable, "-c", SCRIPT]}
+    for name, program in [("vlm", own), *zip(others, others, strict=True)]:
+        commands |= {name: [program, *QUESTION], f"{name}, with a photo": [program, *QUESTION, *PHOTO]}
+    _, *rounds = ([seconds(command) for command in commands.values()] for _ in range(RUNS + 1))
+    for column, name in enumerate(commands):
+        times, more = [own[column] for own in rounds], median(own[column] - own[0] for own in rounds)
+        print(f"{name}: median {median(times):.2f} s ({min(times):.2f} to {max(times):.2f}), {more:+.2f} s on torch")
+    print(f"the model's own time for the photo: {median(model_seconds(own) for _ in range(5)):.2f} s")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -36,5 +36,5 @@ def embed(
     from vlm.runners.generate.question import Question
 
     question = Question(prompt, detail, None, False, pooling=Pooling("embed"), truncate=-1 if truncate else None)
-    target = choose_target(engine, keep_alive, server_url, api_key)
+    target = choose_target(engine, keep_alive, server_url, api_key, dry_run)
     run_job(inputs, question, target, Destinations(output, overwrite=overwrite), pages, dpi, dry_run)

@@ -88,7 +88,7 @@ def generate(
     from vlm.runners.generate.question import Question
 
     question = Question(prompt if text is None else text, detail, system, raw, params)
-    target = partial(choose_target, engine, keep_alive, server_url, api_key)
+    target = partial(choose_target, engine, keep_alive, server_url, api_key, dry_run)
     if inputs:
         if images or videos:
             raise InputError("--image and --video cannot be used with --input. Name each row's images in the input.")

@@ -1,5 +1,6 @@
 """The `vlm` command: its subcommands, and how failures and signals become exit codes."""
 
+import atexit
 import gc
 import os
 import signal
@@ -80,6 +81,16 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     received: list[int] = []
+    code = 1
+
+    @atexit.register  # the first to be registered, so it follows every library's own clean-up
+    def leave() -> None:
+        """Skips the taking apart of torch's objects, which costs a fifth of a second."""
+        try:
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                stream.flush()
+        finally:
+            os._exit(code)
 
     def interrupt(number: int, _: FrameType | None) -> None:
         received.append(number)
@@ -92,8 +103,10 @@ def main() -> None:
         code = run(sys.argv[1:])
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
+    except SystemExit as ending:
+        code = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+        raise
     if received:
         # The engine may be seconds into a step, and nothing is left to save. Output is flushed as it is written.
         os._exit(128 + received[0])
-    gc.freeze()  # or Python walks every object once more on its way out
     sys.exit(code)

@@ -31,7 +31,7 @@ def serve(
             from vlm.launch.client import open_client
             from vlm.runners.serve.server import run_server
 
-            client = open_client(settings)
+            client = open_client(settings, will_start=True)
         client.start()
         if listener:
             run_server(client, settings, options, listener)

@@ -29,7 +29,9 @@ class Target:
     frames: dict[str, Any] = field(default_factory=dict)  # for each request to carry
 
 
-def choose_target(engine: dict[str, Any], keep_alive: str | None, server: str | None, api_key: str | None) -> Target:
+def choose_target(
+    engine: dict[str, Any], keep_alive: str | None, server: str | None, api_key: str | None, checks_only: bool = False
+) -> Target:
     if server is not None:
         if keep_alive:
             raise SettingsError("--keep-alive and --server cannot be used together.")
@@ -39,7 +41,7 @@ def choose_target(engine: dict[str, Any], keep_alive: str | None, server: str | 
     settings = load_settings(engine)
     wanted_devices(settings)
     if keep_alive is None:
-        return Target(settings, partial(_open, settings), is_own=True)
+        return Target(settings, partial(_open, settings, will_start=not checks_only), is_own=True)
     try:
         seconds = DURATION.parse(keep_alive)
     except ValueError as error:
@@ -50,9 +52,9 @@ def choose_target(engine: dict[str, Any], keep_alive: str | None, server: str | 
     return Target(settings, lambda: RemoteClient(DaemonLink(settings, seconds), settings))
 
 
-def _open(settings: Settings) -> JobClient:
+def _open(settings: Settings, will_start: bool) -> JobClient:
     with heavy_imports():
-        return open_client(settings)
+        return open_client(settings, will_start)
 
 
 def _server(engine: dict[str, Any], url: str, api_key: str | None) -> Target:

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from vlm.core.errors import summary
 from vlm.devices.ceilings import Ceilings, by_torch
+from vlm.devices.cpu.compacted import Compacted
 from vlm.devices.layers import Activation, DecoderLayer, Heads, Linear, Norm, PoolShape, Rotation, Shapes
 from vlm.devices.operations import Operations
 from vlm.devices.quantised import GROUP, Multiply, quantise
@@ -133,6 +134,10 @@ class Kernels:
     ) -> Linear:
         """Places a matrix that is read whole for every new token, so that its size counts more than its arithmetic."""
         return self.linear(weight, bias, gated, bits)
+
+    def compacted_linear(self, weight: Compacted, bias: Tensor | None, gated: bool) -> Linear | None:
+        """Adopts a matrix that was packed ahead, if `decoder_linear` would have made just that."""
+        return None
 
     def decoder_weight_bytes(self, stored: torch.dtype) -> float:
         return self.weight_bytes(stored)

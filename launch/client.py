@@ -1,5 +1,6 @@
 """The one interface through which every runner drives an engine, wherever that engine is."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -56,9 +57,16 @@ class EngineClient(JobClient, Protocol):
         """Loads a transformers tokenizer that the caller may change."""
 
 
-def open_client(settings: Settings) -> EngineClient:
-    """Picks the devices and reads the model's small files, but no weights."""
+def open_client(settings: Settings, will_start: bool = False) -> EngineClient:
+    """Picks the devices and reads the model's small files, but no weights.
+
+    With `will_start`, weights that are on disk may be read ahead, while torch is imported.
+    """
     wanted_devices(settings)
+    from vlm.models.loading.preload import Preload
+
+    is_early = will_start and "torch" not in sys.modules and not settings.ray_address
+    preload = Preload.start(settings) if is_early else None
     # torch is slow to import. The devices come first: they decide what transformers may find.
     from vlm.devices.select import select_devices
 
@@ -74,4 +82,4 @@ def open_client(settings: Settings) -> EngineClient:
     from vlm.launch.local import LocalClient
     from vlm.launch.placement import OnThisMachine
 
-    return LocalClient(OnThisMachine(settings, selection))
+    return LocalClient(OnThisMachine(settings, selection), preload)

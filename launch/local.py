@@ -14,6 +14,7 @@ from vlm.launch.messages import ResetPrefixCache
 from vlm.launch.placement import Placement
 from vlm.launch.replica import Replica
 from vlm.models.loader import ModelLoader
+from vlm.models.loading.preload import Preload
 
 logger = logging.getLogger(__name__)
 
@@ -21,10 +22,10 @@ logger = logging.getLogger(__name__)
 class LocalClient:
     """The EngineClient of replicas that this process starts and owns."""
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, preload: Preload | None = None) -> None:
         self._placement = placement
         self._settings = settings = placement.settings
-        self._loader = ModelLoader(settings)
+        self._loader = ModelLoader(settings, preload)
         self._processor = self._loader.processor()
         self._dispatcher: Dispatcher | None = None
         self._replicas: list[Replica] = []

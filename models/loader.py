@@ -16,6 +16,7 @@ from vlm.devices.kernels import Kernels
 from vlm.devices.ranks import Ranks
 from vlm.models.loading.configs import Unsupported
 from vlm.models.loading.files import ModelFiles, read_json
+from vlm.models.loading.preload import Preload
 from vlm.models.native.decoder import LayerShare, split_heads
 from vlm.models.native.families import FAMILIES
 from vlm.models.native.source import NativeSource
@@ -34,8 +35,9 @@ _FOR_TRANSFORMERS = ("auto_map", "mm_vision_tower", "quantization_config")
 class ModelLoader:
     """Knows all that a model's small files say, and loads its prompts' side and its weights when asked."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, preload: Preload | None = None) -> None:
+        """`preload` is for a model that will be loaded whole, in this process."""
+        self._settings, self._preload = settings, preload
         self.files = ModelFiles(settings.model, settings.revision, settings.trust_remote_code)
         stored = read_json(self.files.folder / "config.json")
         if settings.quantization == "checkpoint" and not stored.get("quantization_config"):
@@ -100,12 +102,14 @@ class ModelLoader:
         if not is_plain or self._settings.route not in ("auto", "fused"):
             return None
         try:
-            return NativeSource(self.files, self._settings, stored, self._native_tokenizer)
+            return NativeSource(self.files, self._settings, stored, self._native_tokenizer, self._preload)
         except Unsupported as reason:
             logger.info("Loading this model through transformers: %s.", reason)
             return None
 
     def _transformers_source(self) -> ModelSource:
+        if self._preload:
+            self._preload.discard()
         from vlm.models.fallback.source import TransformersSource
 
         return TransformersSource(self.files, self._settings)

@@ -12,6 +12,7 @@ from vlm.core.plan import Span
 from vlm.devices.batched import BatchedAttention
 from vlm.devices.ceilings import MEMORY_BYTES, Ceilings, best_rate
 from vlm.devices.cpu import abi
+from vlm.devices.cpu.compacted import Compacted
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.linear import ACTIVATIONS, PackedLinear, norm_struct
 from vlm.devices.cpu.memory import Arena, untouched_bytes
@@ -131,6 +132,11 @@ class CompiledKernels(Kernels):
     ) -> Linear:
         placed_bias = None if bias is None else self.place(bias)
         return PackedLinear(self._library, self._arena, self._rounded(weight), placed_bias, gated, bits, compacts=True)
+
+    def compacted_linear(self, weight: Compacted, bias: Tensor | None, gated: bool) -> Linear | None:
+        if self.bits or self.weight_dtype not in (None, torch.bfloat16):
+            return None
+        return PackedLinear(self._library, self._arena, weight, None if bias is None else self.place(bias), gated, None)
 
     def decoder_weight_bytes(self, stored: torch.dtype) -> float:
         return 1.5 if (self.weight_dtype or stored) == torch.bfloat16 else self.weight_bytes(stored)

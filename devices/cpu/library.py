@@ -1,25 +1,17 @@
 """Loads the compiled kernels, and lends them torch's threads."""
 
 import ctypes
-import importlib
 from functools import cache
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
-
-@cache
-def _module() -> ModuleType | None:
-    try:
-        return importlib.import_module("vlm.devices.cpu._native")
-    except ImportError:
-        return None
+from vlm.devices.cpu.compacted import native_module
 
 
 def compiled_versions() -> tuple[str, ...]:
     """Returns the versions that this CPU can run, fastest first, or none if the kernels were not built."""
-    module = _module()
+    module = native_module()
     return tuple(module.versions()) if module else ()
 
 
@@ -44,6 +36,6 @@ class Library:
         return tensor.data_ptr()
 
     def call(self, operation: str, arguments: ctypes.Structure) -> None:
-        module = _module()
+        module = native_module()
         assert module
         module.call(self.version, operation, arguments, openmp_fork(), torch.get_num_threads())

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.devices.cpu import abi
+from vlm.devices.cpu.compacted import COMPACT_FORMAT, Compacted, most_outliers, panel_bytes
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.memory import Arena
 from vlm.devices.layers import Activation, Norm
@@ -16,8 +17,6 @@ from vlm.devices.quantised import Quantised, quantise
 _HALF = abi.PANEL_COLUMNS // 2
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _CODE_FORMATS = {8: 3, 4: 4}
-_COMPACT, _COMPACT_HEADER_BYTES = 5, 128
-_WEIGHTS_PER_OUTLIER = 256  # with more of them, the 12-bit form would be the slower one
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
 ACTIVATIONS = {
     None: abi.Activation(0, 0),
@@ -79,24 +78,25 @@ class PackedLinear:
         self,
         library: Library,
         arena: Arena,
-        weight: Tensor,
+        weight: Tensor | Compacted,
         bias: Tensor | None,
         gated: bool,
         bits: int | None,
         compacts: bool = False,
     ) -> None:
-        weight = weight if weight.dtype in _FORMATS else weight.float()
         self._library = library
-        self._outputs, self._inputs = len(weight) // (2 if gated else 1), weight.shape[1]
+        self._outputs, self._inputs = weight.shape[0] // (2 if gated else 1), weight.shape[1]
         self._bias = None if bias is None else torch.cat(_panel_halves(bias[:, None], gated), dim=1).contiguous()
         bias_address = None if self._bias is None else library.address(self._bias)
-        self.matrix = abi.Matrix(None, bias_address, self._inputs, self._outputs, _FORMATS[weight.dtype], gated)
-        if bits:
+        self.matrix = abi.Matrix(None, bias_address, self._inputs, self._outputs, COMPACT_FORMAT, gated)
+        if isinstance(weight, Compacted):
+            self._panels, self._compacted = torch.frombuffer(weight.panels, dtype=torch.uint8), weight
+        elif bits:
             self._panels = _pack_codes(quantise(weight, bits), bits, gated, arena)
             self.matrix.format = _CODE_FORMATS[bits]
-        elif compacts and weight.dtype == torch.bfloat16 and self._compact(weight.contiguous(), arena):
-            self.matrix.format = _COMPACT
-        else:
+        elif not (compacts and weight.dtype == torch.bfloat16 and self._compact(weight.contiguous(), arena)):
+            weight = weight if weight.dtype in _FORMATS else weight.float()
+            self.matrix.format = _FORMATS[weight.dtype]
             self._panels, self._weights = _pack_floats(weight, gated, arena)
         self.matrix.panels = library.address(self._panels)
 
@@ -125,7 +125,7 @@ class PackedLinear:
 
     @property
     def is_compact(self) -> bool:
-        return bool(self.matrix.format == _COMPACT)
+        return bool(self.matrix.format == COMPACT_FORMAT)
 
     def rows(self, indices: Tensor) -> Tensor:
         if not self.is_compact:
@@ -136,10 +136,9 @@ class PackedLinear:
         return out
 
     def _compact(self, weight: Tensor, arena: Arena) -> bool:
-        """False if too many weights are far smaller than their neighbours."""
-        address, capacity = self._library.address, weight.numel() // _WEIGHTS_PER_OUTLIER + 16
-        panels = -(-self._outputs // (_HALF if self.matrix.gated else 2 * _HALF))
-        size = panels * (_COMPACT_HEADER_BYTES + -(-self._inputs // 4) * abi.PANEL_COLUMNS * 6)
+        """Packs the weights in 12 bits. Returns False if too many weights are far smaller than their neighbours."""
+        address, capacity = self._library.address, most_outliers(*weight.shape)
+        size = panel_bytes(len(weight), self._inputs, bool(self.matrix.gated))
         self._panels, used = arena.zeros(size, torch.uint8), torch.zeros(1, dtype=torch.int64)
         self._outliers = torch.empty(capacity, dtype=torch.int64)
         self.matrix.panels = address(self._panels)

@@ -1,22 +1,17 @@
 """Memory for weights and the KV cache: on huge pages, and taken from the system only once it is touched."""
 
-import mmap
-from contextlib import suppress
-
 import torch
 from torch import Tensor
+
+from vlm.devices.cpu.compacted import huge_pages
 
 _SLAB_BYTES = 64 * 1024**2
 _ALIGNMENT = 128
 
 
 def untouched_bytes(size: int) -> Tensor:
-    """Zeros. The mapping lasts as long as any view of the tensor."""
-    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    # A decode step walks all the weights, and on small pages spends much of its time in the TLB.
-    with suppress(AttributeError, OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(mapping, dtype=torch.uint8)
+    """Returns zeros on huge pages. The mapping lasts as long as any view of the tensor."""
+    return torch.frombuffer(huge_pages(size), dtype=torch.uint8)
 
 
 class Arena:

@@ -1,7 +1,7 @@
 """Reads weights one tensor at a time, so that loading never holds the model twice."""
 
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from vlm.core.errors import SettingsError, summary
+from vlm.devices.cpu.compacted import Compacted
+from vlm.models.loading.preload import Preload, file_stamp
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -29,6 +31,7 @@ def _reading(path: Path) -> Iterator[None]:
 @dataclass(frozen=True)
 class _Stored:
     path: Path
+    name: str
     shape: list[int]
     dtype: torch.dtype | None  # if it is a usual floating-point one
     read: Callable[[tuple[slice, ...]], Tensor]  # the empty index reads all of it
@@ -44,12 +47,12 @@ def _open(path: Path) -> dict[str, _Stored]:
 
         headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         return {
-            name: _Stored(path, h.get_shape(), _DTYPES.get(h.get_dtype()), partial(read, name))
+            name: _Stored(path, name, h.get_shape(), _DTYPES.get(h.get_dtype()), partial(read, name))
             for name, h in headers.items()
         }
     tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     return {
-        name: _Stored(path, list(x.shape), x.dtype if x.dtype in _DTYPES.values() else None, partial(_copy, x))
+        name: _Stored(path, name, list(x.shape), x.dtype if x.dtype in _DTYPES.values() else None, partial(_copy, x))
         for name, x in tensors.items()
     }
 
@@ -67,11 +70,6 @@ def stored_dtypes(paths: Sequence[Path]) -> set[torch.dtype]:
     return dtypes
 
 
-def _stamp(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
 class TensorReader(Protocol):
     """Gives a model's tensors by name."""
 
@@ -79,6 +77,10 @@ class TensorReader(Protocol):
 
     def read(self, name: str, shape: Sequence[int], rows: range | None = None, columns: range | None = None) -> Tensor:
         """Reads a tensor, or some of its rows and columns. `shape` is what the config says that the whole has."""
+
+    def preloaded(self, shapes: Mapping[str, Sequence[int]]) -> Compacted | None:
+        """Returns these whole tensors as one stacked matrix, if that was packed ahead."""
+        return None
 
 
 class Survey(TensorReader):
@@ -98,14 +100,14 @@ class Survey(TensorReader):
 class Checkpoint(TensorReader):
     """The tensors in a model's weight files, which stay open for as long as it lasts."""
 
-    def __init__(self, paths: Sequence[Path], rename: Callable[[str], str]) -> None:
+    def __init__(self, paths: Sequence[Path], rename: Callable[[str], str], preload: Preload | None = None) -> None:
         """`rename` gives today's name for a stored one: checkpoints keep the names of the release that saved them."""
-        self._folder = paths[0].parent
+        self._folder, self._preload = paths[0].parent, preload
         self._stored: dict[str, _Stored] = {}
         for path in paths:
             with _reading(path):
                 self._stored |= {rename(name): stored for name, stored in _open(path).items()}
-        self._stamps = {path: _stamp(path) for path in paths}
+        self._stamps = {path: file_stamp(path.stat()) for path in paths}
         self.is_cheap_to_keep = all(path.suffix == ".safetensors" for path in paths)  # a pickle stays in memory
 
     def has(self, name: str) -> bool:
@@ -118,10 +120,18 @@ class Checkpoint(TensorReader):
         if (stored := self._stored[name]).shape != list(shape):
             raise SettingsError(f"{stored.path} has {name} as {stored.shape}, but config.json calls for {list(shape)}.")
 
+    def preloaded(self, shapes: Mapping[str, Sequence[int]]) -> Compacted | None:
+        if not self._preload:
+            return None
+        for name, shape in shapes.items():
+            self.check(name, shape)
+        parts = (self._stored[name] for name in shapes)
+        return self._preload.take([(self._stamps[part.path], part.name) for part in parts])
+
     def check_unchanged(self) -> None:
         """Raises if a file was written to since it was opened. A replaced or deleted one still reads the same."""
         for path, before in self._stamps.items():
-            if path.exists() and (now := _stamp(path)) != before and now[0] == before[0]:
+            if path.exists() and (now := file_stamp(path.stat())) != before and now[0] == before[0]:
                 raise SettingsError(f"{path} has changed since the model was loaded. Load the model again.")
 
     def read(self, name: str, shape: Sequence[int], rows: range | None = None, columns: range | None = None) -> Tensor:

@@ -55,6 +55,20 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def folder_on_disk(name: str, revision: str | None) -> Path | None:
+    """Returns a model's own folder, or its folder in the Hub's cache, without asking the Hub."""
+    return next(filter(os.path.isdir, (Path(name).expanduser(), _snapshot(name, revision))), None)
+
+
+def _snapshot(name: str, revision: str | None) -> Path:
+    # The Hub's own lookup comes with its HTTP stack, which takes a fifth of a second to import.
+    repository = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    commit = revision = revision or "main"
+    with suppress(OSError, ValueError):
+        commit = (repository / "refs" / revision).read_text().strip()
+    return repository / "snapshots" / commit
+
+
 class ModelFiles:
     """A model's folder. Making one downloads the small files; the weights wait, so bad input is refused first."""
 
@@ -137,12 +151,7 @@ class ModelFiles:
         return "." + replacement(self.name)
 
     def _cached_folder(self, revision: str | None, tokenizer_only: bool) -> Path | None:
-        # The Hub's own lookup comes with its HTTP stack, which takes a fifth of a second to import.
-        repository = Path(constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
-        commit = revision = revision or "main"
-        with suppress(OSError, ValueError):
-            commit = (repository / "refs" / revision).read_text().strip()
-        folder = repository / "snapshots" / commit
+        folder = _snapshot(self.name, revision)
         if not os.path.isfile(folder / "tokenizer_config.json"):  # noqa: PTH113 (it may be too long for a path)
             return None
         # Another tool, or an interrupted download, may have cached only some of the files.

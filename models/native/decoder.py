@@ -108,7 +108,8 @@ class Decoder:
             table = head
 
         def matrix(name: str, bits: int | None) -> Linear:
-            return kernels.decoder_linear(weights.read(name, config.vocab_size, config.hidden_size), bits=bits)
+            shape = (config.vocab_size, config.hidden_size)
+            return weights.preloaded({name: shape}) or kernels.decoder_linear(weights.read(name, *shape), bits=bits)
 
         output = matrix(head, kernels.head_bits)
         embedding = output if table == head and not kernels.bits else matrix(table, None)
@@ -132,13 +133,18 @@ def _load_layer(config: DecoderConfig, weights: Weights, index: int, ranks: Rank
     columns = _part(inner, ranks.rank, ranks.size, unit=128 if inner >= 512 * ranks.size else 1)
 
     def by_outputs(block: Weights, *parts: tuple[str, int, range], gated: bool = False) -> Linear:
-        weight = stacked([block.read(f"{name}.weight", size, width, rows=own) for name, size, own in parts])
         biases = [block.read(f"{name}.bias", size, rows=own) for name, size, own in parts if name in config.biased()]
-        return kernels.decoder_linear(weight, stacked(biases) if biases else None, gated, kernels.bits)
+        bias = stacked(biases) if biases else None
+        if ready := block.preloaded({f"{name}.weight": (size, width) for name, size, _ in parts}, bias, gated):
+            return ready
+        weight = stacked([block.read(f"{name}.weight", size, width, rows=own) for name, size, own in parts])
+        return kernels.decoder_linear(weight, bias, gated, kernels.bits)
 
     def by_inputs(block: Weights, name: str, size: int, own: range) -> Linear:
         # The ranks' outputs are summed, so only one adds the bias.
         bias = block.read(f"{name}.bias", width) if name in config.biased() and ranks.rank == 0 else None
+        if ready := block.preloaded({f"{name}.weight": (width, size)}, bias):
+            return ready
         return kernels.decoder_linear(block.read(f"{name}.weight", width, size, columns=own), bias, bits=kernels.bits)
 
     return DecoderLayer(

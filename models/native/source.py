@@ -15,6 +15,7 @@ from vlm.models.architecture import Architecture, WeightCounts, eos_token_ids, m
 from vlm.models.batch import Features, Model, Place
 from vlm.models.loading.checkpoint import Checkpoint
 from vlm.models.loading.files import ModelFiles, read_json
+from vlm.models.loading.preload import Preload
 from vlm.models.native.decoder import Decoder
 from vlm.models.native.families import FAMILIES
 from vlm.models.native.model import NativeModel
@@ -34,9 +35,15 @@ class NativeSource:
     implementation = "native"
 
     def __init__(
-        self, files: ModelFiles, settings: Settings, stored: dict[str, Any], load_tokenizer: Callable[[Path], Tokenizer]
+        self,
+        files: ModelFiles,
+        settings: Settings,
+        stored: dict[str, Any],
+        load_tokenizer: Callable[[Path], Tokenizer],
+        preload: Preload | None,
     ) -> None:
         self._files, self._settings, self._load_tokenizer = files, settings, load_tokenizer
+        self._preload = preload
         self._parts = parts = FAMILIES[stored["model_type"]](stored, files.folder)
         self.decoder: Decoder | None = parts.decoder
         tower, self._tower_shapes = survey(parts.tower) if parts.tower else (None, {})
@@ -77,12 +84,14 @@ class NativeSource:
             names = (new + stored.removeprefix(old) for old, new in prefixes if stored.startswith(old))
             return next((name for name in names if name in expected), stored)
 
-        return Checkpoint(self._files.weights(), rename)
+        return Checkpoint(self._files.weights(), rename, self._preload)
 
     def load(self, places: Sequence[Place], ranks: Ranks) -> Model:
         (place,), checkpoint, dtype = places, self.checkpoint(), self.architecture.checkpoint_dtype
         weights = Weights(checkpoint, place.kernels)
         model = NativeModel(self._parts.decoder, weights, ranks, dtype)
+        if self._preload:
+            self._preload.discard()
         if not (build := self._parts.tower):
             return model
         if not (place.device.shares_host_memory and checkpoint.is_cheap_to_keep):

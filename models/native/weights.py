@@ -1,6 +1,6 @@
 """Reads a checkpoint's tensors by name, and places them on the device's kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -65,6 +65,13 @@ class Weights:
         weight = stacked([self.read(f"{name}.weight", outputs, *inputs) for name in names]).flatten(1)
         biases = stacked([self.read(f"{name}.bias", outputs) for name in names]) if bias else None
         return Projection(self.kernels, self.kernels.linear(weight, biases, gated), weight.numel())
+
+    def preloaded(
+        self, shapes: Mapping[str, Sequence[int]], bias: Tensor | None = None, gated: bool = False
+    ) -> Linear | None:
+        """Returns the decoder's matrix that these whole tensors make, if it was packed while torch was imported."""
+        compacted = self.reader.preloaded({self.prefix + name: shape for name, shape in shapes.items()})
+        return self.kernels.compacted_linear(compacted, bias, gated) if compacted else None
 
 
 def stacked(parts: Sequence[Tensor]) -> Tensor:

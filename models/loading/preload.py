@@ -1,0 +1,123 @@
+"""Reads and packs a decoder's matrices on a spare core, while the main thread imports torch. It imports none itself.
+
+It is only a head start. The loader takes what is ready, and reads the rest in the usual way.
+"""
+
+import json
+import logging
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from vlm.configs.settings import Settings
+from vlm.devices.cpu.compacted import Compacted, compact, huge_pages, panel_bytes, will_compact
+from vlm.devices.host import host_memory, usable_cores
+from vlm.models.loading.files import folder_on_disk
+
+logger = logging.getLogger(__name__)
+
+Stamp = tuple[int, int, int]
+Origin = tuple[Stamp, str]  # a tensor's file, and its name there
+
+_LAYER_MARK = "input_layernorm.weight"
+_GATED = ("mlp.gate_proj", "mlp.up_proj")
+# The projections that a native decoder stacks into each of a layer's matrices.
+_MATRICES = (
+    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    ("self_attn.o_proj",),
+    _GATED,
+    ("mlp.down_proj",),
+)
+_LARGEST_MATRIX = 2**28  # bytes. The loader must wait for the one in hand, and would be quicker on all cores
+_MOST_BYTES = 2**31  # more than an import lasts for
+_SHARE_OF_FREE_MEMORY = 0.25
+
+
+def file_stamp(status: os.stat_result) -> Stamp:
+    """Returns what changes when a file is replaced or written to."""
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True)
+class _Stored:
+    origin: Origin
+    descriptor: int
+    offset: int
+    rows: int
+    inputs: int
+
+
+class Preload:
+    """A thread that packs matrices until the first one is asked for."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._ready: dict[tuple[Origin, ...], Compacted] = {}
+        self._is_stopping = False
+        self._thread = threading.Thread(target=self._run, args=(paths,), name="vlm-preload", daemon=True)
+        self._thread.start()
+
+    @classmethod
+    def start(cls, settings: Settings) -> "Preload | None":
+        """Starts one if the weights are on disk, and likely to be wanted in this form."""
+        if settings.route not in ("auto", "fused") or usable_cores() < 2 or not will_compact(settings):
+            return None
+        folder = folder_on_disk(settings.model, settings.revision)
+        return cls(sorted(folder.glob("model*.safetensors"))) if folder else None
+
+    def take(self, origins: Sequence[Origin]) -> Compacted | None:
+        """Hands over the matrix that these tensors make when they are stacked, if it is ready."""
+        self._is_stopping = True
+        self._thread.join()
+        return self._ready.pop(tuple(origins), None)
+
+    def discard(self) -> None:
+        """Frees whatever was not taken."""
+        self.take(())
+        self._ready.clear()
+
+    def _run(self, paths: Sequence[Path]) -> None:
+        try:
+            with ExitStack() as files:
+                descriptors = [files.enter_context(path.open("rb")).fileno() for path in paths]
+                self._pack(list(_matrices(descriptors)))
+        except Exception:  # the loader reads the same files, and says what is wrong with them
+            logger.debug("The weights could not be preloaded.", exc_info=True)
+
+    def _pack(self, matrices: list[tuple[list[_Stored], bool]]) -> None:
+        room = min(_MOST_BYTES, int(host_memory().free * _SHARE_OF_FREE_MEMORY))
+        free, scratch = memoryview(huge_pages(room)), memoryview(huge_pages(_LARGEST_MATRIX))
+        for parts, gated in matrices:
+            rows, inputs, filled = sum(part.rows for part in parts), parts[0].inputs, 0
+            if self._is_stopping or (size := panel_bytes(rows, inputs, gated)) > len(free):
+                return
+            if 2 * rows * inputs > len(scratch):
+                continue
+            for part in parts:
+                filled += os.preadv(part.descriptor, [scratch[filled : filled + 2 * part.rows * inputs]], part.offset)
+            if not (compacted := compact(scratch[:filled], rows, inputs, gated, free[:size])):
+                return
+            self._ready[tuple(part.origin for part in parts)], free = compacted, free[size:]
+
+
+def _matrices(descriptors: Sequence[int]) -> Iterator[tuple[list[_Stored], bool]]:
+    """Yields the bfloat16 tensors of each of the decoder's matrices, and whether it is gated."""
+    stored, layers = {}, []
+    for descriptor in descriptors:
+        status, length = os.fstat(descriptor), int.from_bytes(os.pread(descriptor, 8, 0), "little")
+        for name, entry in json.loads(os.pread(descriptor, min(length, _LARGEST_MATRIX), 8)).items():
+            if name.endswith(_LAYER_MARK):
+                layers.append(name.removesuffix(_LAYER_MARK))
+            elif entry.get("dtype") == "BF16" and len(entry["shape"]) == 2:
+                offset = 8 + length + entry["data_offsets"][0]
+                stored[name] = _Stored((file_stamp(status), name), descriptor, offset, *entry["shape"])
+    for name, tensor in stored.items() if layers else ():
+        if name.endswith(("embed_tokens.weight", "lm_head.weight")):
+            yield [tensor], False
+    for layer in layers:
+        for projections in _MATRICES:
+            names = [f"{layer}{one}.weight" for one in projections]
+            if all(name in stored for name in names):
+                yield [stored[name] for name in names], projections is _GATED
