@@ -12,19 +12,19 @@ from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 VLM = [sys.executable, "-m", "vlm"]
-UNGUESSED = "vlm, no speculation"
+NO_SPECULATION = "vlm, no speculation"
 
 
 def bench(peers: list[str], *flags: str) -> dict:
-    unguessed = shlex.join([*VLM, "serve", "--disable-speculation", *flags[2:]]) + " --port {port}"
+    no_speculation = shlex.join([*VLM, "serve", "--disable-speculation", *flags[2:]]) + " --port {port}"
     command = [*VLM, "bench", "--serve", "--runs", "3", "--image-runs", "1", "--json", *flags]
     return json.loads(
-        subprocess.check_output([*command, *(f"--beside={p}" for p in (f"{UNGUESSED}={unguessed}", *peers))])
+        subprocess.check_output([*command, *(f"--beside={p}" for p in (f"{NO_SPECULATION}={no_speculation}", *peers))])
     )
 
 
 def best_peer(row: dict) -> tuple[str, dict] | None:
-    others = [(name, peer) for name, peer in row["peers"].items() if name != UNGUESSED]
+    others = [(name, peer) for name, peer in row["peers"].items() if name != NO_SPECULATION]
     return min(others, key=lambda pair: pair[1]["seconds"], default=None)
 
 

@@ -60,7 +60,7 @@ FOREIGN: dict[str, Foreign] = {
         "tool calls are recognised as Hermes's tags or as plain JSON", ("hermes", "llama3_json")
     ),
     "response_role": _refused("another role for answers", "assistant"),
-    "tokenizer_mode": Foreign("transformers has one tokenizer for both the slow and the fast mode", ("auto",)),
+    "tokenizer_mode": Foreign("there is one tokenizer for both the slow and the fast mode", ("auto",)),
     "pipeline_parallel_size": _refused("pipeline parallelism; use tensor_parallel_size", 1, short="-pp"),
     "ep_size": _refused("expert parallelism", 1),
     "nnodes": Foreign(_ON_RAY, (1,), refused=True),

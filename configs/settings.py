@@ -106,7 +106,7 @@ class Settings:
     )
     enable_chunked_prefill: bool = option(BOOLEAN, True, "Spread long prompts over steps, so that streams keep going.")
     enable_speculation: bool | None = option(
-        BOOLEAN, None, "Check several guessed tokens in a step. Unset: on with the CPU's compiled kernels."
+        BOOLEAN, None, "Check several draft tokens in a step. Unset: on with the CPU's compiled kernels."
     )
     enable_encoder_cache: bool = option(BOOLEAN, True, "Reuse the vision tower's work on pixels it has seen.")
     encoder_cache_size: int = option(SIZE, 128 * MIB, "The size of the encoder cache.")

@@ -54,8 +54,10 @@ def _choose_on_host(logits: Tensor, sequences: Sequence[RunningSequence], token_
 def _adjust(logits: Tensor, sequences: Sequence[RunningSequence], token_table: TokenTable) -> None:
     penalised = []
     for index, sequence in enumerate(sequences):
-        _restrict(logits[index], sequence)
         sampling = sequence.sampling
+        has_bans = sampling.min_tokens or sequence.request.bad_token_runs
+        if has_bans or sequence.grammar or sampling.allowed_token_ids or sampling.logit_bias:
+            _restrict(logits[index], sequence)
         if sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty:
             penalised.append(index)
     if len(penalised) == len(sequences):

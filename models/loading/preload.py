@@ -33,7 +33,7 @@ _MATRICES = (
 )
 _LARGEST_MATRIX = 2**28  # bytes. The loader must wait for the one in hand, and would be quicker on all cores
 _MOST_BYTES = 2**31  # more than an import lasts for
-_SHARE_OF_FREE_MEMORY = 0.25
+_SHARE_OF_FREE_MEMORY = 0.3  # a larger model waits for the check that it fits
 
 
 def file_stamp(status: os.stat_result) -> Stamp:
@@ -80,6 +80,8 @@ class Preload:
 
     def _run(self, paths: Sequence[Path]) -> None:
         try:
+            if sum(path.stat().st_size for path in paths) > _SHARE_OF_FREE_MEMORY * host_memory().free:
+                return
             with ExitStack() as files:
                 descriptors = [files.enter_context(path.open("rb")).fileno() for path in paths]
                 self._pack(list(_matrices(descriptors)))
@@ -87,8 +89,7 @@ class Preload:
             logger.debug("The weights could not be preloaded.", exc_info=True)
 
     def _pack(self, matrices: list[tuple[list[_Stored], bool]]) -> None:
-        room = min(_MOST_BYTES, int(host_memory().free * _SHARE_OF_FREE_MEMORY))
-        free, scratch = memoryview(huge_pages(room)), memoryview(huge_pages(_LARGEST_MATRIX))
+        free, scratch = memoryview(huge_pages(_MOST_BYTES)), memoryview(huge_pages(_LARGEST_MATRIX))
         for parts, gated in matrices:
             rows, inputs, filled = sum(part.rows for part in parts), parts[0].inputs, 0
             if self._is_stopping or (size := panel_bytes(rows, inputs, gated)) > len(free):

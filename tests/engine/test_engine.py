@@ -1,9 +1,11 @@
 """Each setting changes what the engine does. test_parity.py shows that none changes the answer."""
 
+import gc
 import threading
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.support.arrivals import arriving_together
 from tests.support.helpers import QWEN_IMAGE, greedy, noise, with_images
@@ -12,7 +14,9 @@ from vlm.configs.settings import Settings
 from vlm.core.events import Finished, Token
 from vlm.core.requests import Media, RawPrompt, Request
 from vlm.devices.base import StepLimits
+from vlm.devices.cpu.linear import PackedLinear
 from vlm.devices.host import Memory
+from vlm.devices.kernels import PlainLinear
 from vlm.devices.layers import CacheSpec
 from vlm.engine.sizing import scheduler_limits, size_pool
 from vlm.launch.client import open_client
@@ -165,6 +169,21 @@ def test_an_image_that_goes_bad_after_the_check_fails_alone(client):
     failed, fine = run_all(client, [bad, Request("fine", RawPrompt("x"), greedy())])
     assert "late.png" in str(failed.error)
     assert fine.outputs[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize("route", ["fused", "paged", "plain"])
+def test_finishing_lets_go_of_the_weights(tiny_qwen, route):
+    def weights():
+        gc.collect()
+        kinds = (PackedLinear, PlainLinear, torch.nn.Parameter)
+        return sum(type(one) in kinds and not getattr(one, "is_meta", False) for one in gc.get_objects())
+
+    gc.unfreeze()
+    before, llm = weights(), LLM(tiny_qwen, route=route)
+    llm.generate(SAME_IMAGE[0], greedy())
+    assert weights() > before
+    llm.finish()
+    assert weights() <= before
 
 
 def test_a_request_that_breaks_a_step_fails_alone(qwen_llm, monkeypatch):

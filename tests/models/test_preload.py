@@ -13,6 +13,7 @@ from vlm.configs.settings import Settings
 from vlm.core.requests import RawPrompt, Request
 from vlm.devices.cpu.compacted import will_compact
 from vlm.devices.cpu.library import compiled_versions
+from vlm.devices.host import Memory
 from vlm.devices.select import select_devices
 from vlm.launch.local import LocalClient
 from vlm.launch.placement import OnThisMachine
@@ -83,6 +84,12 @@ def test_a_file_that_is_cut_short_is_left_to_the_loader(tiny_text, tmp_path):
     weights.write_bytes(weights.read_bytes()[:100_000])
     done = run_process(sys.executable, "-m", "vlm", "generate", "Hi", "-m", weights.parent)
     assert (done.returncode, done.stderr.count("\n"), "cut short" in done.stderr) == (2, 1, True), done.stderr
+
+
+def test_a_model_that_may_not_fit_takes_no_memory_ahead(tiny_text, monkeypatch):
+    size = (tiny_text / "model.safetensors").stat().st_size
+    monkeypatch.setattr("vlm.models.loading.preload.host_memory", lambda: Memory(2 * size, 2 * size))
+    assert Counted(tiny_text)._ready == {}
 
 
 def test_it_starts_only_where_it_could_be_used():

@@ -235,7 +235,12 @@ RECIPES["ovis2"]["config"] = lambda tokenizer: (
 )
 
 # For the table in docs/models.md. test_real_models.py has the first, and test_sweep.py tries the second on these.
-REAL_WEIGHTS = {"idefics3": "SmolVLM-256M", "smolvlm": "SmolVLM2-256M-Video", "llama": "SmolLM2-135M", "gpt2": "GPT-2"}
+REAL_WEIGHTS = {
+    "idefics3": "SmolVLM-256M, granite-docling",
+    "smolvlm": "SmolVLM2-256M-Video",
+    "llama": "SmolLM2-135M",
+    "gpt2": "GPT-2",
+}
 CONFIGS = {
     "aria": "aria",
     "deepseek_vl": "deepseek-vl-1.3b",
