@@ -3,14 +3,17 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from vlm.core.errors import InputError, summary
 
 Record = tuple[int, dict[str, Any] | InputError]  # the line that it starts on, and its fields by lower-case name
 _SEPARATORS = ",;\t|"
+_MOST_TITLE_LINES = 10
+_MAIN_COLUMNS = {"prompt", "image", "images", "video", "messages"}
 _NOT_UTF8 = "It is not UTF-8 text. Save the file as UTF-8."
 
 
@@ -59,7 +62,9 @@ def _read_line(line: str, is_json: bool) -> dict[str, Any] | InputError:
 
 
 def _read_csv(first: tuple[int, str], rest: Iterator[str], name: str) -> Iterator[Record]:
-    skipped, opening = first[0] - 1, first[1]
+    ahead = [first[1], *islice(rest, _MOST_TITLE_LINES)]
+    titles = _title_lines(ahead)
+    skipped, opening, rest = first[0] - 1 + titles, ahead[titles], chain(ahead[titles + 1 :], rest)
     separator = max(_SEPARATORS, key=opening.count)
     if opening.lower().startswith("sep=") and len(opening) == len("sep=,\n"):  # Excel's hint
         skipped, separator, opening = skipped + 1, opening[4], next(rest, "")
@@ -91,6 +96,19 @@ def _read_csv(first: tuple[int, str], rest: Iterator[str], name: str) -> Iterato
         else:
             padded = zip(header, chain(cells, [""] * len(header)), strict=False)
             yield line, _fields((column, cell) for column, cell in padded if column and (cell or column != "id"))
+
+
+def _title_lines(lines: list[str]) -> int:
+    """Counts the lines above the header. A header names a main column, and is wider than any title."""
+    widest = 0
+    for number, line in enumerate(lines):
+        cells = [name for cell in re.split(f"[{_SEPARATORS}]", line.lower()) if (name := cell.strip().strip('"'))]
+        if line.lower().startswith("sep="):
+            break
+        if _MAIN_COLUMNS.intersection(cells):
+            return number if len(cells) > widest else 0
+        widest = max(widest, len(cells))
+    return 0
 
 
 def _header(cells: list[str], name: str) -> list[str]:

@@ -33,13 +33,15 @@ class TilePreprocessor(ImagePreprocessor):
 
     known_options: ClassVar = {"do_image_splitting": BOOLEAN, "size": edges("longest_edge"), **PIXEL_OPTIONS}
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, usual_class: str) -> None:
+        """`usual_class` is the processor that transformers picks if the files name none."""
         super().__init__(folder, _Config, ("Idefics3", "SmolVLM"))
+        self._is_smolvlm = str(self._processor.get("processor_class") or usual_class).startswith("SmolVLM")
         self._tile: int = self._config.max_image_size.longest_edge
         self._tile_tokens: int = self._processor.get("image_seq_len", 169)
 
     def markers(self, tokenizer: Tokenizer) -> Markers:
-        named = tokenizer.named_tokens
+        named = tokenizer.named_tokens if self._is_smolvlm else {}  # Idefics3's markers are fixed
         image = named.get("image_token", "<image>")
         fence = named.get("fake_image_token", "<fake_token_around_image>")
         tokenizer.special_id(fence)

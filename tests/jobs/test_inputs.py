@@ -149,6 +149,17 @@ def test_what_is_wrong_with_the_whole_job(job, photos, tmp_path, flags, cause):
     assert (done.code, cause in done.err) == (2, True), done.err
 
 
+@pytest.mark.parametrize("title", ["Products\n", "Products;;\n\n", '"Export, May"\nBy:;Sales\n'])
+def test_a_title_above_the_header_is_skipped(title):
+    rows = read_table(io.BytesIO(f"{title}id;Prompt;size\n7;Hi;2\n".encode()), "a.csv", ".csv")
+    assert list(rows) == [(title.count("\n") + 2, {"id": "7", "prompt": "Hi", "size": "2"})]
+
+
+def test_a_cell_that_reads_like_a_column_is_no_header():
+    rows = read_table(io.BytesIO(b"name,kind\ncat,image\n"), "a.csv", ".csv")
+    assert list(rows) == [(2, {"name": "cat", "kind": "image"})]
+
+
 CELLS = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters='\n,;"\t'), min_size=1).filter(
     str.strip
 )

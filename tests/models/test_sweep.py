@@ -15,7 +15,9 @@ from vlm.models import batch
 from vlm.models.fallback import paged, paged_attention, plain, routes, whole_prompt
 
 LIMIT = 1e-4
-ONE_FOR_EACH_MECHANISM = "qwen3_vl qwen3_vl_moe qwen3_5 gemma2 gemma3 gemma4 paligemma llava mllama florence2 gpt2"
+ONE_FOR_EACH_MECHANISM = (
+    "idefics3 qwen3_vl qwen3_vl_moe qwen3_5 gemma2 gemma3 gemma4 paligemma llava mllama florence2 gpt2"
+)
 
 
 @pytest.fixture(scope="module")

@@ -102,5 +102,5 @@ def parts(stored: dict[str, Any], folder: Path) -> Parts:
     return Parts(
         decoder=Decoder(text, "model.text_model", config.tie_word_embeddings or bool(text.tie_word_embeddings)),
         tower=partial(Tower, config, text.hidden_size),
-        images=TilePreprocessor(folder),
+        images=TilePreprocessor(folder, "SmolVLM" if stored["model_type"] == "smolvlm" else "Idefics3"),
     )
