@@ -85,8 +85,12 @@ def test_bad_rows_fail_alone_with_their_lines(job, photos):
 
 
 def test_a_title_above_the_header_does_not_turn_into_rows_without_images(job, photos, tmp_path):
-    (tmp_path / "rows.csv").write_text("My photos\n" + CLEAN_CSV.replace(",", ";").replace("two;", "two"))
-    done = job("--input", "rows.csv", "--prompt", "Is it {title}?")
+    (tmp_path / "titled.csv").write_text("My photos\n" + CLEAN_CSV)
+    (tmp_path / "clean.csv").write_text(CLEAN_CSV)
+    titled, clean = (job("--input", name, "--prompt", "Is it {title}?") for name in ("titled.csv", "clean.csv"))
+    assert (titled.code, [row["text"] for row in titled.rows]) == (0, [row["text"] for row in clean.rows])
+    (tmp_path / "narrow.csv").write_text("My photos\nimage\nphotos/a.png\n")  # this title could be a header
+    done = job("--input", "narrow.csv", "--prompt", "What is it?")
     assert {"Its fields are: my photos" in row["error"]["message"] for row in done.rows} == {True}
 
 
