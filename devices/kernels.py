@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from vlm.core.errors import summary
 from vlm.devices.ceilings import Ceilings, by_torch
-from vlm.devices.cpu.compacted import Compacted
+from vlm.devices.compacted import Compacted
 from vlm.devices.layers import Activation, DecoderLayer, Heads, Linear, Norm, PoolShape, Rotation, Shapes
 from vlm.devices.operations import Operations
 from vlm.devices.quantised import GROUP, Multiply, quantise

@@ -11,8 +11,8 @@ from torch import Tensor, distributed
 from vlm.core.plan import Span
 from vlm.devices.batched import BatchedAttention
 from vlm.devices.ceilings import MEMORY_BYTES, Ceilings, best_rate
+from vlm.devices.compacted import Compacted
 from vlm.devices.cpu import abi
-from vlm.devices.cpu.compacted import Compacted
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.linear import ACTIVATIONS, PackedLinear, norm_struct
 from vlm.devices.cpu.memory import Arena, untouched_bytes

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from vlm.devices.cpu.compacted import native_module
+from vlm.devices.cpu.compact import native_module
 
 
 def compiled_versions() -> tuple[str, ...]:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vlm.devices.compacted import Compacted
 from vlm.devices.cpu import abi
-from vlm.devices.cpu.compacted import COMPACT_FORMAT, Compacted, most_outliers, panel_bytes
+from vlm.devices.cpu.compact import COMPACT_FORMAT, most_outliers, panel_bytes
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.memory import Arena
 from vlm.devices.layers import Activation, Norm

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vlm.devices.cpu.compacted import huge_pages
+from vlm.devices.cpu.compact import huge_pages
 
 _SLAB_BYTES = 64 * 1024**2
 _ALIGNMENT = 128

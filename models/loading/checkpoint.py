@@ -13,7 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from vlm.core.errors import SettingsError, summary
-from vlm.devices.cpu.compacted import Compacted
+from vlm.devices.compacted import Compacted
 from vlm.models.loading.preload import Preload, file_stamp
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vlm.configs.settings import Settings
-from vlm.devices.cpu.compacted import Compacted, compact, huge_pages, panel_bytes, will_compact
+from vlm.devices.compacted import Compacted
+from vlm.devices.cpu.compact import compact, huge_pages, panel_bytes, will_compact
 from vlm.devices.host import host_memory, usable_cores
 from vlm.models.loading.files import folder_on_disk
 

@@ -11,7 +11,7 @@ from tests.support import tiny
 from tests.support.helpers import greedy, run_process
 from vlm.configs.settings import Settings
 from vlm.core.requests import RawPrompt, Request
-from vlm.devices.cpu.compacted import will_compact
+from vlm.devices.cpu.compact import will_compact
 from vlm.devices.cpu.library import compiled_versions
 from vlm.devices.host import Memory
 from vlm.devices.select import select_devices

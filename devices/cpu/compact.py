@@ -5,12 +5,12 @@ import importlib
 import mmap
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 
 from vlm.configs.settings import Settings
+from vlm.devices.compacted import Compacted
 from vlm.devices.cpu import abi
 from vlm.devices.spec import wanted_devices
 
@@ -57,15 +57,6 @@ def panel_bytes(rows: int, inputs: int, gated: bool) -> int:
 
 def most_outliers(rows: int, inputs: int) -> int:
     return rows * inputs // _WEIGHTS_PER_OUTLIER + 16
-
-
-@dataclass(frozen=True)
-class Compacted:
-    """A matrix that is packed already. Its panels point into `outliers`."""
-
-    shape: tuple[int, int]
-    panels: memoryview
-    outliers: mmap.mmap
 
 
 def compact(weights: memoryview, rows: int, inputs: int, gated: bool, panels: memoryview) -> Compacted | None:
