@@ -13,7 +13,7 @@ from statistics import median
 from vlm.configs.settings import Settings
 from vlm.inputs.samples import SAMPLE_PHOTOS
 
-RUNS = 11
+RUNS = 7
 SCRIPT = f"""
 import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer

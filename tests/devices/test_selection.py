@@ -155,7 +155,7 @@ def test_what_a_device_lacks_is_refused(monkeypatch):
 
 
 def test_without_compiled_kernels_the_reference_runs_and_says_so(tiny_text, text_llm, monkeypatch, caplog):
-    monkeypatch.setattr(library, "_module", lambda: None)
+    monkeypatch.setattr(library, "native_module", lambda: None)
     assert "were not built" in survey()["devices"][0]["note"]
     with LLM(tiny_text) as llm:
         (ours,) = llm.generate("Hello", greedy())
