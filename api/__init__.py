@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vlm._arguments import ArgumentParser
     from vlm._llm import LLM, VLM, RequestParams
+    from vlm._lora import LoRARequest
     from vlm._pooling import PoolingParams, PoolingRequestOutput
     from vlm.core.errors import DeviceError, InputError, SettingsError, VlmError
     from vlm.core.outputs import CompletionOutput, RequestOutput
@@ -20,6 +21,7 @@ __all__ = [
     "DeviceError",
     "GuidedDecodingParams",
     "InputError",
+    "LoRARequest",
     "PoolingParams",
     "PoolingRequestOutput",
     "RequestOutput",
@@ -30,7 +32,7 @@ __all__ = [
     "VlmError",
 ]
 
-_MODULES = ("core.errors", "core.sampling", "core.outputs", "_pooling", "_arguments", "_llm")  # lightest first
+_MODULES = ("core.errors", "core.sampling", "core.outputs", "_lora", "_pooling", "_arguments", "_llm")  # lightest first
 
 
 def __getattr__(name: str) -> Any:

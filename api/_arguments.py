@@ -10,7 +10,7 @@ from vlm.configs.reading import KNOWN_NAMES
 from vlm.configs.settings import Settings
 from vlm.core.errors import nearest
 from vlm.core.options import flag, options_of, spellings_of
-from vlm.core.values import BOOLEAN, ValueType
+from vlm.core.values import BOOLEAN, NAMED_PATHS, ValueType
 
 
 class ArgumentParser(argparse.ArgumentParser):
@@ -45,6 +45,8 @@ class ArgumentParser(argparse.ArgumentParser):
 def _add(add: Callable[..., Any], name: str, short: str | None, value_type: ValueType | None, **kwargs: Any) -> None:
     if value_type:
         kwargs |= {"type": partial(_parse, value_type), "metavar": value_type.metavar or "BOOL"}
+    if value_type is NAMED_PATHS:
+        kwargs |= {"type": str, "nargs": "+", "action": "extend"}
     if value_type is BOOLEAN:
         kwargs |= {"nargs": "?", "const": True}
     add(*dict.fromkeys([flag(name), f"--{name}", *([short] if short else [])]), **kwargs)

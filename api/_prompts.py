@@ -7,6 +7,7 @@ from typing import Any
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, suggestion
 from vlm.core.requests import Detail, RawPrompt
+from vlm.inputs.frames import has_timing
 from vlm.inputs.messages import check_image_count
 from vlm.inputs.sources import open_media
 
@@ -45,10 +46,11 @@ def read_prompt(prompt: Any, settings: Settings, detail: Detail | None) -> tuple
         content = prompt["prompt"]
     else:
         raise InputError("It needs a string in 'prompt', or a list of ids in 'prompt_token_ids'.")
-    sources = _image_sources(_mapping(prompt, "multi_modal_data"))
-    check_image_count(len(sources), settings)
-    images = tuple(open_media(source, settings, detail) for source in sources)
-    return RawPrompt(content, images), _mapping(prompt, "mm_processor_kwargs")
+    images, videos = _sources(_mapping(prompt, "multi_modal_data"))
+    check_image_count(len(images) + len(videos), settings)
+    media = [open_media(source, settings, detail) for source in images]
+    media += [open_media(source, settings, detail, expects_video=True) for source in videos]
+    return RawPrompt(content, tuple(media)), _mapping(prompt, "mm_processor_kwargs")
 
 
 def _mapping(prompt: Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -58,9 +60,21 @@ def _mapping(prompt: Mapping[str, Any], key: str) -> dict[str, Any]:
     return dict(value or {})
 
 
-def _image_sources(data: dict[str, Any]) -> list[object]:
-    if others := [key for key, value in data.items() if key != "image" and value is not None]:
-        raise InputError(f"multi_modal_data has '{others[0]}', and only 'image' is supported. chat() takes videos.")
-    images = data.get("image")
-    is_several = isinstance(images, list | tuple) or getattr(images, "ndim", None) == 4
-    return [] if images is None else list(images) if is_several else [images]
+def _sources(data: dict[str, Any]) -> tuple[list[object], list[object]]:
+    """Returns the images and the videos. As in vLLM, a list of pictures under "video" is one video's frames."""
+    if others := [key for key, value in data.items() if key not in ("image", "video") and value is not None]:
+        raise InputError(f"multi_modal_data has '{others[0]}', and only 'image' and 'video' are supported.")
+    images, videos = data.get("image"), data.get("video")
+    has_images = isinstance(images, list | tuple) or getattr(images, "ndim", None) == 4
+    has_videos = getattr(videos, "ndim", None) == 5 or (
+        isinstance(videos, list | tuple) and not has_timing(videos) and not any(map(_is_picture, videos))
+    )
+    return _listed(images, has_images), _listed(videos, has_videos)
+
+
+def _listed(given: Any, is_several: bool) -> list[object]:
+    return [] if given is None else list(given) if is_several else [given]
+
+
+def _is_picture(source: Any) -> bool:
+    return hasattr(source, "getpixel") or getattr(source, "ndim", None) in (2, 3)

@@ -48,6 +48,8 @@ class _TextWriter:
 
 def answer(question: Question, images: list[str], videos: list[str], target: Target, as_json: bool) -> None:
     settings = target.settings
+    if settings.lora_modules:
+        logger.warning("lora_modules has no effect on one prompt, which cannot pick an adapter. Use --lora.")
     try:
         # Whatever can be refused without torch is, and whatever can be refused without the weights comes next.
         wants_json = resolve_sampling(question.params, settings.sampling, {}).wants_json

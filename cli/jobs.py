@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -62,6 +63,20 @@ def run_job(
         raise typer.Exit(1)
 
 
+def _recipe(question: Question, target: Target) -> dict[str, Any]:
+    return recipe_of(question, target.settings, target.recipe or engine_recipe(target.settings))
+
+
+def _as_started(target: Target, question: Question, earlier: dict[str, Any] | None) -> Target:
+    """Lets a job that began without the model's shipped config go on without it."""
+    if earlier and target.without_config and _recipe(question, target) != earlier:
+        plain = target.without_config()
+        if _recipe(question, plain) == earlier:
+            logger.info("This job began without the config %s, and goes on without it.", target.settings.config)
+            return plain
+    return target
+
+
 def _run(
     inputs: Sequence[str],
     choice: PageChoice,
@@ -71,19 +86,14 @@ def _run(
     to: Destinations,
     dry_run: bool,
 ) -> Counter[str]:
-    settings = target.settings
     with ExitStack() as stack:
         keeps_output = to.output if not dry_run else None
         ledger = stack.enter_context(closing(Ledger(keeps_output and ledger_path(keeps_output))))
+        if keeps_output and keeps_output.exists() and not to.overwrite:
+            target = _as_started(target, question, ledger.fact("recipe"))
+        settings = target.settings
         file = keeps_output and stack.enter_context(
-            closing(
-                OutputFile(
-                    keeps_output,
-                    ledger,
-                    recipe_of(question, settings, target.recipe or engine_recipe(settings)),
-                    to.overwrite,
-                )
-            )
+            closing(OutputFile(keeps_output, ledger, _recipe(question, target), to.overwrite))
         )
         job = Job(
             TaskReader(question, settings, with_thumbnails=bool(to.report) and not dry_run),

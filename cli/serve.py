@@ -26,6 +26,8 @@ def serve(
     settings = load_settings(engine, server_keywords=server)
     options = ServerSettings(**settings.server)
     check_settings(options)
+    if taken := set(settings.named_adapters).intersection(options.served_model_name or [settings.model]):
+        raise SettingsError(f"'{min(taken)}' names both the model and an adapter.")
     with listening_socket(options) as listener:
         with heavy_imports():
             from vlm.launch.client import open_client

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from vlm.cli.startup import heavy_imports
-from vlm.configs.loader import load_settings
+from vlm.configs.loader import NO_CONFIG, load_settings
 from vlm.configs.settings import FRAME_SETTINGS, Settings
 from vlm.core.errors import SettingsError
 from vlm.core.options import flag, options_of
@@ -27,6 +27,7 @@ class Target:
     is_own: bool = False  # then a refusal before the weights load saves much time
     recipe: dict[str, Any] | None = None  # a server's
     frames: dict[str, Any] = field(default_factory=dict)  # for each request to carry
+    without_config: Callable[[], "Target"] | None = None  # if the model's Hub id has brought a shipped config
 
 
 def choose_target(
@@ -40,6 +41,16 @@ def choose_target(
         raise SettingsError("--api-key needs --server.")
     settings = load_settings(engine)
     wanted_devices(settings)
+    target = _local(settings, keep_alive, checks_only)
+    if settings.config and "config" not in engine:
+        return replace(
+            target,
+            without_config=partial(choose_target, engine | {"config": NO_CONFIG}, keep_alive, None, None, checks_only),
+        )
+    return target
+
+
+def _local(settings: Settings, keep_alive: str | None, checks_only: bool) -> Target:
     if keep_alive is None:
         return Target(settings, partial(_open, settings, will_start=not checks_only), is_own=True)
     try:
@@ -67,11 +78,16 @@ def _server(engine: dict[str, Any], url: str, api_key: str | None) -> Target:
     settings = load_settings(engine)
     link = HttpLink(url, api_key or settings.first_api_key, settings)
     about = link.description
-    if model and model not in about.names and _resolved(model) not in about.names:
-        raise SettingsError(f"The server has no model '{model}'. It has {about.names[0]}.")
+    recipe = {name: value for name, value in about.recipe.items() if name != "lora_modules"}
+    if model in about.facts.adapters:
+        link.adapter, recipe["lora"] = model, about.recipe["lora_modules"][model]
+    elif model and model not in about.names and _resolved(model) not in about.names:
+        raise SettingsError(
+            f"The server has no model '{model}'. It has {', '.join([about.names[0], *about.facts.adapters])}."
+        )
     frames = {name: options_of(Settings)[name].type.parse(engine[name]) for name in FRAME_SETTINGS if name in engine}
     settings = replace(settings, model=about.names[0], prompt=about.prompt, sampling=about.sampling)
-    return Target(settings, partial(RemoteClient, link, settings), recipe=about.recipe, frames=frames)
+    return Target(settings, partial(RemoteClient, link, settings), recipe=recipe, frames=frames)
 
 
 def _resolved(model: str) -> str | None:

@@ -1,5 +1,6 @@
 """Rewrites a command line so that each option has one spelling, which keeps `--help` short."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,12 @@ from vlm.configs.server import NAMES
 from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError, shorten, suggestion
 from vlm.core.options import flag, negation, options_of, spellings_of
+from vlm.core.values import NAMED_PATHS
 
 FOREIGN_FLAG = "--foreign-setting"  # carries NAME=VALUE for another engine's flag
 _FALSE_WORDS = {"false", "f", "0", "no", "n", "off"}
 _SWITCH_WORDS = {"true", "t", "1", "yes", "y", "on"} | _FALSE_WORDS
+_NAMED_PATH = re.compile(r'[^\s=]+=|\{\s*"')
 _SHORT_FOREIGN = {setting.short: name for name, setting in FOREIGN.items() if setting.short}
 
 
@@ -19,7 +22,12 @@ def respell(arguments: Sequence[str], declarations: Sequence[Any], flags: Mappin
     """Rewrites flags into their usual spellings. `flags` has the command's, each with whether it takes a value."""
     spellings = {spelt: meaning for declared in declarations for spelt, meaning in spellings_of(declared).items()}
     foreign = {*FOREIGN, *CONVERTED} if Settings in declarations else set()
-    lists = {name for declared in declarations for name, option in options_of(declared).items() if option.type is NAMES}
+    lists = {
+        name
+        for declared in declarations
+        for name, option in options_of(declared).items()
+        if option.type in (NAMES, NAMED_PATHS)
+    }
     model_is_given = any(not word.startswith("-") for word in arguments[:1]) or not {"-m", "--model"}.isdisjoint(
         arguments
     )
@@ -42,7 +50,9 @@ def respell(arguments: Sequence[str], declarations: Sequence[Any], flags: Mappin
         if value is None and rest and (takes_value or (can_negate and rest[0].lower() in _SWITCH_WORDS)):
             value = rest.pop(0)
         # As in vLLM, a list may follow its flag, but only where the last word cannot be meant as the model.
-        while name in lists and model_is_given and value is not None and rest and not rest[0].startswith("-"):
+        while name in lists and value is not None and rest and not rest[0].startswith("-"):
+            if not (_NAMED_PATH.match(rest[0]) if name == "lora_modules" else model_is_given):
+                break
             result.append(f"{flag(name)}={value}")
             value = rest.pop(0)
         if name in foreign:

@@ -1,5 +1,6 @@
 """Builds Settings from its sources. The first to speak wins: flags or keywords, the environment, YAML, defaults."""
 
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from vlm.configs.model_config import (
     FORMAT_VERSION,
     ModelConfig,
+    config_for_hub_id,
     find_config,
     layered,
     load_config,
@@ -21,6 +23,10 @@ from vlm.configs.settings import DEFAULT_PROMPT, Settings
 from vlm.core.errors import SettingsError, nearest
 from vlm.core.options import options_of
 
+logger = logging.getLogger(__name__)
+
+NO_CONFIG = "none"
+
 
 def load_settings(
     keywords: Mapping[str, object],
@@ -29,22 +35,27 @@ def load_settings(
 ) -> Settings:
     engine_variables, server_variables = read_environment(environment)
     given = layered(engine_variables, read_keywords(keywords))
-    max_nesting = given.get("max_nesting", Settings.max_nesting)
+    max_nesting, named = given.get("max_nesting", Settings.max_nesting), given.get("config", NO_CONFIG)
 
-    config = ModelConfig()
+    config, usual_context = ModelConfig(), None
     if "model" in given and (path := find_config(given["model"])):
         config = load_config(path, max_nesting)
         if "model" not in config.engine:
             raise SettingsError(f"{path} names no model. Add 'model: ...', or pass it as --config beside --model.")
         del given["model"]
-    if "config" in given:
-        config = config.under(load_config(require_config(given["config"]), max_nesting))
+    elif "model" in given and "config" not in given and (path := _implied_config(given["model"])):
+        config = _yielding(load_config(path, max_nesting), given)
+        usual_context, given["config"] = config.engine.pop("max_model_len", None), path.stem
+        logger.debug("Applying the shipped config %s.", path.stem)
+    if named != NO_CONFIG:
+        config = config.under(load_config(require_config(named), max_nesting))
 
     settings = Settings(
         **layered(config.engine, given),
         prompt=config.prompt or DEFAULT_PROMPT,
         sampling=config.sampling,
         pooling=config.pooling,
+        usual_context=usual_context,
         server=config.server | server_variables | read_keywords(server_keywords or {}, ServerSettings),
         per_device={
             kind: overridden(section, layered(layered(config.engine, section), given))
@@ -53,6 +64,21 @@ def load_settings(
     )
     check_model_name(settings.model)
     return settings
+
+
+def _implied_config(model: str) -> Path | None:
+    return config_for_hub_id(model) if model.count("/") == 1 and not os.path.isdir(model) else None  # noqa: PTH112
+
+
+def _yielding(config: ModelConfig, given: Mapping[str, Any]) -> ModelConfig:
+    """Drops what would overrule the user's own settings under another name."""
+    if "prompt_format" in given:
+        config.engine.pop("chat_template", None)
+    if "chat_template" in given:
+        config.engine.pop("prompt_format", None)
+    if not {"size", "min_pixels"}.isdisjoint(given.get("mm_processor_kwargs", ())):
+        config.engine.pop("mm_processor_kwargs", None)
+    return config
 
 
 def check_model_name(model: str) -> None:
@@ -72,6 +98,7 @@ def check_model_name(model: str) -> None:
 def as_config(settings: Settings) -> dict[str, Any]:
     """Returns the YAML config that would give these settings, less any API key: people paste it into bug reports."""
     engine = {name: getattr(settings, name) for name in options_of(Settings) if name != "config"}
+    engine["lora_modules"] = settings.named_adapters or None
     return {
         "version": FORMAT_VERSION,
         "model": engine.pop("model"),

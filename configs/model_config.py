@@ -21,6 +21,7 @@ _KEYS = (
 _OWN_SECTIONS = {"server": ServerSettings, "pooling": PoolingSettings}
 _MAY_BE_PATHS = (
     "model",
+    "lora",
     "tokenizer",
     "chat_template",
     "encoder_cache_dir",
@@ -29,7 +30,16 @@ _MAY_BE_PATHS = (
     "ssl_keyfile",
 )
 # These choose the model and the device, so they are needed before a per_device section can be picked.
-_NOT_PER_DEVICE = ("model", "config", "devices", "cpu_fallback", "tensor_parallel_size", "dp_size")
+_NOT_PER_DEVICE = (
+    "model",
+    "config",
+    "devices",
+    "cpu_fallback",
+    "tensor_parallel_size",
+    "dp_size",
+    "lora",
+    "lora_modules",
+)
 
 
 @dataclass
@@ -82,6 +92,12 @@ def find_config(name: str, folder: Path = Path()) -> Path | None:
     if path.suffix.lower() in (".yaml", ".yml"):
         return path
     return shipped_configs().get(name.lower())
+
+
+def config_for_hub_id(model: str) -> Path | None:
+    """Returns the shipped config that was written for this model, if there is one."""
+    line = f"\nmodel: {model}\n".lower()  # parsing them all would slow every start
+    return next((path for path in shipped_configs().values() if line in path.read_text("utf-8").lower()), None)
 
 
 def require_config(name: str, folder: Path = Path(), where: str = "") -> Path:
@@ -173,7 +189,10 @@ def _read_per_device(entries: Entries) -> dict[str, dict[str, Any]]:
 
 
 def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
-    for name in _MAY_BE_PATHS:
-        value = settings.get(name)
-        if value and "{" not in value and (value.startswith(".") or (folder / value).exists()):
-            settings[name] = str((folder / value).resolve())
+    def anchored(value: str) -> str:
+        is_path = "{" not in value and (value.startswith(".") or (folder / value).exists())
+        return str((folder / value).resolve()) if is_path else value
+
+    settings |= {name: anchored(settings[name]) for name in _MAY_BE_PATHS if settings.get(name)}
+    if modules := [module.split("=", 1) for module in settings.get("lora_modules", ())]:
+        settings["lora_modules"] = tuple(f"{name}={anchored(path)}" for name, path in modules)

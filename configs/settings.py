@@ -1,10 +1,12 @@
 """The engine's settings: what the user said, before the device and the model's files are known."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from vlm.core.errors import InputError, shorten
 from vlm.core.options import option
-from vlm.core.values import BOOLEAN, MAPPING, SIZE, TEXT, choice, integer, number
+from vlm.core.values import BOOLEAN, MAPPING, NAMED_PATHS, SIZE, TEXT, choice, integer, number
 
 DEVICE_KINDS = ("cuda", "npu", "mps", "cpu")  # in the order that `auto` tries them
 PROMPT_FORMATS = (
@@ -12,7 +14,9 @@ PROMPT_FORMATS = (
     *("phintern", "pixtral", "vicuna", "vicuna0"),
 )
 # vLLM's names for what a checkpoint already is.
-_PREQUANTISED = dict.fromkeys(("awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "compressed-tensors"), "checkpoint")
+_PREQUANTISED = dict.fromkeys(
+    ("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "fp8", "fbgemm_fp8", "compressed-tensors"), "checkpoint"
+)
 FRAME_SETTINGS = ("fps", "max_frames")  # a request may set these too, among its processor settings
 DEFAULT_PROMPT = "Describe this image."
 MIB = 1024**2
@@ -29,9 +33,13 @@ class Settings:
         "model_path",
         short="-m",
     )
-    config: str | None = option(TEXT, None, "A YAML file or shipped config to apply to the model.")
+    config: str | None = option(
+        TEXT, None, "A YAML file or shipped config to apply, or none. Unset: the one shipped for that Hub id."
+    )
     revision: str | None = option(TEXT, None, "The Hub branch, tag or commit.")
     trust_remote_code: bool = option(BOOLEAN, False, "Let the model run its own code.")
+    lora: str | None = option(TEXT, None, "A PEFT adapter's folder or Hub id, to use for every request.")
+    lora_modules: tuple[str, ...] = option(NAMED_PATHS, (), "PEFT adapters that a request picks by its model's name.")
     tokenizer: str | None = option(TEXT, None, "A folder or Hub id to take the tokenizer from.", "tokenizer_path")
     chat_template: str | None = option(TEXT, None, "A Jinja chat template, or a file of one, to replace the model's.")
     prompt_format: str | None = option(
@@ -138,6 +146,31 @@ class Settings:
     prompt: str = DEFAULT_PROMPT
     sampling: dict[str, Any] = field(default_factory=dict)
     per_device: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The max_model_len of a config that was not asked for. It may be cut to what fits.
+    usual_context: int | None = None
+
+    @property
+    def named_adapters(self) -> dict[str, str]:
+        return dict(module.split("=", 1) for module in self.lora_modules)
+
+    @property
+    def adapter_paths(self) -> list[str]:
+        """Every adapter, in the order of their numbers, which start from 1."""
+        return [*filter(None, [self.lora]), *self.named_adapters.values()]
+
+    def adapter_number(self, name: str | None) -> int:
+        """Returns the number of a named adapter, or else of the one for every request. 0 is the base model."""
+        names, first = list(self.named_adapters), int(bool(self.lora))
+        if name is not None and name not in names:
+            raise InputError(
+                f"There is no adapter '{shorten(name)}'. lora_modules has {', '.join(names) or 'none'}.", "model"
+            )
+        return first if name is None else first + 1 + names.index(name)
+
+    def with_adapters_at(self, place: Callable[[str], str]) -> "Settings":
+        """Returns the settings with each adapter's path changed."""
+        modules = tuple(f"{name}={place(path)}" for name, path in self.named_adapters.items())
+        return replace(self, lora=self.lora and place(self.lora), lora_modules=modules)
 
     @property
     def first_api_key(self) -> str | None:

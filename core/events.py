@@ -85,6 +85,7 @@ class ModelFacts:
     image_marker: str | None  # what stands for an image in a raw prompt; None for a text model
     has_chat_template: bool
     carries_tools: bool
+    adapters: tuple[str, ...] = ()  # the names that a request may pick
 
 
 @dataclass(frozen=True)

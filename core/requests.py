@@ -13,10 +13,22 @@ Detail = Literal["low", "high"]
 class Media:
     """An image or video that is not decoded yet, so that a long queue of them is small."""
 
-    content: Any  # a file's bytes, a Path, a PIL image or an array
+    content: Any  # a file's bytes, a Path, a PIL image, an array, or a Clip
     name: str  # for messages only: caches go by content
     detail: Detail | None = None
     video_format: str | None = None  # FFmpeg's name for the container, if it is a video
+
+
+PICKED_FRAMES = "frames"  # the video_format of a Clip
+
+
+@dataclass(frozen=True)
+class Clip:
+    """The frames that were picked from a video, with their times in seconds. A caller may leave the times out."""
+
+    frames: tuple[Media, ...]
+    timestamps: tuple[float, ...] = ()
+    duration: float = 0
 
 
 @dataclass(frozen=True)
@@ -84,3 +96,4 @@ class Request:
     pooling: Pooling | None = None
     # Keep this many of the prompt's tokens, or with -1 as many as fit: the first for pooling, else the last.
     truncate: int | None = None
+    adapter: str | None = None  # a name from lora_modules

@@ -96,6 +96,17 @@ def _text(value: object) -> str:
     return text
 
 
+def _named_paths(value: object) -> tuple[str, ...]:
+    """Reads a mapping, or a list of NAME=PATH or of vLLM's objects with a name and a path."""
+    paths: dict[str, str] = {}
+    for item in [{"name": k, "path": v} for k, v in value.items()] if isinstance(value, Mapping) else _items(value):
+        own = MAPPING.parse(item) if str(item).lstrip().startswith("{") else None
+        name, path = map(_text, (own["name"], own["path"]) if own else _text(item).split("=", 1))
+        if "=" in name or paths.setdefault(name, path) != path:
+            raise ValueError
+    return tuple(map("=".join, paths.items()))
+
+
 def integer(least: int | None = None, most: int | None = None) -> ValueType:
     bounds = "" if least is None else f" of at least {least}" if most is None else f" from {least} to {most}"
     return ValueType("N", "a whole number" + bounds, _numeric(schema.int_schema(ge=least, le=most)))
@@ -119,6 +130,7 @@ _TEXT, _TOKEN_ID = schema.no_info_plain_validator_function(_text), integer(0).sc
 BOOLEAN = ValueType("", "true or false", _after(lambda value: str(value).strip(), schema.bool_schema()))
 TEXT = ValueType("TEXT", "non-empty text", _TEXT)
 TEXTS = ValueType("TEXT", "non-empty text or a list of such", _after(_items, schema.list_schema(_TEXT)), True)
+NAMED_PATHS = ValueType.of_function("NAME=PATH", "NAME=PATH, with each name once", _named_paths, repeatable=True)
 TOKEN_IDS = ValueType("IDS", "a list of token ids", _after(_comma_separated, schema.list_schema(_TOKEN_ID)), True)
 SIZE = ValueType("SIZE", "a size such as 4GiB or 500MB, or a number of bytes", _quantity(_BYTES, int))
 DURATION = ValueType("TIME", "a time such as 90s, 10m or 2h, or a number of seconds", _quantity(_SECONDS, float))

@@ -14,7 +14,7 @@ from vlm.devices.host import Memory, usable_cores
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Shapes
 from vlm.devices.operations import Candidates
-from vlm.devices.quantised import multiply_packed
+from vlm.devices.products import multiply_packed
 from vlm.devices.ranks import Ranks
 
 
@@ -112,7 +112,7 @@ class Device(ABC):
             candidates.setdefault("attention", []).append(("sdpa", batched.BatchedAttention))
             candidates.setdefault("vision_attention", []).append(("sdpa", batched.attend_within))
             if self.has_packed_products:
-                candidates["quantised_linear"] = [("packed", multiply_packed)]
+                candidates.setdefault("quantised_linear", []).append(("packed", multiply_packed))
         # A collective inside a graph can hang, which no check could report.
         if settings.enforce_eager or ranks.size > 1:
             candidates.pop("graphs", None)

@@ -37,6 +37,7 @@ class _Piece:
     rows: Indices
     slots: Indices
     newest: Indices  # for each query, the index in `slots` of the last key that it sees
+    own: Indices  # and of its own, from which a window reaches back
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,10 @@ def _plan(pieces: Sequence[_Piece], window: int | None, device: torch.device) ->
             rows = _padded([piece.rows for piece in some], count, queries)
             slots = _padded([piece.slots for piece in some], count, keys)
             newest = upload(_padded([piece.newest for piece in some], count, queries), device)
-            age = newest[:, None, :, None] - torch.arange(keys, device=device)
-            visible = (age >= 0) & (age < (window or keys))
+            visible = torch.arange(keys, device=device) <= newest[:, None, :, None]
+            if window:
+                own = upload(_padded([piece.own for piece in some], count, queries), device)
+                visible &= torch.arange(keys, device=device) > own[:, None, :, None] - window
             calls.append(_Call(upload(rows.ravel(), device), upload(slots.ravel(), device), visible))
     return calls
 
@@ -105,11 +108,13 @@ class BatchedAttention:
     def _pieces(self, window: int | None) -> list[_Piece]:
         pieces = []
         for span, end_row in zip(self._spans, accumulate(map(len, self._spans)), strict=True):
+            ends = np.array(span.visible_ends())
             for start in range(span.start, span.end, _MOST_QUERIES):
                 positions = np.arange(start, min(span.end, start + _MOST_QUERIES))
                 oldest = max(0, start + 1 - window) if window else 0
-                slots = slots_of(span, np.arange(oldest, positions[-1] + 1), self._block_size)
-                pieces.append(_Piece(positions + end_row - span.end, slots, positions - oldest))
+                newest = ends[positions - span.start] - 1
+                slots = slots_of(span, np.arange(oldest, newest[-1] + 1), self._block_size)
+                pieces.append(_Piece(positions + end_row - span.end, slots, newest - oldest, positions - oldest))
         return pieces
 
 
@@ -119,7 +124,7 @@ def _plan_within(lengths: tuple[int, ...], device: torch.device) -> list[_Call]:
     for length, end in zip(lengths, accumulate(lengths), strict=True):
         own = np.arange(end - length, end)
         for rows in np.split(own, range(_MOST_QUERIES, length, _MOST_QUERIES)):
-            pieces.append(_Piece(rows, own, np.full(1, length - 1)))
+            pieces.append(_Piece(rows, own, np.full(1, length - 1), rows - own[0]))
     return _plan(pieces, None, device)
 
 

@@ -3,59 +3,45 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from vlm.core.plan import Span
-from vlm.devices.layers import PoolShape
-from vlm.devices.operations import Operations
-from vlm.devices.paged import Attention, new_slots
-from vlm.devices.transfer import overwrite
+from vlm.devices.operations import Recorder
+from vlm.devices.step import StepInputs, StepPlan, padded_spans
 
-Run = Callable[[Tensor, Tensor, Tensor, Tensor, Attention], Tensor]
+Run = Callable[[StepInputs, StepPlan], Tensor]
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
 
 
-def padded_spans(spans: Sequence[Span], more: int) -> list[Span]:
-    """Pads a step by computing its last token again. That writes the same values to the same slot."""
-    last = spans[-1]
-    return [*spans, *[Span(last.end - 1, last.end, last.blocks)] * more]
-
-
 class DecodeGraphs:
-    """A graph freezes addresses, shapes and Python values. So all that varies is copied into fixed buffers."""
+    """Replays decode steps. A graph freezes addresses, shapes and Python values, so all that varies is copied in."""
 
-    def __init__(self, run: Run, operations: Operations, pool: PoolShape, like: Tensor, head_size: int) -> None:
-        assert operations.graphs
-        self._sizes, self._block_size = _SIZES[: bisect_left(_SIZES, pool.sequences) + 1], pool.block_size
+    def __init__(
+        self, run: Run, plan: Callable[[Sequence[Span]], StepPlan], record: Recorder, sequences: int, like: StepInputs
+    ) -> None:
+        """`like` is the inputs of one token."""
+        self._sizes = _SIZES[: bisect_left(_SIZES, sequences) + 1]
         self.largest = self._sizes[-1]
-        self._inputs = [like.new_zeros(self.largest, width) for width in (len(like), head_size, head_size)]
-        self._slots = torch.zeros(self.largest, dtype=torch.int64, device=like.device)
-        self._output = like.new_zeros(self.largest, len(like))
-        self._graphs: dict[int, tuple[Any, Callable[[], None]]] = {}
+        self._inputs = like.map(lambda rows: rows.new_zeros(self.largest, *rows.shape[1:]))
+        self._output = torch.zeros_like(self._inputs.hidden)
+        self._graphs: dict[int, tuple[StepPlan, Callable[[], None]]] = {}
         for size in reversed(self._sizes):  # the smaller ones then fit in the memory of the larger
-            # Recording scribbles on block 0, which nobody owns yet.
-            attention: Any = operations.attention([Span(0, 1, [0])] * size, pool.block_size, like.device)
-            attention.make_room(pool.context)
-            self._graphs[size] = attention, operations.graphs(partial(self._step, run, size, attention))
+            own = plan(padded_spans((), size))
+            own.make_room()
+            self._graphs[size] = own, record(partial(self._step, run, size, own))
 
-    def replay(self, hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span]) -> Tensor:
+    def replay(self, inputs: StepInputs, spans: Sequence[Span]) -> Tensor:
         """Runs a decode step from its graph. The result lasts until the next replay."""
         count = len(spans)
         size = self._sizes[bisect_left(self._sizes, count)]
-        for buffer, given in zip(self._inputs, (hidden, cos, sin), strict=True):
-            buffer[:count] = given
-            if size > count:
-                buffer[count:size] = given[-1]
-        spans = padded_spans(spans, size - count)
-        overwrite(self._slots, new_slots(spans, self._block_size))
-        attention, graph = self._graphs[size]
-        attention.refill(spans)
+        for name, rows in inputs.given().items():
+            getattr(self._inputs, name)[:count] = rows
+        plan, graph = self._graphs[size]
+        plan.refill(padded_spans(spans, size - count))
         graph()
         return self._output[:count]
 
-    def _step(self, run: Run, size: int, attention: Attention) -> None:
-        hidden, cos, sin = (buffer[:size] for buffer in self._inputs)
-        self._output[:size] = run(hidden, cos, sin, self._slots[:size], attention)
+    def _step(self, run: Run, size: int, plan: StepPlan) -> None:
+        self._output[:size] = run(self._inputs.map(lambda rows: rows[:size]), plan)

@@ -1,9 +1,8 @@
 """The kernel seam, over torch tensors on any device. The CPU's compiled kernels override it whole."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,56 +11,27 @@ from torch.nn import functional
 from vlm.core.errors import summary
 from vlm.devices.ceilings import Ceilings, by_torch
 from vlm.devices.compacted import Compacted
-from vlm.devices.layers import Activation, DecoderLayer, Heads, Linear, Norm, PoolShape, Rotation, Shapes
+from vlm.devices.layers import (
+    Activation,
+    DecoderLayer,
+    DeltaHeads,
+    Heads,
+    Linear,
+    Norm,
+    PoolShape,
+    Rotation,
+    Shapes,
+    Stacked,
+    Table,
+)
+from vlm.devices.linear import JoinedLinear, PlainLinear, QuantisedLinear
 from vlm.devices.operations import Operations
-from vlm.devices.quantised import GROUP, Multiply, quantise
-from vlm.devices.stack import LayerStack, Reduce, TensorStack
+from vlm.devices.products import Matrices
+from vlm.devices.quantised import GROUP, Quantised, Weight, expanded, joined, quantise
+from vlm.devices.stack import TensorStack
+from vlm.devices.step import LayerStack, Reduce
 
 logger = logging.getLogger(__name__)
-
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-}
-
-
-def _activated(y: Tensor, activation: Activation | None, swiglu: Callable[[Tensor], Tensor] | None) -> Tensor:
-    """`swiglu` is given if the matrix is gated."""
-    if swiglu and activation == "silu":
-        return swiglu(y)
-    y, up = y.chunk(2, dim=-1) if swiglu else (y, None)
-    y = _ACTIVATIONS[activation](y) if activation else y
-    return y if up is None else y * up
-
-
-@dataclass(frozen=True)
-class PlainLinear:
-    """A linear layer on torch's own product."""
-
-    weight: Tensor
-    bias: Tensor | None
-    swiglu: Callable[[Tensor], Tensor] | None
-
-    def __call__(self, x: Tensor, activation: Activation | None = None) -> Tensor:
-        return _activated(functional.linear(x, self.weight, self.bias), activation, self.swiglu)
-
-    def rows(self, indices: Tensor) -> Tensor:
-        return functional.embedding(indices, self.weight)
-
-
-@dataclass(frozen=True)
-class _QuantisedLinear:
-    multiply: Multiply
-    bias: Tensor | None
-    swiglu: Callable[[Tensor], Tensor] | None
-
-    def __call__(self, x: Tensor, activation: Activation | None = None) -> Tensor:
-        y = self.multiply(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
-        return _activated(y if self.bias is None else y + self.bias, activation, self.swiglu)
-
-    def rows(self, indices: Tensor) -> Tensor:
-        raise NotImplementedError("an embedding is not quantised")
 
 
 @dataclass
@@ -119,24 +89,39 @@ class Kernels:
         return self.dtype.itemsize
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
+        self, weight: Weight, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
     ) -> Linear:
-        """Places a linear layer on the device. A gated weight is the gate's rows, then the up projection's."""
-        placed_bias = None if bias is None else self.place(bias)
-        swiglu = self.operations.swiglu if gated else None
-        if not bits:
-            return PlainLinear(self.place(weight), placed_bias, swiglu)
-        rounded = quantise(weight, bits, weight.shape[1] if bits == 8 else GROUP)
-        return _QuantisedLinear(self.operations.quantised_linear(rounded, self.dtype, self.device), placed_bias, swiglu)
+        """Places a linear layer on the device. A gated weight is the gate's rows, then the up projection's.
+
+        `bits` rounds a weight that is not quantised already.
+        """
+        placed_bias, weight = None if bias is None else self.place(bias), self._prepared(weight, bits)
+        if isinstance(weight, Tensor):
+            return PlainLinear(self.place(weight), placed_bias, operations=self.operations, gated=gated)
+        multiply, outputs = self.operations.quantised_linear(weight, self.dtype, self.device), weight.shape[0]
+        return QuantisedLinear(multiply, placed_bias, outputs // (1 + gated), operations=self.operations, gated=gated)
 
     def decoder_linear(
-        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
+        self, weight: Weight, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
     ) -> Linear:
         """Places a matrix that is read whole for every new token, so that its size counts more than its arithmetic."""
         return self.linear(weight, bias, gated, bits)
 
-    def compacted_linear(self, weight: Compacted, bias: Tensor | None, gated: bool) -> Linear | None:
-        """Adopts a matrix that was packed ahead, if `decoder_linear` would have made just that."""
+    def joined_linear(self, parts: Sequence[Linear], gated: bool) -> Linear:
+        """Makes one layer of several that could not be stacked."""
+        return JoinedLinear(tuple(parts), operations=self.operations, gated=gated)
+
+    def table(self, weight: Tensor) -> Table:
+        """Places an embedding, which may also be the output layer."""
+        return PlainLinear(self.place(weight), operations=self.operations)
+
+    def stacked(self, matrices: Iterable[Sequence[Weight]], gated: bool = False, bits: int | None = None) -> Stacked:
+        """Places matrices of one shape. Each comes as one weight, or if gated as its gate and its up projection."""
+        weights = [self._prepared(self._as_one(parts), bits) for parts in matrices]
+        return Matrices.place(weights, self.dtype, self.device)
+
+    def compacted_linear(self, weight: Compacted, bias: Tensor | None, gated: bool) -> Table | None:
+        """Adopts a matrix that was packed ahead, unless the weights are to be rounded."""
         return None
 
     def decoder_weight_bytes(self, stored: torch.dtype) -> float:
@@ -154,9 +139,10 @@ class Kernels:
         norm: Norm | None = None,
         activation: Activation | None = None,
         residual: Tensor | None = None,
+        plus: Tensor | None = None,
     ) -> Tensor:
-        """Returns residual + activation(linear(norm(x))). It may overwrite `residual`."""
-        y = linear(self.norm(x, norm) if norm else x, activation)
+        """Returns residual + activation(linear(norm(x)) + plus). It may overwrite `residual`."""
+        y = linear(self.norm(x, norm) if norm else x, activation, plus)
         return y if residual is None else residual + y
 
     def vision_attention(
@@ -171,11 +157,14 @@ class Kernels:
         """Returns the size of one layer's keys and values for one block."""
         return 2 * block_size * heads.kv * heads.size * self.dtype.itemsize
 
-    def layer_stack(
-        self, layers: Sequence[DecoderLayer], heads: Heads, pool: PoolShape, reduce: Reduce | None = None
-    ) -> LayerStack:
+    def state_bytes(self, heads: DeltaHeads) -> int:
+        """Returns the size of one layer's recurrent state for one sequence."""
+        tail = (heads.taps - 1) * heads.channels * self.dtype.itemsize
+        return tail + 4 * heads.value * heads.key_size * heads.value_size
+
+    def layer_stack(self, layers: Sequence[DecoderLayer], pool: PoolShape, reduce: Reduce | None = None) -> LayerStack:
         """Builds the decoder's layers and KV cache. With `reduce`, they are one rank's share, and give partial sums."""
-        stack = TensorStack(layers, heads, pool, self.operations, reduce, self.grows_cache, self._few_shapes)
+        stack = TensorStack(layers, pool, self.operations, reduce, self.grows_cache, self._few_shapes)
         try:
             stack.record_graphs()
         except Exception as error:
@@ -185,6 +174,18 @@ class Kernels:
 
     def ceilings(self) -> Ceilings:
         return by_torch(self.device, self.dtype)
+
+    def _prepared(self, weight: Weight, bits: int | None) -> Weight:
+        if isinstance(weight, Quantised):
+            return weight
+        return self._quantised(weight, bits) if bits else self._rounded(weight)
+
+    def _quantised(self, weight: Tensor, bits: int) -> Quantised:
+        return quantise(weight, bits, weight.shape[1] if bits == 8 else GROUP)
+
+    def _as_one(self, parts: Sequence[Weight]) -> Weight:
+        weight = joined(parts)
+        return torch.cat([expanded(part).float() for part in parts]) if weight is None else weight
 
     def _rounded(self, weight: Tensor) -> Tensor:
         return weight.to(self.weight_dtype) if self.weight_dtype else weight

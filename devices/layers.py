@@ -1,22 +1,54 @@
 """The shapes and weights that models hand to kernels."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from torch import Tensor
 
-Activation = Literal["silu", "gelu_tanh", "quick_gelu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 Rotation = tuple[Tensor, Tensor]  # rotary cosines and sines, each [tokens, head size]
 
 
 class Linear(Protocol):
     """A weight matrix, in whatever layout its kernels want."""
 
-    def __call__(self, x: Tensor, activation: Activation | None = None) -> Tensor:
-        """activation(x @ weight.T + bias), times the `up` projection if the matrix is gated."""
+    @property
+    def outputs(self) -> int: ...
 
-    def rows(self, indices: Tensor) -> Tensor:
-        """Returns rows of the weight, so that a tied embedding is stored once."""
+    def __call__(self, x: Tensor, activation: Activation | None = None, plus: Tensor | None = None) -> Tensor:
+        """activation(x @ weight.T + bias + plus), times the `up` projection if the matrix is gated."""
+
+
+class Table(Linear, Protocol):
+    """A matrix whose rows can be read back, so that a tied embedding is stored once."""
+
+    def rows(self, indices: Tensor) -> Tensor: ...
+
+
+class Stacked(Protocol):
+    """Several matrices of one shape, of which each row of a batch uses one: experts, or adapters."""
+
+    @property
+    def outputs(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """A decoder's matrix with each adapter's low-rank change, x @ down.T @ up.T. The first adapter's is zero."""
+
+    base: Linear
+    down: Stacked
+    up: Stacked
+
+    @property
+    def outputs(self) -> int:
+        return self.base.outputs
+
+
+Matrix = Linear | Adapted
 
 
 @dataclass(frozen=True)
@@ -38,18 +70,109 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class DecoderLayer:
-    """The weights of one pre-norm layer: attention, then a gated MLP."""
+class DeltaHeads:
+    """The numbers and sizes of a gated delta rule's heads, and the length of the convolution before it."""
 
-    attention_norm: Norm
-    qkv: Linear
-    out: Linear
-    mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
+    key: int
+    value: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key * self.key_size + self.value * self.value_size
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    """Causal attention over the KV cache. `qkv` gives the queries, then any keys and values, then any gate."""
+
+    norm: Norm
+    qkv: Matrix
+    out: Matrix
+    heads: Heads
+    scale: float
+    angles: tuple[int, int] = (0, 0)  # where the queries' and the keys' columns start in the step's cosines and sines
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    v_norm: Norm | None = None
     window: int | None = None
+    sees_ahead: bool = False  # within bidirectional spans
+    is_gated: bool = False  # the result is multiplied by the gate's sigmoid
+    reuses: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """Gated linear attention with a recurrent state, after a short causal convolution."""
+
+    norm: Norm
+    qkvz: Matrix  # queries, keys, values, and the gate of `out_norm`
+    rates: Matrix  # for each value head the logit of its writing strength, then for each its time step
+    convolution: Tensor  # float32 [taps, channels]
+    decay: Tensor  # float32 and negative: the state's logarithm changes by this for each unit of time
+    time_bias: Tensor
+    out_norm: Norm
+    out: Matrix
+    heads: DeltaHeads
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """A gated MLP. With `weight`, the sigmoid of that one output scales the result, as for a shared expert."""
+
+    norm: Norm
+    gate_up: Matrix
+    down: Matrix
+    activation: Activation = "silu"
+    weight: Matrix | None = None
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of gated MLPs. A token takes the `chosen` best, weighted by the router's softmax."""
+
+    norm: Norm
+    router_norm: Norm
+    router: Matrix
+    gate_up: Stacked
+    down: Stacked
+    chosen: int
+    normalises: bool  # whether the chosen weights add up to 1
+    activation: Activation = "silu"
+    scales: Tensor | None = None  # one for each expert
+
+
+@dataclass(frozen=True)
+class LayerInput:
+    """Mixes in the layer's own embedding of each token: out(activation(gate(x)) * embedding). It is never split."""
+
+    gate: Matrix
+    out: Matrix
+    activation: Activation
+    norm: None = None
+
+
+Block = SelfAttention | DeltaRule | Mlp | Experts | LayerInput
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """One residual step: x = (x + post_norm(the sum of the blocks' results on x)) * scale."""
+
+    blocks: tuple[Block, ...]
+    post_norm: Norm | None = None
+    block_norms: tuple[Norm, ...] = ()  # none, or one for each block's result
+    scale: float = 1.0
+
+
+DecoderLayer = Sequence[Sublayer]
+
+
+def blocks_of(layers: Sequence[DecoderLayer]) -> Iterator[tuple[int, Block]]:
+    """Yields every block, with its layer's index."""
+    return ((index, block) for index, layer in enumerate(layers) for sublayer in layer for block in sublayer.blocks)
 
 
 @dataclass(frozen=True)
@@ -58,18 +181,28 @@ class CacheSpec:
 
     block_bytes: int = 0
     state_bytes: int = 0
+    window: int | None = None  # how many tokens back it reads, if it can let older blocks go
+    longest_span: int = 0  # of tokens that it must take in one step
     device: int = 0  # its index among the model's devices
     is_shareable: bool = True  # whether a sequence can start from another's prefix
 
 
 @dataclass(frozen=True)
 class PoolShape:
-    """The size of the KV cache."""
+    """The size of the KV cache. Blocks and states are numbered from 1, and a cache also has room for number 0."""
 
     blocks: int
     block_size: int
     sequences: int  # the most in a step
     context: int
+    window_blocks: int = 0  # with none, windowed layers use `blocks` as the others do
+    window: int = 0  # the widest of theirs
+    states: int = 0
+
+    def blocks_for(self, layer: SelfAttention) -> tuple[bool, int]:
+        """Says whether the layer uses the windowed layers' pool, and how many blocks its pool has."""
+        is_windowed = bool(layer.window and self.window_blocks)
+        return is_windowed, self.window_blocks if is_windowed else self.blocks
 
 
 @dataclass(frozen=True)
@@ -82,3 +215,8 @@ class Shapes:
     has_windows: bool = False
     vision_head_size: int | None = None
     bits: int | None = None
+    other_heads: tuple[Heads, ...] = ()  # where layers differ
+    sees_ahead: bool = False
+    delta_heads: DeltaHeads | None = None
+    has_stacks: bool = False  # experts or adapters
+    is_prequantised: bool = False

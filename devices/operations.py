@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -9,14 +10,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vlm.devices.layers import Norm
+from vlm.devices.delta_rule import ChunkedRecurrence, Recurrence
+from vlm.devices.layers import Activation, Norm
 from vlm.devices.paged import Attention, PlainAttention, write_kv
-from vlm.devices.quantised import Multiply, Quantised, expand_each_time
+from vlm.devices.products import GroupedProduct, Multiply, TiledProduct, expand_each_time
+from vlm.devices.quantised import Quantised
 
 # Runs a function once while recording its device work, and returns what replays that work.
 Recorder = Callable[[Callable[[], None]], Callable[[], None]]
 # For each operation, the versions to try before the reference: (name, implementation), fastest first.
 Candidates = dict[str, list[tuple[str, Any]]]
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
 
 
 def add_and_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -62,4 +72,14 @@ class Operations:
     attention: type[Attention] = PlainAttention
     vision_attention: Callable[[Tensor, Tensor, Tensor, Sequence[int], float], Tensor] = attend_within
     quantised_linear: Callable[[Quantised, torch.dtype, torch.device], Multiply] = expand_each_time
+    grouped_product: type[GroupedProduct] = TiledProduct
+    delta_rule: type[Recurrence] = ChunkedRecurrence
     graphs: Recorder | None = None
+
+    def activated(self, y: Tensor, activation: Activation | None, gated: bool) -> Tensor:
+        """Applies the activation: if gated, to the first half of y, which the second then multiplies."""
+        if gated and activation == "silu":
+            return self.swiglu(y)
+        y, up = y.chunk(2, dim=-1) if gated else (y, None)
+        y = _ACTIVATIONS[activation](y) if activation else y
+        return y if up is None else y * up

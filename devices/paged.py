@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.core.plan import Span
-from vlm.devices.layers import PoolShape
 from vlm.devices.transfer import upload
 
 Indices = np.ndarray[Any, Any]
@@ -24,20 +23,25 @@ class Attention(Protocol):
         """q and the result are [tokens, heads, size]. keys and values are one layer's whole cache."""
 
 
+def grown(cache: Tensor, needed: int, most: int) -> Tensor:
+    """Returns the cache with at least so many entries."""
+    if (held := len(cache)) >= needed:
+        return cache
+    return torch.cat((cache, cache.new_zeros(min(most, max(needed, held * 3 // 2)) - held, *cache.shape[1:])))
+
+
 class LayerCache:
     """Keys and values, each [blocks, block size, heads, size]. MPS limits a tensor's size, so a layer has its own."""
 
     def __init__(
-        self, pool: PoolShape, heads: int, size: int, dtype: torch.dtype, device: torch.device, grow: bool
+        self, blocks: int, block_size: int, heads: int, size: int, dtype: torch.dtype, device: torch.device, grow: bool
     ) -> None:
-        self._blocks = pool.blocks
-        shape = (0 if grow else pool.blocks, pool.block_size, heads, size)
+        self._blocks = blocks + 1
+        shape = (0 if grow else self._blocks, block_size, heads, size)
         self.keys, self.values = (torch.zeros(shape, dtype=dtype, device=device) for _ in range(2))
 
     def reserve(self, blocks: int) -> None:
-        if (held := len(self.keys)) < blocks:
-            more = (min(self._blocks, max(blocks, held * 3 // 2)) - held, *self.keys.shape[1:])
-            self.keys, self.values = [torch.cat((x, x.new_zeros(more))) for x in (self.keys, self.values)]
+        self.keys, self.values = (grown(x, blocks, self._blocks) for x in (self.keys, self.values))
 
 
 def slots_of(span: Span, positions: Indices, block_size: int) -> Indices:
@@ -71,10 +75,15 @@ class PlainAttention:
         group, outputs, row = q.shape[1] // keys.shape[2], [], 0
         for span, slots in zip(self._spans, self._slots, strict=True):
             rows, row = slice(row, row + len(span)), row + len(span)
-            k, v = (x.flatten(0, 1).index_select(0, slots).repeat_interleave(group, dim=1) for x in (keys, values))
-            positions = torch.arange(span.end, device=q.device)
-            last = positions[span.start :, None] if reach is None else reach[rows, 1:]
-            first = last - (window or span.end) + 1 if reach is None else reach[rows, :1]
+            oldest = max(0, span.start + 1 - window) if window and reach is None else 0  # older blocks may be gone
+            held = (x.flatten(0, 1).index_select(0, slots[oldest:]) for x in (keys, values))
+            k, v = (x.repeat_interleave(group, dim=1) for x in held)
+            positions = torch.arange(oldest, span.end, device=q.device)
+            own = positions[span.start - oldest :, None]
+            first = own - (window or span.end) + 1 if reach is None else reach[rows, :1]
+            last = own if reach is None else reach[rows, 1:]
+            if span.ahead:
+                last = upload(span.visible_ends(), q.device)[:, None] - 1
             # An explicit boolean mask is the one form that every back end aligns and fuses correctly.
             visible = (first <= positions) & (positions <= last)
             queries, k, v = (x.transpose(0, 1)[None].contiguous() for x in (q[rows], k, v))

@@ -1,38 +1,116 @@
-"""Weights rounded to 8 or 4 bits, and torch's own ways to multiply by them."""
+"""Weights in 8 or 4 bits, in the one form that every checkpoint's format becomes, and rounding to that form."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-GROUP = 64  # inputs that share a scale
+Format = Literal["int4", "int8", "float8"]
+GROUP = 64  # inputs that share a scale, when weights are rounded as they load
+GRANULE = 16  # every group is a multiple of this
 _ROWS_AT_ONCE = 1024
-_FEW_ROWS = 16  # torch's packed kernels are made for decoding. Past this, expanding the weights is faster
 _SHRINKS = (1.0, 0.93, 0.86)  # clipping a few outliers often costs less than the coarser steps that they force
-
-Multiply = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Quantised:
-    """weight = codes * scales + offsets, group by group. The inputs are padded to whole groups."""
+    """weight = (codes - zeros) * scales, group by group. The inputs are padded to whole groups."""
 
-    codes: Tensor  # int8 [outputs, groups, inputs in a group]: from -127 to 127, or -8 to 7
-    scales: Tensor  # [outputs, groups, 1], in values that bfloat16 holds exactly
-    offsets: Tensor | None  # the same, for 4 bits
+    format: Format
+    codes: Tensor  # int8 [outputs, groups, inputs in a group]: signed numbers, or the bytes of e4m3 floats
+    scales: Tensor  # [outputs, groups, 1], in the floating-point type that they were stored in
+    zeros: Tensor | None  # the same
     inputs: int
+    order: Tensor | None = None  # the input that each code multiplies, if not its own. `inputs` stands for padding
+
+    @classmethod
+    def grouped(cls, format: Format, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor) -> Self:
+        """Takes codes as [outputs, inputs], scales and zeros as [outputs, groups], and each input's group.
+
+        The groups may be scattered, as under GPTQ's desc_act, or cut short, as in one rank's share.
+        """
+        inputs, (ordered, order) = len(groups), groups.sort(stable=True)
+        numbers, counts = ordered.unique_consecutive(return_counts=True)
+        *full, last = counts.tolist()
+        size = math.gcd(*full) if full else last + -last % GRANULE
+        size = GRANULE if size % GRANULE else size
+        pieces = -(-counts // size)
+        # Each group starts at a multiple of the size.
+        shifts = (pieces.cumsum(0) - pieces) * size - (counts.cumsum(0) - counts)
+        padded = torch.full([int(pieces.sum()) * size], inputs)
+        padded[torch.arange(inputs) + shifts.repeat_interleave(counts)] = order
+        is_reordered = not torch.equal(padded[:inputs], torch.arange(inputs))
+        if is_reordered:
+            codes = codes.index_select(1, padded.clamp(max=inputs - 1))
+        elif len(padded) > inputs:
+            codes = functional.pad(codes, (0, len(padded) - inputs))
+        own = numbers.repeat_interleave(pieces)
+        return cls(
+            format,
+            torch.unflatten(codes, 1, (-1, size)),
+            scales[:, own, None],
+            zeros[:, own, None].to(scales.dtype) if zeros is not None and zeros.any() else None,
+            inputs,
+            padded if is_reordered else None,
+        )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.inputs
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """What matrices must have in common to share a kernel call, apart from their order."""
+        return self.format, self.codes.shape[1:], self.inputs, self.scales.dtype
+
+    def zero_points(self) -> Tensor:
+        return torch.zeros_like(self.scales) if self.zeros is None else self.zeros
 
     def weights(self) -> Tensor:
-        expanded = self.codes * self.scales if self.offsets is None else self.codes * self.scales + self.offsets
-        return expanded.flatten(1)[:, : self.inputs]
+        """Returns the float32 matrix that this stands for."""
+        values = (self.codes.view(torch.float8_e4m3fn) if self.format == "float8" else self.codes).float()
+        expanded = ((values - self.zero_points().float()) * self.scales.float()).flatten(1)
+        if self.order is None:
+            return expanded[:, : self.inputs]
+        return expanded.new_zeros(len(expanded), self.inputs + 1).index_copy_(1, self.order, expanded)[:, :-1]
+
+
+Weight = Tensor | Quantised
+
+
+def joined(parts: Sequence[Weight]) -> Weight | None:
+    """Stacks the rows of several matrices, or returns None if their formats differ."""
+    first, quantised = parts[0], [part for part in parts if isinstance(part, Quantised)]
+    if len(parts) == 1:
+        return first
+    if not quantised:
+        return torch.cat([part for part in parts if isinstance(part, Tensor)])
+    forms = {(part.layout, None if part.order is None else part.order.numpy().tobytes()) for part in quantised}
+    if len(quantised) < len(parts) or len(forms) > 1:
+        return None
+    has_zeros = any(part.zeros is not None for part in quantised)
+    return replace(
+        quantised[0],
+        codes=torch.cat([part.codes for part in quantised]),
+        scales=torch.cat([part.scales for part in quantised]),
+        zeros=torch.cat([part.zero_points() for part in quantised]) if has_zeros else None,
+    )
+
+
+def expanded(weight: Weight) -> Tensor:
+    return weight.weights() if isinstance(weight, Quantised) else weight
 
 
 def quantise(weight: Tensor, bits: int, group: int = GROUP) -> Quantised:
-    parts = [_round(rows, bits, group) for rows in weight.split(_ROWS_AT_ONCE)]
-    codes, scales, offsets = (torch.cat(column) for column in zip(*parts, strict=True))
-    return Quantised(codes, scales, offsets if bits == 4 else None, weight.shape[1])
+    parts = [_round(rows, bits, group + -group % GRANULE) for rows in weight.split(_ROWS_AT_ONCE)]
+    codes, scales, zeros = (torch.cat(column) for column in zip(*parts, strict=True))
+    if bits == 8:
+        return Quantised("int8", codes, scales.bfloat16(), None, weight.shape[1])
+    return Quantised("int4", codes, scales.bfloat16(), zeros.bfloat16(), weight.shape[1])
 
 
 def _round(rows: Tensor, bits: int, group: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,53 +123,17 @@ def _round(rows: Tensor, bits: int, group: int) -> tuple[Tensor, Tensor, Tensor]
         scales = stored(values.abs().amax(-1, keepdim=True) / 127 * (1 + 2**-8)).clamp(min=2**-100)
         return (values / scales).round_().to(torch.int8), scales, scales
     low, high = values.aminmax(dim=-1, keepdim=True)
+    # With zero inside the range, the zero point is small enough for 16 bits to hold it well.
+    low, high = low.clamp(max=0), high.clamp(min=0)
     best: tuple[Tensor, ...] = ()
     for shrink in _SHRINKS:
         scales = stored((high - low) * shrink / 15).clamp(min=2**-100)
-        offsets = stored((high + low + scales) / 2)
-        codes = ((values - offsets) / scales).round_().clamp_(-8, 7)
-        attempt = ((codes * scales + offsets - values).square_().sum(-1, keepdim=True), codes, scales, offsets)
+        zeros = stored(-(high + low) / (2 * scales) - 0.5)
+        codes = (values / scales + zeros).round_().clamp_(-8, 7)
+        attempt = (((codes - zeros) * scales - values).square_().sum(-1, keepdim=True), codes, scales, zeros)
         best = (
             tuple(torch.where(attempt[0] < best[0], new, old) for new, old in zip(attempt, best, strict=True))
             if best
             else attempt
         )
     return best[1].to(torch.int8), best[2], best[3]
-
-
-def expand_each_time(weight: Quantised, dtype: torch.dtype, device: torch.device) -> Multiply:
-    """Multiplies by expanding the weights for each product. This reference saves memory, and costs time."""
-    scales, inputs = weight.scales.to(dtype).to(device), weight.inputs
-    if weight.offsets is None:
-        codes = weight.codes.to(device)
-        return lambda x: functional.linear(x, (codes.to(dtype) * scales).flatten(1)[:, :inputs])
-    low, high = (weight.codes + 8).to(torch.uint8).chunk(2, dim=-1)
-    pairs, offsets = (low + 16 * high).to(device), weight.offsets.to(dtype).to(device)
-
-    def multiply(x: Tensor) -> Tensor:
-        both = pairs.to(dtype)  # exact even in bfloat16, and not every device can shift bytes
-        upper = (both / 16).floor()
-        codes = torch.cat((both - 16 * upper, upper), dim=-1) - 8
-        return functional.linear(x, (codes * scales + offsets).flatten(1)[:, :inputs])
-
-    return multiply
-
-
-def multiply_packed(weight: Quantised, dtype: torch.dtype, device: torch.device) -> Multiply:
-    """Multiplies with torch's packed kernels, on CUDA and MPS. 8 bits must have one scale for each output."""
-    outputs, inputs = len(weight.codes), weight.inputs
-    if outputs % 32 or inputs % 128:
-        return expand_each_time(weight, dtype, device)
-    if weight.offsets is None:
-        codes, scales = weight.codes.flatten(1).to(device), weight.scales.flatten().to(dtype).to(device)
-
-        def multiply(x: Tensor) -> Tensor:
-            if len(x) > _FEW_ROWS:
-                return functional.linear(x, codes.to(dtype) * scales[:, None])
-            return torch._weight_int8pack_mm(x.contiguous(), codes, scales)
-
-        return multiply
-    nibbles = (weight.codes.flatten(1) + 8).to(torch.uint8)
-    packed = torch._convert_weight_to_int4pack((16 * nibbles[:, ::2] + nibbles[:, 1::2]).to(device), 8)
-    pairs = torch.cat((weight.scales, weight.offsets), dim=-1).transpose(0, 1).contiguous().to(dtype).to(device)
-    return lambda x: torch._weight_int4pack_mm(x.contiguous(), packed, GROUP, pairs)

@@ -14,7 +14,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from vlm.core.errors import summary
 from vlm.core.plan import Span
-from vlm.devices.stack import LayerStack, Reduce
+from vlm.devices.step import LayerStack, Reduce, StepInputs
 
 _LOOPBACK = "127.0.0.1"
 _PATIENCE = timedelta(hours=1)  # ranks load at their own pace. A dead one is noticed by whoever started it
@@ -63,15 +63,13 @@ class SplitRanks(Ranks):
         return int(polled)
 
     def lead(self, stack: LayerStack) -> LayerStack:
-        def run_everywhere(
-            hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span], additions: Tensor | None = None
-        ) -> Tensor:
-            parts = (hidden, cos, sin, *(() if additions is None else additions))
-            inputs, widths = torch.cat(parts, dim=1), [part.shape[1] for part in parts]
+        def run_everywhere(inputs: StepInputs, spans: Sequence[Span]) -> Tensor:
+            packed = torch.cat([rows.flatten(1) for rows in inputs.given().values()], dim=1)
+            shapes = {name: rows.shape for name, rows in inputs.given().items()}
             try:
                 for link in self._links:
-                    link.send((inputs.shape, inputs.dtype, widths, spans))
-                return self._run(stack, inputs, widths, spans)
+                    link.send((packed.shape, packed.dtype, shapes, spans))
+                return self._run(stack, packed, shapes, spans)
             except Exception as error:
                 raise RanksOutOfStep(summary(error)) from error
 
@@ -80,10 +78,10 @@ class SplitRanks(Ranks):
     @torch.inference_mode()
     def follow(self, stack: LayerStack) -> NoReturn:
         while True:
-            shape, dtype, widths, spans = self._links[0].recv()
-            self._run(stack, torch.empty(shape, dtype=dtype, device=self._device), widths, spans)
+            shape, dtype, shapes, spans = self._links[0].recv()
+            self._run(stack, torch.empty(shape, dtype=dtype, device=self._device), shapes, spans)
 
-    def _run(self, stack: LayerStack, inputs: Tensor, widths: list[int], spans: Sequence[Span]) -> Tensor:
-        distributed.broadcast(inputs, src=0)
-        hidden, cos, sin, *additions = (part.contiguous() for part in inputs.split(widths, dim=1))
-        return stack(hidden, cos, sin, spans, torch.stack(additions) if additions else None)
+    def _run(self, stack: LayerStack, packed: Tensor, shapes: dict[str, torch.Size], spans: Sequence[Span]) -> Tensor:
+        distributed.broadcast(packed, src=0)
+        parts = zip(shapes.items(), packed.split([shape[1:].numel() for shape in shapes.values()], dim=1), strict=True)
+        return stack(StepInputs(**{name: rows.contiguous().view(shape) for (name, shape), rows in parts}), spans)

@@ -1,103 +1,196 @@
 """Every decoder layer, over torch tensors and whichever operations the device has chosen."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from vlm.core.plan import Span
 from vlm.devices.batched import bucket
-from vlm.devices.graphs import DecodeGraphs, padded_spans
-from vlm.devices.layers import DecoderLayer, Heads, PoolShape
+from vlm.devices.delta_rule import StateCache
+from vlm.devices.graphs import DecodeGraphs
+from vlm.devices.layers import (
+    Activation,
+    Adapted,
+    Block,
+    DecoderLayer,
+    DeltaRule,
+    Experts,
+    LayerInput,
+    Matrix,
+    Mlp,
+    Norm,
+    PoolShape,
+    SelfAttention,
+    Sublayer,
+    blocks_of,
+)
 from vlm.devices.operations import Operations
-from vlm.devices.paged import Attention, LayerCache, new_slots
-from vlm.devices.transfer import upload
-
-# Sums a tensor over the ranks of a split model, in place.
-Reduce = Callable[[Tensor], None]
+from vlm.devices.paged import LayerCache
+from vlm.devices.step import Needs, Reduce, StepInputs, StepPlan, View, padded_spans
 
 
-class LayerStack(Protocol):
-    """Runs every decoder layer on a batch, and owns the KV cache."""
+@dataclass(frozen=True)
+class _Step:
+    inputs: StepInputs
+    plan: StepPlan
+    by_adapter: Any  # a GroupedProduct, if any row may have an adapter
 
-    def __call__(
-        self, hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span], additions: Tensor | None = None
-    ) -> Tensor:
-        """hidden is [tokens, width], and may be overwritten. The angles are [tokens, head size].
-
-        additions is [layers, tokens, width], each added after one of the first layers.
-        """
+    def project(self, matrix: Matrix, x: Tensor, activation: Activation | None = None) -> Tensor:
+        if not isinstance(matrix, Adapted):
+            return matrix(x, activation)
+        change = self.by_adapter(self.by_adapter(x, matrix.down), matrix.up) if self.by_adapter else None
+        return matrix.base(x, activation, change)
 
 
 class TensorStack:
-    """Runs every decoder layer on a batch, operation by operation, and owns the KV cache."""
+    """Runs every decoder layer on a batch, operation by operation, and owns the KV cache and the recurrent states."""
 
     def __init__(
         self,
         layers: Sequence[DecoderLayer],
-        heads: Heads,
         pool: PoolShape,
         operations: Operations,
         reduce: Reduce | None = None,
         grow_cache: bool = False,
         few_shapes: bool = False,
     ) -> None:
-        self._layers, self._heads, self._pool, self._operations = layers, heads, pool, operations
+        self._layers, self._pool, self._operations = layers, pool, operations
         self._reduce, self._few_shapes = reduce, few_shapes
-        like = layers[0].attention_norm.weight
-        self._caches = [LayerCache(pool, heads.kv, heads.size, like.dtype, like.device, grow_cache) for _ in layers]
+        blocks = list(blocks_of(layers))
+        self._like = like = next(block.norm.weight for _, block in blocks if block.norm)
+        self._views: dict[int, View] = {}
+        self._caches: dict[int, LayerCache] = {}
+        self._states: dict[int, StateCache] = {}
+        for index, block in blocks:
+            if isinstance(block, DeltaRule):
+                self._states[index] = StateCache(pool.states, block.heads, like.dtype, like.device, grow_cache)
+            elif isinstance(block, SelfAttention):
+                is_windowed, count = pool.blocks_for(block)
+                self._views[index] = View(is_windowed, block.sees_ahead)
+                if block.reuses is None:
+                    shape = (count, pool.block_size, block.heads.kv, block.heads.size)
+                    self._caches[index] = LayerCache(*shape, like.dtype, like.device, grow_cache)
+        adapted = (part for _, block in blocks for part in vars(block).values() if isinstance(part, Adapted))
+        adapters = next((len(part.down) for part in adapted), 0)
+        self._needs = Needs(frozenset(self._views.values()), bool(self._states), adapters)
         self._graphs: DecodeGraphs | None = None
 
     def record_graphs(self) -> None:
-        if self._operations.graphs:
-            like = self._layers[0].attention_norm.weight
-            self._graphs = DecodeGraphs(self._run, self._operations, self._pool, like, self._heads.size)
+        if not self._operations.graphs:
+            return
+        blocks, new = [block for _, block in blocks_of(self._layers)], self._like.new_zeros
+        angles = max((max(b.angles) + b.heads.size for b in blocks if isinstance(b, SelfAttention)), default=0)
+        own = next((new(1, len(self._layers), b.gate.outputs) for b in blocks if isinstance(b, LayerInput)), None)
+        like = StepInputs(new(1, len(self._like)), new(1, angles), new(1, angles), layer_inputs=own)
+        self._graphs = DecodeGraphs(self._run, self._plan, self._operations.graphs, self._pool.sequences, like)
 
-    def __call__(
-        self, hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span], additions: Tensor | None = None
-    ) -> Tensor:
-        tokens, block_size = len(hidden), self._pool.block_size
-        if self._graphs and additions is None and tokens == len(spans) <= self._graphs.largest:
-            return self._graphs.replay(hidden, cos, sin, spans)
+    def __call__(self, inputs: StepInputs, spans: Sequence[Span]) -> Tensor:
+        tokens = len(inputs.hidden)
+        if self._graphs and inputs.additions is None and tokens == len(spans) <= self._graphs.largest:
+            return self._graphs.replay(inputs, spans)
         if self._few_shapes and (size := bucket(tokens, per_doubling=4)) > tokens:
-            rows = torch.arange(size, device=hidden.device).clamp(max=tokens - 1)
-            hidden, cos, sin = (x.index_select(0, rows) for x in (hidden, cos, sin))
-            additions = None if additions is None else additions.index_select(1, rows)
-            spans = padded_spans(spans, size - tokens)
-        slots = new_slots(spans, block_size)
-        needed = int(slots.max()) // block_size + 1
-        for cache in self._caches:
-            cache.reserve(needed)
-        attention = self._operations.attention(spans, block_size, hidden.device)
-        return self._run(hidden, cos, sin, upload(slots, hidden.device), attention, additions)[:tokens]
+            rows = torch.arange(size, device=inputs.hidden.device).clamp(max=tokens - 1)
+            inputs, spans = inputs.map(lambda x: x.index_select(0, rows)), padded_spans(spans, size - tokens)
+        plan = self._plan(spans, uses_adapters=any(span.adapter for span in spans))
+        for index, cache in self._caches.items():
+            cache.reserve(plan.blocks_needed[self._views[index]])
+        for states in self._states.values():
+            states.reserve(max(max(span.states) for span in spans) + 1)
+        return self._run(inputs, plan)[:tokens]
 
-    def _run(
-        self,
-        hidden: Tensor,
-        cos: Tensor,
-        sin: Tensor,
-        slots: Tensor,
-        attention: Attention,
-        additions: Tensor | None = None,
-    ) -> Tensor:
-        operations, heads = self._operations, self._heads
-        residual = None
-        for index, (layer, cache) in enumerate(zip(self._layers, self._caches, strict=True)):
-            hidden, residual = operations.norm(hidden, residual, layer.attention_norm)
-            qk, v = layer.qkv(hidden).unflatten(-1, (-1, heads.size)).split([heads.query + heads.kv, heads.kv], dim=1)
-            if layer.q_norm and layer.k_norm:
-                pairs = zip(qk.split([heads.query, heads.kv], dim=1), (layer.q_norm, layer.k_norm), strict=True)
-                qk = torch.cat([operations.norm(x, None, norm)[0] for x, norm in pairs], dim=1)
-            q, k = operations.rotary(qk, cos, sin).split([heads.query, heads.kv], dim=1)
-            operations.kv_write(k, v, cache.keys, cache.values, slots)
-            attended = attention(q, cache.keys, cache.values, heads.size**-0.5, layer.window)
-            hidden, residual = operations.norm(self._summed(layer.out(attended.flatten(1))), residual, layer.mlp_norm)
-            hidden = self._summed(layer.down(layer.gate_up(hidden, "silu")))
-            if additions is not None and index < len(additions):
-                hidden = hidden + additions[index]
-        assert residual is not None
-        return hidden + residual
+    def _plan(self, spans: Sequence[Span], uses_adapters: bool = True) -> StepPlan:
+        needs = self._needs if uses_adapters else replace(self._needs, adapters=0)
+        return StepPlan(spans, needs, self._pool, self._operations, self._like.device)
+
+    def _run(self, inputs: StepInputs, plan: StepPlan) -> Tensor:
+        grouped, additions = self._operations.grouped_product, inputs.additions
+        step = _Step(inputs, plan, None if plan.adapters is None else grouped(plan.adapters, self._needs.adapters))
+        # The stream is change + residual. The two are added by the norm that follows.
+        change, residual = inputs.hidden, None
+        for index, layer in enumerate(self._layers):
+            for sublayer in layer:
+                if norm := sublayer.blocks[0].norm:
+                    normed, residual = self._operations.norm(change, residual, norm)
+                else:
+                    normed = residual = change if residual is None else change + residual
+                change = self._sublayer(sublayer, index, normed, residual, step)
+                if sublayer.scale != 1:
+                    change, residual = (change + residual) * sublayer.scale, None
+            if additions is not None and index < additions.shape[1]:
+                change = change + additions[:, index]
+        return change if residual is None else change + residual
+
+    def _sublayer(self, sublayer: Sublayer, index: int, normed: Tensor, x: Tensor, step: _Step) -> Tensor:
+        first = sublayer.blocks[0]
+        results = [
+            self._block(block, index, normed if block.norm is first.norm else self._norm(x, block.norm), x, step)
+            for block in sublayer.blocks
+        ]
+        if sublayer.block_norms:
+            results = [self._norm(self._summed(y), norm) for y, norm in zip(results, sublayer.block_norms, strict=True)]
+        total = sum(results[1:], results[0])
+        is_whole = sublayer.block_norms or isinstance(first, LayerInput)
+        return self._norm(total if is_whole else self._summed(total), sublayer.post_norm)
+
+    def _block(self, block: Block, index: int, normed: Tensor, x: Tensor, step: _Step) -> Tensor:
+        match block:
+            case SelfAttention():
+                return step.project(block.out, self._attention(block, index, step.project(block.qkv, normed), step))
+            case DeltaRule():
+                return step.project(block.out, self._delta_rule(block, index, normed, step))
+            case Mlp():
+                y = step.project(block.down, step.project(block.gate_up, normed, block.activation))
+                return y * step.project(block.weight, normed).sigmoid() if block.weight else y
+            case Experts():
+                routed = normed if block.router_norm is block.norm else self._norm(x, block.router_norm)
+                return self._experts(block, normed, step.project(block.router, routed))
+            case LayerInput():
+                assert step.inputs.layer_inputs is not None
+                gate = step.project(block.gate, normed, block.activation)
+                return step.project(block.out, gate * step.inputs.layer_inputs[:, index])
+
+    def _attention(self, block: SelfAttention, index: int, projected: Tensor, step: _Step) -> Tensor:
+        heads, view, rows = block.heads, self._views[index], projected.unflatten(-1, (-1, block.heads.size))
+        kv = heads.kv if block.reuses is None else 0
+        q, k, v, gate = rows.tensor_split([heads.query, heads.query + kv, heads.query + 2 * kv], dim=1)
+        cache = self._caches[index if block.reuses is None else block.reuses]
+
+        def rotated(x: Tensor, column: int) -> Tensor:
+            cos, sin = (angles[:, column : column + heads.size] for angles in (step.inputs.cos, step.inputs.sin))
+            return self._operations.rotary(x, cos, sin)
+
+        if kv and not block.q_norm and block.angles[0] == block.angles[1]:
+            q, k = rotated(rows[:, : heads.query + kv], block.angles[0]).tensor_split([heads.query], dim=1)
+        else:
+            q = rotated(self._norm(q, block.q_norm), block.angles[0])
+            k = rotated(self._norm(k, block.k_norm), block.angles[1]) if kv else k
+        if kv:
+            self._operations.kv_write(k, self._norm(v, block.v_norm), cache.keys, cache.values, step.plan.slots[view])
+        attended: Tensor = step.plan.attention[view](q, cache.keys, cache.values, block.scale, block.window)
+        return (attended * gate.sigmoid() if block.is_gated else attended).flatten(1)
+
+    def _delta_rule(self, block: DeltaRule, index: int, normed: Tensor, step: _Step) -> Tensor:
+        qkv, gate = step.project(block.qkvz, normed).tensor_split([block.heads.channels], dim=1)
+        read = step.plan.recurrence(qkv, step.project(block.rates, normed), block, self._states[index])
+        return self._norm(read, block.out_norm).flatten(1) * functional.silu(gate)
+
+    def _experts(self, block: Experts, x: Tensor, logits: Tensor) -> Tensor:
+        weights, picks = logits.softmax(-1, dtype=torch.float32).topk(block.chosen)
+        if block.normalises:
+            weights = weights / weights.sum(-1, keepdim=True)
+        if block.scales is not None:
+            weights = weights * block.scales[picks]
+        grouped: Any = self._operations.grouped_product(picks.flatten(), len(block.down))
+        middle = self._operations.activated(grouped(x, block.gate_up), block.activation, gated=True)
+        results: Tensor = grouped(middle, block.down).unflatten(0, picks.shape)
+        return (weights.to(x.dtype)[:, None] @ results)[:, 0]
+
+    def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return self._operations.norm(x, None, norm)[0] if norm else x
 
     def _summed(self, part: Tensor) -> Tensor:
         if self._reduce:

@@ -5,13 +5,16 @@ from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
-    """Counts each block's users, and finds blocks by the hash of the prefix that they end."""
+    """Counts each block's users, and finds blocks by the hash of the prefix that they end.
+
+    Blocks are numbered from 1. A pool of recurrent states works in the same way, with a state for a block.
+    """
 
     def __init__(self, size: int, idle_limit: int | None = None) -> None:
         """Once `idle_limit` blocks hold only finished requests' prefixes, those are reused before untouched memory."""
         self.size = size
         self._idle_limit = size if idle_limit is None else idle_limit
-        self._untouched = 0  # blocks from here up were never used
+        self._untouched = 0  # blocks above this were never used
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._users: dict[int, int] = {}
@@ -25,6 +28,10 @@ class BlockPool:
     @property
     def free(self) -> int:
         return self.size - self.used
+
+    def lookup(self, block_hash: bytes) -> int:
+        """Returns the block with this hash, or 0."""
+        return self._block_of.get(block_hash, 0)
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """Returns the blocks of the longest cached prefix."""
@@ -51,7 +58,7 @@ class BlockPool:
             del self._block_of[self._hash_of.pop(block)]
         else:
             assert self._untouched < self.size, "the caller checks `free` first"
-            block, self._untouched = self._untouched, self._untouched + 1
+            block = self._untouched = self._untouched + 1
         self._users[block] = 1
         return block
 

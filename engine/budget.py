@@ -54,13 +54,13 @@ class StepBudget:
         self.ends[sequence] += 1
         self.tokens += 1
 
-    def chunk_end(self, sequence: SequenceState, start: int) -> int:
-        """Returns where this step's chunk of a prompt would end."""
-        end, span = self._affordable_end(sequence, start), sequence.bidirectional_span
-        if not max(start, span.start) < end < span.stop:
-            return end
+    def chunk_end(self, sequence: SequenceState, start: int, limit: int) -> int:
+        """Returns where this step's chunk of a prompt would end, which is at `limit` or before."""
+        end = min(limit, self._affordable_end(sequence, start))
+        if end <= start or not (span := sequence.span_around(end)):
+            return max(start, end)
         # Tokens that see each other may overrun the budget, but only as the step's first prompt.
-        return span.stop if self.prompts == 0 else max(start, span.start)
+        return span.stop if self.prompts == 0 and span.stop <= limit else max(start, span.start)
 
     def waits_for_tower(self, sequence: SequenceState, start: int, end: int) -> bool:
         """Says whether the tower's budget is gone before this prompt's first image. Text prompts may then go ahead."""

@@ -12,7 +12,7 @@ from vlm.core.errors import VlmError, summary
 from vlm.core.events import Accepted, EngineFacts, EngineStats, Event, Finished
 from vlm.devices.base import Device
 from vlm.devices.ranks import Ranks
-from vlm.engine.block_pool import BlockPool
+from vlm.engine.cache_manager import CacheManager
 from vlm.engine.disk_cache import DiskCache
 from vlm.engine.runner import ModelRunner
 from vlm.engine.scheduler import Events, Scheduler
@@ -48,9 +48,10 @@ class Engine:
         with torch.inference_mode():
             model.allocate_cache(size.shape)
         processor.context = size.shape.context
-        is_shareable = all(spec.is_shareable for spec in specs)
-        limits = replace(limits, sequences=size.shape.sequences, prefix_cache=limits.prefix_cache and is_shareable)
-        self.scheduler = Scheduler(limits, BlockPool(size.shape.blocks, size.idle_limit), _step_cost(model, settings))
+        prefix_cache = limits.prefix_cache and all(spec.is_shareable for spec in specs)
+        cache = CacheManager(size.shape, size.idle_limit, prefix_cache, model.resumes_in_spans)
+        step_cost = _step_cost(model, settings, bool(size.shape.states))
+        self.scheduler = Scheduler(replace(limits, sequences=size.shape.sequences), cache, step_cost)
         self.runner = ModelRunner(model, processor.tokenizer, disk_cache, on_event)
         self._sequence_ids = itertools.count()
         description = f"{model.route} route, {kernels.name} kernels, {str(kernels.dtype).removeprefix('torch.')}"
@@ -79,10 +80,10 @@ class Engine:
 
     def add(self, request: PreparedRequest) -> None:
         self._on_event(request.id, Accepted(request.prompt.text, request.prompt.token_ids, request.sampling.n))
-        span, unfinished = self._model.bidirectional_span(request.prompt), []
+        spans, unfinished = self._model.bidirectional_spans(request.prompt), []
         for index in range(request.sampling.n):
             stop_checker = StopChecker(request, self._processor)
-            sequence = SequenceState(next(self._sequence_ids), request, index, stop_checker, span)
+            sequence = SequenceState(next(self._sequence_ids), request, index, stop_checker, spans)
             # It takes over what another replica generated, which may be the whole answer.
             if not any(sequence.append(SampledToken(token)).finish_reason for token in request.resumed.get(index, ())):
                 unfinished.append(sequence)
@@ -101,7 +102,7 @@ class Engine:
             scheduler.stats,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            kv_blocks_used=scheduler.pool.used,
+            kv_blocks_used=scheduler.cache.blocks.used,
             encoder_cache_bytes=scheduler.encoder_cache.size,
             operations=work.operations,
             bytes_read=work.bytes_read,
@@ -112,9 +113,12 @@ class Engine:
             self._on_event(request_id, event)
 
 
-def _step_cost(model: Model, settings: Settings) -> StepCost | None:
+def _step_cost(model: Model, settings: Settings, has_states: bool) -> StepCost | None:
     """Returns the cost model that speculation needs, or None if speculation is off."""
-    if settings.enable_speculation and model.route != "fused":
-        logger.warning("enable_speculation has no effect on the %s route.", model.route)
+    if model.route != "fused" or has_states:  # a recurrent state cannot take a wrong draft back
+        if settings.enable_speculation:
+            where = "a model with recurrent layers" if has_states else f"the {model.route} route"
+            logger.warning("enable_speculation has no effect on %s.", where)
+        return None
     is_on = model.kernels.is_batch_invariant if settings.enable_speculation is None else settings.enable_speculation
-    return StepCost() if is_on and model.route == "fused" else None
+    return StepCost() if is_on else None

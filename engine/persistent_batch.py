@@ -25,6 +25,7 @@ class RunningSequence:
         )
         self.token_ids = list(new.request.prompt.token_ids)
         self.blocks: list[int] = []
+        self.window_blocks: list[int] = []
         self.model_state: dict[str, Any] = {}  # what the model keeps for it outside the blocks
         # Its own stream of numbers, one a token, so that other requests cannot change what it draws.
         self.random = random.Random(new.seed)
@@ -100,4 +101,6 @@ class PersistentBatch:
         for new in batch.new:
             self._sequences[new.id] = RunningSequence(new)
         for scheduled in batch.scheduled:
-            self._sequences[scheduled.sequence_id].blocks += scheduled.new_blocks
+            sequence = self._sequences[scheduled.sequence_id]
+            sequence.blocks += scheduled.new_blocks
+            sequence.window_blocks += scheduled.new_window_blocks

@@ -72,7 +72,7 @@ class ModelRunner:
                 BatchEntry(
                     prompt,
                     sequence.token_ids,
-                    Span(start, end, sequence.blocks),
+                    Span(start, end, sequence.blocks, sequence.window_blocks, one.states, adapter=prompt.adapter),
                     row,
                     sequence.model_state,
                     sequence.needs_every_position,

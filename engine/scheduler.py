@@ -8,8 +8,8 @@ from functools import partial
 from vlm.core.errors import VlmError
 from vlm.core.events import EngineStats, Event, Finished, Pooled, Prefilled
 from vlm.core.lru import ByteCache
-from vlm.engine.block_pool import BlockPool
 from vlm.engine.budget import SchedulerLimits, StepBudget
+from vlm.engine.cache_manager import CacheManager
 from vlm.engine.proposers import make_proposers
 from vlm.engine.sequence import SequenceState
 from vlm.engine.speculation import StepCost, add_drafts
@@ -21,10 +21,10 @@ Events = list[tuple[str, Event]]  # each with its request's id
 class Scheduler:
     """Fills each step with decodes first, then prompts, within the limits. Only this class changes a sequence."""
 
-    def __init__(self, limits: SchedulerLimits, pool: BlockPool, step_cost: StepCost | None) -> None:
+    def __init__(self, limits: SchedulerLimits, cache: CacheManager, step_cost: StepCost | None) -> None:
         """Without `step_cost`, nothing is drafted."""
-        self.limits, self.pool, self._step_cost = limits, pool, step_cost
-        self.stats = EngineStats(kv_blocks=pool.size)
+        self.limits, self.cache, self._step_cost = limits, cache, step_cost
+        self.stats = EngineStats(kv_blocks=cache.blocks.size)
         self.waiting: deque[SequenceState] = deque()
         self.running: dict[int, SequenceState] = {}  # by id, oldest first
         # The runner has the features, and drops those that this evicts.
@@ -59,9 +59,9 @@ class Scheduler:
         for sequence in list(self.running.values()):
             if sequence.is_decoding and not step.is_full and self._make_room(sequence):
                 self._add(step, sequence, len(sequence))
-        for sequence in self.running.values():
-            if not sequence.is_decoding:
-                self._add(step, sequence, step.chunk_end(sequence, sequence.computed))
+        for sequence in list(self.running.values()):
+            if not sequence.is_decoding and sequence.id in self.running:
+                self._continue_prompt(step, sequence)
         if preemptions == self.stats.preemptions:
             self._admit(step)
         if self._step_cost and not step.prompts:  # a prompt leaves no arithmetic to spare
@@ -85,6 +85,8 @@ class Scheduler:
             if sequence := self.running.get(scheduled.sequence_id):  # unless another of its request has failed
                 sequence.computed = scheduled.end - len(scheduled.draft_token_ids)
                 events += ((sequence.request.id, event) for event in self._advance(sequence, result))
+                if sequence.id in self.running:
+                    self.cache.advance(sequence)
         self._trim_encoder_cache()
         return events
 
@@ -93,7 +95,7 @@ class Scheduler:
         suspects = [self.running[scheduled.sequence_id] for scheduled in batch.scheduled]
         while self.running:
             self._requeue(self._youngest())
-        self.pool.forget_prefixes()  # the step's blocks were published but never filled
+        self.cache.forget_prefixes()  # the step's blocks were published but never filled
         self._evicted += (encode.key for encode in batch.encodes)
         if len(suspects) > 1:
             self._max_running = len(suspects) // 2
@@ -103,11 +105,14 @@ class Scheduler:
 
     def _describe(self, step: StepBudget, sequence: SequenceState) -> ScheduledTokens:
         start, end = sequence.computed, step.ends[sequence]
-        new_blocks, sequence.blocks_sent = tuple(sequence.blocks[sequence.blocks_sent :]), len(sequence.blocks)
+        new_blocks = tuple(sequence.blocks[sequence.blocks_sent :])
+        new_window_blocks = tuple(sequence.window_blocks[sequence.window_blocks_sent :])
+        sequence.blocks_sent, sequence.window_blocks_sent = len(sequence.blocks), len(sequence.window_blocks)
+        states, drafts = (sequence.restored_state or sequence.state, sequence.state), step.drafts.get(sequence, ())
         keys = tuple(self._encoder_keys(sequence, start, end))
         for key in keys:
             self.encoder_cache.touch(key)
-        return ScheduledTokens(sequence.id, start, end, new_blocks, tuple(step.drafts.get(sequence, ())), keys)
+        return ScheduledTokens(sequence.id, start, end, new_blocks, new_window_blocks, states, tuple(drafts), keys)
 
     def _count(self, batch: SchedulerOutput, result: StepResult) -> None:
         stats, tokens = self.stats, batch.tokens
@@ -126,7 +131,7 @@ class Scheduler:
                 yield from (event for _, event in self.end(sequence.request.id, Finished(outcome)))
                 return
             if position:  # the token before this one was drafted, so it is computed already
-                self._publish(sequence, sequence.computed, len(sequence))
+                self.cache.publish(sequence, sequence.computed, len(sequence))
                 sequence.computed = len(sequence)
                 self.stats.confirmed_tokens += 1
             if sequence.index == sequence.generated == 0:
@@ -159,8 +164,7 @@ class Scheduler:
         if self.running.pop(sequence.id, None) is None:
             self.waiting.remove(sequence)
             return
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.blocks_sent, sequence.computed = [], 0, 0
+        self.cache.release(sequence)
         self._released.append(sequence.id)
 
     def _requeue(self, sequence: SequenceState) -> None:
@@ -170,85 +174,58 @@ class Scheduler:
     def _youngest(self) -> SequenceState:
         return next(reversed(self.running.values()))
 
+    def _preempt(self) -> SequenceState:
+        self._requeue(youngest := self._youngest())
+        self.stats.preemptions += 1
+        return youngest
+
     def _make_room(self, sequence: SequenceState) -> bool:
         """Finds a block for the next token. When there is none, the youngest sequence is preempted."""
-        while len(sequence.blocks) * self.limits.block_size < len(sequence):
-            if self.pool.free:
-                sequence.blocks.append(self.pool.allocate())
-                continue
-            youngest = self._youngest()
-            self._requeue(youngest)
-            self.stats.preemptions += 1
-            if youngest is sequence:
-                return False
-        return True
+        while sequence.id in self.running and not self.cache.grow(sequence, len(sequence)):
+            self._preempt()
+        return sequence.id in self.running
 
     def _make_room_for_draft(self, step: StepBudget, sequence: SequenceState) -> bool:
         """Finds a slot for one more draft token, if that takes nothing from another sequence."""
-        needs_block = step.ends[sequence] == len(sequence.blocks) * self.limits.block_size
-        if step.is_full or (needs_block and self.pool.free <= len(self.running)):
-            return False
-        if needs_block:
-            sequence.blocks.append(self.pool.allocate())
-        return True
+        return not step.is_full and self.cache.grow(sequence, step.ends[sequence] + 1, spare=len(self.running))
+
+    def _continue_prompt(self, step: StepBudget, sequence: SequenceState) -> None:
+        while (end := step.chunk_end(sequence, sequence.computed, self.cache.reach(sequence))) == sequence.computed:
+            # It waits for room, unless nothing else can run either: then others hold the windowed blocks.
+            if step.ends or self._preempt() is sequence:
+                return
+        self._add(step, sequence, end)
 
     def _admit(self, step: StepBudget) -> None:
-        block_size, passed_over = self.limits.block_size, 0
+        passed_over = 0
         # Only so many are looked at, so a step's cost does not grow with the queue.
         while passed_over < min(len(self.waiting), self.limits.sequences):
             if len(self.running) >= self._max_running or step.is_full:
                 return
             sequence = self.waiting[passed_over]
-            hashes, span = self._reusable_hashes(sequence), sequence.bidirectional_span
-            cached = self.pool.find(hashes)
-            if span.start < len(cached) * block_size < span.stop:
-                cached, hashes = cached[: span.start // block_size], []
-            start = len(cached) * block_size
-            end = step.chunk_end(sequence, start)
+            hit = self.cache.find(sequence)
+            start = len(hit.blocks) * self.limits.block_size
+            end = step.chunk_end(sequence, start, len(sequence))
             if not self.limits.chunked_prefill and end < len(sequence):
                 return
-            if self._is_being_computed(hashes, len(cached)) or step.waits_for_tower(sequence, start, end):
+            if self.cache.is_coming(hit, self.running.values()) or step.waits_for_tower(sequence, start, end):
                 passed_over += 1
                 continue
-            # Blocks for the whole prompt, and one to spare for each running sequence, keep preemption rare.
-            new_blocks = -(-len(sequence) // block_size) - len(cached)
-            if new_blocks + self.pool.cost_of_sharing(cached) + len(self.running) > self.pool.free:
+            end = step.chunk_end(sequence, start, self.cache.reach(sequence, hit))
+            if end == start or not self.cache.admit(sequence, hit, end, spare=len(self.running)):
                 return
             del self.waiting[passed_over]
-            self.pool.share(cached)
-            sequence.blocks = cached + [self.pool.allocate() for _ in range(new_blocks)]
-            sequence.computed = start
             if sequence.cached_tokens is None:
                 sequence.cached_tokens, sequence.first_scheduled = start, time.monotonic()
             self.running[sequence.id] = sequence
             self._add(step, sequence, end)
 
-    def _reusable_hashes(self, sequence: SequenceState) -> list[bytes]:
-        if not self.limits.prefix_cache or sequence.needs_every_position:
-            return []
-        # The last token is always computed, for its logits.
-        return sequence.block_hashes(self.limits.block_size)[: (len(sequence) - 1) // self.limits.block_size]
-
-    def _is_being_computed(self, hashes: list[bytes], index: int) -> bool:
-        """Says whether a running prompt will get to the first block that the cache lacks."""
-        size = self.limits.block_size
-        return index < len(hashes) and any(
-            other.computed < (index + 1) * size <= len(other) and other.block_hashes(size)[index] == hashes[index]
-            for other in self.running.values()
-        )
-
     def _add(self, step: StepBudget, sequence: SequenceState, end: int) -> None:
-        if end > sequence.computed:
-            step.add(sequence, end)
-            # Published before they are filled: a layer writes all its keys before it reads any, so prompts that
-            # arrive together can share a prefix within one step.
-            self._publish(sequence, sequence.computed, end)
-
-    def _publish(self, sequence: SequenceState, start: int, end: int) -> None:
-        block_size = self.limits.block_size
-        if self.limits.prefix_cache:
-            for index in range(start // block_size, end // block_size):
-                self.pool.publish(sequence.blocks[index], sequence.block_hashes(block_size)[index])
+        self.cache.grow(sequence, end)
+        step.add(sequence, end)
+        # Published before they are filled: a layer writes all its keys before it reads any, so prompts that arrive
+        # together can share a prefix within one step.
+        self.cache.publish(sequence, sequence.computed, end)
 
     def _encoder_keys(self, sequence: SequenceState, start: int, end: int) -> Iterator[Hashable]:
         return (sequence.encoder_key(one, self.limits.encoder_cache) for one in sequence.prompt.inputs_in(start, end))

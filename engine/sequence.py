@@ -13,12 +13,14 @@ from vlm.models.prompts.processor import PreparedRequest
 
 
 def extend_hashes(hashes: list[bytes], prompt: PreparedPrompt, token_ids: Sequence[int], size: int) -> list[bytes]:
-    """Adds a hash for each further full block. It covers the block before, the tokens, and the media behind them."""
+    """Adds a hash for each further full block. It covers the block before, the tokens, their media and the adapter."""
     for start in range(len(hashes) * size, len(token_ids) - size + 1, size):
-        digest = hashlib.sha256(hashes[-1] if hashes else b"")
+        digest = hashlib.sha256(hashes[-1] if hashes else prompt.adapter.to_bytes(8))
         digest.update(array("q", token_ids[start : start + size]))
         for placed in prompt.inputs_in(start, start + size):
             digest.update(placed.input.key + placed.start.to_bytes(8))
+            if prompt.rope_positions is not None:  # a video's follow its speed
+                digest.update(prompt.rope_positions[:, placed.start].tobytes())
         hashes.append(digest.digest())
     return hashes
 
@@ -27,20 +29,32 @@ class SequenceState:
     """One of a request's `n` answers: its tokens, how many of them are computed, and its blocks."""
 
     def __init__(
-        self, id: int, request: PreparedRequest, index: int, stop_checker: StopChecker, bidirectional_span: range
+        self, id: int, request: PreparedRequest, index: int, stop_checker: StopChecker, spans: Sequence[range] = ()
     ) -> None:
         self.id, self.request, self.index, self.prompt = id, request, index, request.prompt
         self.stop_checker = stop_checker
-        self.bidirectional_span = bidirectional_span  # no chunk or cached prefix may end inside these tokens
+        self._bidirectional_spans = spans
         self.token_ids = list(request.prompt.token_ids)
-        # Prefill, chunks, prefix hits and decode all just move this counter.
-        self.computed = 0
-        self.blocks: list[int] = []
-        self.blocks_sent = 0  # to the runner
+        self.reset()
         self.cached_tokens: int | None = None  # as of its first admission
         self.first_scheduled: float | None = None
         self.proposers: list[Proposer] = []
         self._hashes: list[bytes] = []
+
+    def reset(self) -> None:
+        """Forgets what was computed, and where."""
+        # Prefill, chunks, prefix hits and decode all just move this counter.
+        self.computed = 0
+        self.blocks: list[int] = []
+        self.window_blocks: list[int] = []
+        self.window_start = 0  # the windowed blocks before this one are released
+        self.blocks_sent = self.window_blocks_sent = 0  # to the runner
+        self.state = self.restored_state = 0  # its own recurrent state, and a shared one that the next step reads
+        self.checkpoints: list[int] = []  # the positions ahead at which its state is to be kept
+
+    def span_around(self, position: int) -> range | None:
+        """Returns the bidirectional span that a cut at this position would split."""
+        return next((span for span in self._bidirectional_spans if span.start < position < span.stop), None)
 
     def __len__(self) -> int:
         return len(self.token_ids)

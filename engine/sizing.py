@@ -1,8 +1,9 @@
 """Sizes the KV pool and the steps, once the weights are on the device."""
 
 import logging
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import DeviceError
@@ -15,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _IDLE_TOKENS = 4096  # of finished requests' prefixes, in memory that the rest of the machine could use
 _MOST_FOR_STATES = 0.5  # of the budget. Beyond that, fewer sequences run at once
+_CHECKPOINTS = 8  # recurrent states beyond the running sequences', for the prefix cache
 
 
 @dataclass(frozen=True)
@@ -59,32 +61,53 @@ def size_pool(
     `lowest` polls the ranks of a split model, which must all have the same blocks. `deferred_bytes` of weights have
     yet to be loaded onto the first device.
     """
-    block_size, sequences = limits.block_size, limits.sequences
+    block_size, idle_blocks = limits.block_size, -(-_IDLE_TOKENS // limits.block_size)
     budgets = [_budget(settings, device, 0 if index else deferred_bytes) for index, device in enumerate(devices)]
-    states = [sum(spec.state_bytes for spec in specs if spec.device == index) for index in range(len(devices))]
-    for budget, state in zip(budgets, states, strict=True):
-        if state:
-            sequences = max(1, min(sequences, int(budget * _MOST_FOR_STATES) // state))
+    # A whole prompt in one step needs all its blocks at once.
+    window = max(spec.window or 0 for spec in specs) if limits.chunked_prefill else 0
+    if not 0 < window < context:
+        window, specs = 0, [replace(spec, window=None) for spec in specs]
+    own_specs = [[spec for spec in specs if spec.device == index] for index in range(len(devices))]
+    state_bytes = [sum(spec.state_bytes for spec in own) for own in own_specs]
+    keeps_states = any(state_bytes) and all(spec.is_shareable for spec in specs)
+    room = (int(budget * _MOST_FOR_STATES) // size for budget, size in zip(budgets, state_bytes, strict=True) if size)
+    spare = _CHECKPOINTS if keeps_states and limits.prefix_cache else 0
+    states = max(1 + bool(spare), lowest(min([limits.sequences + spare, *room])))
+    sequences = min(limits.sequences, states - bool(spare))
     shares = [
-        (device, max(0, budget - state * sequences), max(1, sum(s.block_bytes for s in specs if s.device == index)))
-        for index, (device, budget, state) in enumerate(zip(devices, budgets, states, strict=True))
+        (device, max(0, budget - size * states), max(1, sum(spec.block_bytes for spec in own)))
+        for device, budget, size, own in zip(devices, budgets, state_bytes, own_specs, strict=True)
     ]
     device, budget, block_bytes = min(shares, key=lambda share: share[1] // share[2])
-    idle_blocks = -(-_IDLE_TOKENS // block_size)
-    blocks = budget // block_bytes
-    if not settings.max_cache_size:
+    context_blocks, window_bytes = -(-context // block_size), sum(spec.block_bytes for spec in specs if spec.window)
+    blocks, window_blocks, need = budget // block_bytes, 0, context_blocks * block_bytes
+    if window:
+        # One sequence needs its window, a span that is computed in one step, and a part of a block at either end.
+        fewest = min(context_blocks, -(-(window + max(spec.longest_span for spec in specs)) // block_size) + 2)
+        most = sequences * fewest + -(-limits.tokens // block_size) + idle_blocks
+        full_bytes = block_bytes - window_bytes
+        need = context_blocks * full_bytes + fewest * window_bytes
+        # Short sequences need as many blocks of one kind as of the other. A long context takes from the windows' share.
+        left = (budget - context_blocks * full_bytes) // window_bytes
+        window_blocks = lowest(min(blocks, most, max(left, fewest, 0 if settings.max_model_len else blocks // 2)))
+        if window_blocks >= fewest:
+            blocks = (budget - window_blocks * window_bytes) // full_bytes if full_bytes else sys.maxsize
+        else:
+            blocks = window_blocks
+    if not settings.max_cache_size or window_bytes == block_bytes:
         # More than every sequence at full length could never be in use.
-        blocks = min(blocks, sequences * -(-context // block_size) + idle_blocks)
+        blocks = min(blocks, sequences * context_blocks + idle_blocks)
     blocks = lowest(blocks)
     capacity = blocks * block_size
     if capacity < context:
-        need = format_size(-(-context // block_size) * block_bytes)
-        shortage = f"A context of {context:,} tokens needs a KV cache of {need}, and there is {format_size(budget)}"
+        shortage = f"A context of {context:,} tokens needs a KV cache of {format_size(need)}"
+        shortage += f", and there is {format_size(budget)}"
         if settings.max_model_len or capacity < 2:
             remedy = "Lower max_model_len, or raise max_cache_size or max_memory_utilization."
             raise DeviceError(f"{shortage} on {device}. {remedy}")
         logger.warning("%s, so the context is cut to %s tokens.", shortage, f"{capacity:,}")
     limits_idle = device.shares_host_memory and not settings.max_cache_size
-    return PoolSize(
-        PoolShape(blocks, block_size, sequences, min(context, capacity)), idle_blocks if limits_idle else None
+    shape = PoolShape(
+        blocks, block_size, sequences, min(context, capacity), window_blocks, window, states if keeps_states else 0
     )
+    return PoolSize(shape, idle_blocks if limits_idle else None)

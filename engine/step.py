@@ -29,6 +29,8 @@ class ScheduledTokens:
     start: int
     end: int
     new_blocks: tuple[int, ...]  # they extend its block table
+    new_window_blocks: tuple[int, ...]
+    states: tuple[int, int]  # the recurrent state to read, and the one to write
     draft_token_ids: tuple[int, ...]
     encoder_keys: tuple[Hashable, ...]  # of the encoder inputs that these tokens overlap, in order
 

@@ -12,7 +12,7 @@ from PIL import ImageCms, ImageOps, UnidentifiedImageError
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, summary
-from vlm.core.requests import Media
+from vlm.core.requests import Clip, Media
 from vlm.inputs.sources import file_bytes
 from vlm.inputs.video import read_clip
 
@@ -34,7 +34,9 @@ _MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
 
 def decode_image(image: Media, settings: Settings, data: bytes | None = None) -> PIL.Image.Image:
     """Decodes to upright RGB. `data` spares a second read of the file. A video gives one frame."""
-    if image.video_format:
+    if isinstance(image.content, Clip):
+        image = image.content.frames[0]
+    elif image.video_format:
         image = read_clip(image, settings, settings.fps, max_frames=1).frames[0]
     data = data or file_bytes(image, settings)
     try:

@@ -10,9 +10,10 @@ from typing import Any
 
 from vlm.configs.settings import DEFAULT_PROMPT, Settings
 from vlm.core.errors import InputError, shorten
-from vlm.core.requests import Detail, Media, Message
+from vlm.core.requests import Clip, Detail, Media, Message
 from vlm.inputs.access import Access
 from vlm.inputs.documents import PageChoice, pages_of
+from vlm.inputs.frames import has_timing, is_frames, timing_of
 from vlm.inputs.sources import file_bytes, open_media
 
 _ROLES = {
@@ -145,6 +146,9 @@ class _Reader:
         if source is None:
             raise InputError(f"The {kind} part has no {'video' if kind in _VIDEO_KINDS else 'image'}. Give it a url.")
         self._count(1)
+        kind = "video" if not part.get("type") and (part.get("video") is source or "video_url" in part) else kind
+        if kind in _VIDEO_KINDS and is_frames(source) and not has_timing(source):
+            source = source, timing_of(dict(part))
         level = read_detail(detail) or self._detail
         image = open_media(source, self._settings, level, self._access, self._folder, kind in _VIDEO_KINDS)
         return replace(image, name=shorten(part.get("filename") or image.name, 200))
@@ -152,6 +156,10 @@ class _Reader:
 
 def write_image(image: Media, settings: Settings) -> dict[str, Any]:
     """Returns a content part that needs none of this machine's files."""
+    if isinstance(clip := image.content, Clip):
+        frames = [write_image(frame, settings)["image_url"]["url"] for frame in clip.frames]
+        timing = {"timestamps": clip.timestamps or None, "duration": clip.duration}
+        return {"type": "video", "video": frames, "detail": image.detail, **timing}
     kind = "video_url" if image.video_format else "image_url"
     url = "data:application/octet-stream;base64," + base64.b64encode(file_bytes(image, settings) or b"").decode()
     return {"type": kind, kind: {"url": url, "detail": image.detail}, "filename": image.name}

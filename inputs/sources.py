@@ -17,9 +17,10 @@ import filetype
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, shorten
-from vlm.core.requests import Detail, Media
+from vlm.core.requests import PICKED_FRAMES, Detail, Media
 from vlm.core.text import format_size
 from vlm.inputs.access import Access
+from vlm.inputs.frames import is_frames, read_frames
 
 _OPENING_BYTES = 400
 # FFmpeg's name for each container, by the ending that filetype gives it.
@@ -61,6 +62,9 @@ def open_media(
     `access` limits what the source may name, for a caller who is not the machine's user. Relative paths
     start from `folder`. The content decides whether it is a video.
     """
+    if expects_video and is_frames(source):
+        clip = read_frames(source, lambda frame: open_media(frame, settings, detail or "low", access, folder), settings)
+        return Media(clip, "the video's frames", detail, PICKED_FRAMES)
     content: object
     limit = _limit(settings, expects_video)
     if isinstance(source, str):
@@ -87,7 +91,7 @@ def open_media(
             raise InputError(f"Cannot read {name}: it is not an MP4, MOV, WebM, MKV, AVI, MPEG, FLV, Ogg or WMV video.")
         _limit(settings, bool(container)).check(size, name)
     elif expects_video:
-        raise InputError("A video must be a path, URL, data URI or bytes. Give frames as images.")
+        raise InputError("A video must be a path, URL, data URI, bytes, or its frames as a list or an array.")
     return Media(content, name, detail, container)
 
 

@@ -3,7 +3,7 @@
 import io
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,38 +13,42 @@ import numpy as np
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, summary
-from vlm.core.requests import Media
+from vlm.core.requests import Clip, Media
 
 _EDGE_SECONDS = 1  # left out at both ends of a long video, which often fades in and out
 _MISSING_SECONDS = 1.0  # a file that stops this long before its stated end was cut short
 
 
-@dataclass(frozen=True)
-class Clip:
-    """The frames that were picked from a video, with their times in seconds."""
-
-    frames: tuple[Media, ...]
-    timestamps: tuple[float, ...]
-    duration: float
+# Takes a video's number of frames and its duration, then fps and max_frames, and returns the frames to look at.
+Picker = Callable[[int, float, float, int], list[int]]
 
 
-def read_clip(video: Media, settings: Settings, fps: float, max_frames: int) -> Clip:
-    """Picks a video's frames: those that transformers picks for SmolVLM2."""
-    try:
-        reader = _Reader(video, settings)
-    except InputError as error:
-        raise InputError(f"Cannot read {video.name}: {error}.") from None
-    total, duration = len(reader.times), reader.duration
+def pick_evenly(total: int, duration: float, fps: float, max_frames: int) -> list[int]:
+    """Picks the frames that transformers picks for SmolVLM2."""
     first, last = 0, total - 1
     if duration - 2 * _EDGE_SECONDS > max_frames * fps:
         edge = _EDGE_SECONDS * total / duration
         first, last = int(edge), min(last, int(total - edge))
     wanted = max(1, min(round(fps * duration), max_frames))
-    numbers = np.unique(np.linspace(first, last, wanted, dtype=int)).tolist()
+    return list(map(int, np.unique(np.linspace(first, last, wanted, dtype=int))))
+
+
+def read_clip(video: Media, settings: Settings, fps: float, max_frames: int, pick: Picker = pick_evenly) -> Clip:
+    """Picks a video's frames, unless the caller has. Then `fps` is their rate, if they came without times."""
+    if isinstance(given := video.content, Clip):
+        if (count := len(given.frames)) > max_frames:
+            raise InputError(f"The video has {count} frames, and max_frames is {max_frames}.")
+        duration = given.duration or count / fps
+        return Clip(given.frames, given.timestamps or tuple(n * duration / count for n in range(count)), duration)
+    try:
+        reader = _Reader(video, settings)
+    except InputError as error:
+        raise InputError(f"Cannot read {video.name}: {error}.") from None
+    numbers = pick(len(reader.times), reader.duration, fps, max_frames)
     return Clip(
         tuple(Media(_Frame(reader, number), video.name, video.detail or "low") for number in numbers),
         tuple(reader.seconds(number) for number in numbers),
-        duration,
+        reader.duration,
     )
 
 

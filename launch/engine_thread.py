@@ -84,4 +84,4 @@ def _handle(engine: Engine, order: ReplicaOrder | None) -> None:
         case Abort(request_id):
             engine.abort(request_id)
         case ResetPrefixCache():
-            engine.scheduler.pool.forget_prefixes()
+            engine.scheduler.cache.forget_prefixes()

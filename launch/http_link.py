@@ -49,6 +49,7 @@ class HttpLink:
         self._name, self._settings = str(self._http.base_url.copy_with(userinfo=b"")), settings
         self._slots, self._running = threading.Semaphore(_MOST_AT_ONCE), set[str]()
         self._reports: SimpleQueue[messages.Report] = SimpleQueue()
+        self.adapter: str | None = None  # for requests that name none
         with self._exchange("GET", "/vlm/engine", None, waits=()) as response:
             about = _document(response)
         if about.get("version") != messages.SERVER_VERSION:
@@ -119,6 +120,7 @@ class HttpLink:
     def _body(self, request: Request) -> dict[str, Any]:
         prompt, pooling = request.prompt, request.pooling
         body: dict[str, Any] = {
+            "model": request.adapter or self.adapter,
             "sampling": request.params.given(),
             "mm_processor_kwargs": request.processor_kwargs,
             "truncate_prompt_tokens": request.truncate,

@@ -20,6 +20,7 @@ from vlm.launch.engine_thread import EngineThread
 from vlm.launch.replica import OnReport, Replica, SupervisedReplica
 from vlm.launch.workers.link import WorkerLink
 from vlm.models.loader import ModelLoader
+from vlm.models.loading.files import AdapterFiles
 from vlm.models.prompts.processor import Processor
 
 logger = logging.getLogger(__name__)
@@ -91,6 +92,7 @@ class OnThisMachine(Placement):
         folders = {"model": loader.files.folder, "tokenizer": processor.tokenizer_folder}
         pinned: dict[str, Any] = {name: str(folder.absolute()) for name, folder in folders.items()}
         settings = replace(self._given.for_device(group[0].kind), **pinned, revision=None, chat_template=None)
+        settings = settings.with_adapters_at(lambda path: str(AdapterFiles(path).folder.absolute()))
         return SupervisedReplica(partial(WorkerLink, settings, self._by_rank(group)), on_report, self._warned)
 
     def release(self) -> None:

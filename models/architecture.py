@@ -28,7 +28,11 @@ class Architecture:
     sampling: dict[str, Any]
     generates: bool = True  # an encoder only embeds
     is_encoder_decoder: bool = False
-    is_prequantised: bool = False
+    stored_bits: int | None = None  # of the decoder's matrices, if the checkpoint is quantised
+
+    @property
+    def is_prequantised(self) -> bool:
+        return bool(self.stored_bits)
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ def usable_context(longest: int, rope: dict[str, Any], settings: Settings, train
         longest = max(longest, int(original * (rope.get("factor") or 1)))
     if settings.max_model_len and settings.max_model_len > longest:
         raise SettingsError(f"max_model_len is {settings.max_model_len}, but this model's context is {longest} tokens.")
-    return settings.max_model_len or min(longest, trained_length or longest)
+    return settings.max_model_len or min(filter(None, (longest, trained_length, settings.usual_context)))
 
 
 def eos_token_ids(generation: dict[str, Any], in_config: int | list[int] | None) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ from vlm.models.prepared import Array, EncoderInput, PreparedPrompt
 Features = dict[str, Tensor]
 EMBEDDINGS = "embeddings"
 DEEPSTACK = "deepstack"  # [tokens, layers, width], added after the first layers
+IS_TEXT = "is_text"  # [tokens, 1], true for a marker within an image, which keeps its own embedding
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,14 +60,15 @@ class Batch:
         return np.concatenate([np.arange(span.start, span.end) for span in self.spans])[None]
 
     def place_images(self, hidden: Tensor) -> Tensor | None:
-        """Writes the images' embeddings into `hidden`, and returns any deepstack rows, as [layers, tokens, width]."""
+        """Writes the images' embeddings into `hidden`, and returns any deepstack rows, as [tokens, layers, width]."""
         deepstack = None
         for rows, features in self.images:
-            hidden[rows] = features[EMBEDDINGS]
+            own = features[EMBEDDINGS]
+            hidden[rows] = hidden[rows].where(features[IS_TEXT], own) if IS_TEXT in features else own
             if DEEPSTACK in features:
                 if deepstack is None:
-                    deepstack = hidden.new_zeros(features[DEEPSTACK].shape[1], *hidden.shape)
-                deepstack[:, rows] = features[DEEPSTACK].transpose(0, 1)
+                    deepstack = hidden.new_zeros(len(hidden), *features[DEEPSTACK].shape[1:])
+                deepstack[rows] = features[DEEPSTACK]
         return deepstack
 
 
@@ -105,6 +107,7 @@ class Model(Protocol):
     kernels: Kernels
     most_sequences: int | None = None
     inputs_at_once: int = 1
+    resumes_in_spans: bool = False  # whether a cached prefix may end inside a bidirectional span
     deferred_bytes: int = 0  # of weights that load on first use, which the caches must leave room for
 
     def cache_specs(self, block_size: int) -> list[CacheSpec]:
@@ -112,9 +115,9 @@ class Model(Protocol):
 
     def allocate_cache(self, pool: PoolShape) -> None: ...
 
-    def bidirectional_span(self, prompt: PreparedPrompt) -> range:
-        """Returns the tokens that must be computed in one step, because they see each other."""
-        return range(0)
+    def bidirectional_spans(self, prompt: PreparedPrompt) -> list[range]:
+        """Returns each run of tokens that must be computed in one step, because they see each other."""
+        return []
 
     def encode(self, inputs: Sequence[EncoderInput]) -> list[Features]:
         """Runs the vision tower on at most `inputs_at_once` inputs."""

@@ -17,10 +17,11 @@ from vlm.devices.ranks import Ranks
 from vlm.models.loading.configs import Unsupported
 from vlm.models.loading.files import ModelFiles, read_json
 from vlm.models.loading.preload import Preload
-from vlm.models.native.decoder import LayerShare, split_heads
-from vlm.models.native.families import FAMILIES
+from vlm.models.loading.schemes import quantisation_config
+from vlm.models.native.decoder import LayerShare
+from vlm.models.native.families import FAMILIES, REPLACES_OWN_CODE
+from vlm.models.native.shares import split_heads
 from vlm.models.native.source import NativeSource
-from vlm.models.native.weights import Weights
 from vlm.models.prompts.processor import Processor
 from vlm.models.prompts.tokenizer import Tokenizer
 from vlm.models.prompts.tokenizer_files import read_tokenizer
@@ -28,8 +29,7 @@ from vlm.models.source import ModelSource
 
 logger = logging.getLogger(__name__)
 
-# With one of these keys, a checkpoint is not simply what its model_type says.
-_FOR_TRANSFORMERS = ("auto_map", "mm_vision_tower", "quantization_config")
+_SCALES_OVERHEAD = 1.125  # on a quantised weight's bits
 
 
 class ModelLoader:
@@ -40,50 +40,59 @@ class ModelLoader:
         self._settings, self._preload = settings, preload
         self.files = ModelFiles(settings.model, settings.revision, settings.trust_remote_code)
         stored = read_json(self.files.folder / "config.json")
-        if settings.quantization == "checkpoint" and not stored.get("quantization_config"):
+        if settings.quantization == "checkpoint" and not quantisation_config(stored):
             remedy = "On load, vlm can quantise to int8 or int4."
             raise SettingsError(f"'{self.files.name}' is not a quantised checkpoint. {remedy}")
         self.source = self._native_source(stored) or self._transformers_source()
         self.architecture = self.source.architecture
         self.is_fused = self.architecture.route == "fused"
+        if self.architecture.is_prequantised and settings.quantization in ("int8", "int4"):
+            logger.warning("quantization has no effect: '%s' is quantised already.", self.files.name)
 
     def processor(self) -> Processor:
         folder = self.files.tokenizer_folder(self._settings)
-        return Processor(self.files, self.architecture, self._settings, folder, *self.source.prompt_parts(folder))
+        parts = (*self.source.prompt_parts(folder), self.source.tower_adapters())
+        return Processor(self.files, self.architecture, self._settings, folder, *parts)
 
     def transformers_tokenizer(self, folder: Path) -> Any:
         from vlm.models.fallback.tokenizer import load_transformers_tokenizer
 
         return load_transformers_tokenizer(folder, self._settings.trust_remote_code)
 
-    def weight_bytes(self, device: Device, rank: int = 0, ranks: int = 1) -> int:
-        """Estimates the memory that one rank's share of the weights takes on this device."""
+    def weight_bytes(self, device: Device, rank: int = 0, ranks: int = 1, bits: int | None = None) -> int:
+        """Estimates the memory that one rank's share of the weights takes on this device, or would in `bits`."""
         architecture, heads, counts = self.architecture, self.architecture.heads, self.source.weight_counts()
         kernels = device.kernels(self._settings.for_device(device.kind), architecture.checkpoint_dtype)
         each = kernels.weight_bytes(getattr(torch, architecture.checkpoint_dtype or "float32"))
-        bits = 4 if architecture.is_prequantised else kernels.bits or 0  # 4 is the least that such a checkpoint takes
+        bits = bits or architecture.stored_bits or kernels.bits or 0
         packed = counts.quantisable if bits else 0
-        layer_bytes = packed * bits / 8 * 1.125 + (counts.in_layers - packed) * each
-        share = len(split_heads(heads, rank, ranks)[0]) / heads.query if self.is_fused else 1 / ranks
+        layer_bytes = packed * bits / 8 * _SCALES_OVERHEAD + (counts.in_layers - packed) * each
+        share = len(split_heads(heads.query, heads.kv, rank, ranks)[0]) / heads.query if self.is_fused else 1 / ranks
         elsewhere = (counts.total - counts.in_layers) * each if rank == 0 else 0
         return int(layer_bytes * share + elsewhere)
 
     def check_fit(self, devices: Sequence[Device], available: int, rank: int = 0, ranks: int = 1) -> None:
         """Raises a DeviceError unless one rank's share, or a model spread over several devices, fits."""
-        device, settings = devices[0], self._settings
+        device, remedies = devices[0], []
         if (need := self.weight_bytes(device, rank, ranks)) <= available:
             return
-        remedies = ["use a smaller model"]
-        if settings.quantization != "int4":
-            remedies.insert(0, f"set --quantization {'int4' if settings.quantization else 'int8 or int4'}")
         if not device.shares_host_memory:
-            count = max(
-                ranks * len(devices) + 1, -(-self.weight_bytes(device) * 5 // (4 * max(1, available // len(devices))))
-            )
-            remedies.insert(0, f"split it over about {count} devices (--devices {device.kind} -tp {count})")
+            count = -(-self.weight_bytes(device) * 5 // (4 * max(1, available // len(devices))))
+            count = max(ranks * len(devices) + 1, count)
+            remedies.append(f"split it over about {count} devices (--devices {device.kind} -tp {count})")
+        room = available * self._settings.max_memory_utilization
+        for bits in (8, 4):
+            if (size := self.weight_bytes(device, rank, ranks, bits)) <= room:
+                rounding = "" if self.architecture.is_prequantised else f"set --quantization int{bits} or "
+                copy = "an FP8" if bits == 8 else "an AWQ or GPTQ"
+                remedies.append(f"{rounding}use {copy} copy ({format_size(size)})")
+        parameters = self.source.weight_counts().total
+        remedies.append(
+            f"use a model of up to {parameters * room / need / 1e9:.2g}B parameters (this has {parameters / 1e9:.3g}B)"
+        )
         raise DeviceError(
             f"The weights need {format_size(need)} on {'+'.join(map(str, devices))}, which has "
-            f"{format_size(available)} free. To fit, {', or '.join(remedies)}."
+            f"{format_size(available)} free. To fit, {'; or '.join(remedies)}."
         )
 
     def identity(self) -> str:
@@ -95,11 +104,13 @@ class ModelLoader:
     def load_share(self, kernels: Kernels, ranks: Ranks) -> LayerShare:
         """Loads the layers for a rank other than the first."""
         assert self.source.decoder
-        return self.source.decoder.load_layers(Weights(self.source.checkpoint(), kernels), ranks)
+        return self.source.decoder.load_layers(self.source.weights(kernels), ranks)
 
     def _native_source(self, stored: dict[str, Any]) -> ModelSource | None:
-        is_plain = str(stored.get("model_type")) in FAMILIES and not any(map(stored.get, _FOR_TRANSFORMERS))
-        if not is_plain or self._settings.route not in ("auto", "fused"):
+        model_type = str(stored.get("model_type"))
+        # With one of these keys, a checkpoint is not simply what its model_type says.
+        is_other = stored.get("mm_vision_tower") or (stored.get("auto_map") and model_type not in REPLACES_OWN_CODE)
+        if model_type not in FAMILIES or is_other or self._settings.route not in ("auto", "fused"):
             return None
         try:
             return NativeSource(self.files, self._settings, stored, self._native_tokenizer, self._preload)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +20,7 @@ class EncoderInput:
     key: bytes  # equal keys mean equal features
     grid: Grid | None = None  # of its tokens, for a model whose positions follow it
     offset: int = 0  # where its tokens start, if the arrays hold a whole prompt
+    adapter: int = 0  # the one whose tower encodes it
 
     @classmethod
     def of_pixels(cls, pixels: Array, normalisation: Array, tokens: int, grid: Grid | None = None) -> Self:
@@ -67,6 +68,18 @@ class PreparedPrompt:
     encoder_inputs: tuple[PlacedInput, ...] = ()
     text: str | None = None
     rope_positions: Array | None = None  # [3, tokens] under M-RoPE, where images bend the positions
+    adapter: int = 0  # its number among the model's LoRA adapters, from 1
+
+    def with_adapter(self, adapter: int, tower_identity: str | None) -> Self:
+        """Returns the prompt for an adapter. One that changes the tower has an identity, and features of its own."""
+        if tower_identity is None:
+            return replace(self, adapter=adapter)
+
+        def own(one: EncoderInput) -> EncoderInput:
+            return replace(one, adapter=adapter, key=hashlib.sha256(one.key + ascii(tower_identity).encode()).digest())
+
+        inputs = tuple(PlacedInput(own(placed.input), placed.start) for placed in self.encoder_inputs)
+        return replace(self, adapter=adapter, encoder_inputs=inputs)
 
     def inputs_in(self, start: int, end: int) -> Iterator[PlacedInput]:
         """Yields the encoder inputs that overlap the tokens [start, end)."""

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Shapes
 from vlm.devices.ranks import Ranks
 from vlm.models.architecture import Architecture, WeightCounts
 from vlm.models.batch import Model, Place
-from vlm.models.loading.checkpoint import Checkpoint
 from vlm.models.native.decoder import Decoder
+from vlm.models.native.weights import Weights
 from vlm.models.prompts.preprocessor import Preprocessor
 from vlm.models.prompts.tokenizer import Tokenizer
 
@@ -29,7 +30,10 @@ class ModelSource(Protocol):
     def prompt_parts(self, tokenizer_folder: Path) -> tuple[Tokenizer, Preprocessor | None]:
         """Loads the tokenizer and, for a vision model, the preprocessor."""
 
-    def checkpoint(self) -> Checkpoint:
+    def weights(self, kernels: Kernels) -> Weights:
         """Opens the weights, under the names that `decoder` asks for."""
+
+    def tower_adapters(self) -> dict[int, str]:
+        """Returns the adapters that change image features: for each one's number, a text that changes when it does."""
 
     def load(self, places: Sequence[Place], ranks: Ranks) -> Model: ...

@@ -1,109 +1,27 @@
 """The kernel seam on the compiled CPU kernels. Weights keep their values, and all arithmetic is float32."""
 
-from collections.abc import Sequence
-from itertools import accumulate, chain, pairwise
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from vlm.core.plan import Span
 from vlm.devices.batched import BatchedAttention
 from vlm.devices.ceilings import MEMORY_BYTES, Ceilings, best_rate
 from vlm.devices.compacted import Compacted
 from vlm.devices.cpu import abi
+from vlm.devices.cpu.cache import PackedBatch, block_floats, state_floats
 from vlm.devices.cpu.library import Library
-from vlm.devices.cpu.linear import ACTIVATIONS, PackedLinear, norm_struct
+from vlm.devices.cpu.linear import PackedLinear, PackedStack, rows_struct
 from vlm.devices.cpu.memory import Arena, untouched_bytes
+from vlm.devices.cpu.stack import CompiledStack
 from vlm.devices.kernels import Kernels
-from vlm.devices.layers import Activation, DecoderLayer, Heads, Linear, Norm, PoolShape, Rotation
+from vlm.devices.layers import Activation, DecoderLayer, DeltaHeads, Heads, Linear, Norm, PoolShape, Rotation, Table
 from vlm.devices.operations import Operations
-from vlm.devices.stack import LayerStack, Reduce
+from vlm.devices.quantised import Quantised, Weight, quantise
+from vlm.devices.step import LayerStack, Reduce
 
 _PROBE_OPERATIONS = 6 * 10**9  # for each thread
-
-
-def _layer_floats(heads: Heads, block_size: int) -> int:
-    """The size of one layer of one block."""
-    pages, padded_size = -(-block_size // abi.PAGE_TOKENS), heads.size + -heads.size % abi.PAGE_TOKENS
-    return heads.kv * pages * abi.PAGE_TOKENS * (heads.size + padded_size)
-
-
-class _Batch:
-    """An abi.Batch with the array that it points into."""
-
-    def __init__(self, library: Library, spans: Sequence[Span]) -> None:
-        columns = [
-            [0, *accumulate(map(len, spans))],
-            [span.end for span in spans],
-            [0, *accumulate(len(span.blocks) for span in spans)],
-            list(chain.from_iterable(span.blocks for span in spans)),
-        ]
-        self.tokens, self.highest_block = columns[0][-1], max(columns[-1])
-        self._numbers = torch.from_numpy(np.fromiter(chain.from_iterable(columns), np.int64))
-        first = library.address(self._numbers)
-        self.struct = abi.Batch(len(spans), *(first + 8 * start for start in (0, *accumulate(map(len, columns[:-1])))))
-
-
-class _CompiledStack:
-    def __init__(
-        self, library: Library, layers: Sequence[DecoderLayer], heads: Heads, pool: PoolShape, reduce: Reduce | None
-    ) -> None:
-        blocks, block_size = pool.blocks, pool.block_size
-        self._library, self._layers, self._blocks, self._reduce = library, layers, blocks, reduce
-        self._heads = abi.Heads(heads.query, heads.kv, heads.size, heads.size**-0.5)
-        table = b"".join(bytes(self._layer_struct(layer)) for layer in layers)
-        self._table = torch.frombuffer(bytearray(table), dtype=torch.uint8)
-        # A block keeps all its layers together, so the memory in use is one stretch that grows from the front.
-        floats = _layer_floats(heads, block_size)
-        self._memory = untouched_bytes(4 * floats * len(layers) * blocks)
-        self._cache = abi.Cache(library.address(self._memory), block_size, floats * len(layers), floats)
-
-    def __call__(
-        self, hidden: Tensor, cos: Tensor, sin: Tensor, spans: Sequence[Span], additions: Tensor | None = None
-    ) -> Tensor:
-        batch, address = _Batch(self._library, spans), self._library.address
-        hidden, cos, sin = (x.float().contiguous() for x in (hidden, cos, sin))
-        # The kernels trust their arguments, so a mistake must stop here.
-        if (
-            hidden.shape != (batch.tokens, self._layers[0].attention_norm.weight.numel())
-            or not cos.shape == sin.shape == (batch.tokens, self._heads.size)
-            or batch.highest_block >= self._blocks
-            or any(span.end > len(span.blocks) * self._cache.block_size for span in spans)
-        ):
-            raise ValueError("the step's tensors and blocks do not match its spans")
-        arguments = abi.DecoderArguments(
-            layers=address(self._table),
-            layer_count=len(self._layers),
-            hidden=address(hidden),
-            heads=self._heads,
-            activation=ACTIVATIONS["silu"],
-            cos=address(cos),
-            sin=address(sin),
-            batch=batch.struct,
-            cache=self._cache,
-        )
-        halves = 2 * len(self._layers)
-        arguments.partial = bool(self._reduce and distributed.get_rank())
-        after = {} if additions is None else {2 * layer + 2: rows for layer, rows in enumerate(additions)}
-        pauses = range(halves + 1) if self._reduce else sorted({0, *after, halves})
-        for arguments.first_half, arguments.end_half in pairwise(pauses):
-            self._library.call("decoder", arguments)
-            if self._reduce:
-                self._reduce(hidden)
-            if arguments.end_half in after:
-                hidden += after[arguments.end_half]
-        return hidden
-
-    def _layer_struct(self, layer: DecoderLayer) -> Any:
-        fields: dict[str, Any] = {"window": layer.window or 0}
-        for name, part in vars(layer).items():
-            if isinstance(part, Norm):
-                fields[name] = norm_struct(self._library, part)
-            elif isinstance(part, PackedLinear):
-                fields[name] = part.matrix
-        return abi.Layer(**fields)
 
 
 class CompiledKernels(Kernels):
@@ -122,21 +40,27 @@ class CompiledKernels(Kernels):
         return (self.weight_dtype or stored).itemsize
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
+        self, weight: Weight, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
     ) -> Linear:
-        placed_bias = None if bias is None else self.place(bias)
-        return PackedLinear(self._library, self._arena, self._rounded(weight), placed_bias, gated, bits)
+        return self._packed(self._prepared(weight, bits), bias, gated, compacts=False)
 
     def decoder_linear(
-        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
-    ) -> Linear:
-        placed_bias = None if bias is None else self.place(bias)
-        return PackedLinear(self._library, self._arena, self._rounded(weight), placed_bias, gated, bits, compacts=True)
+        self, weight: Weight, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
+    ) -> PackedLinear:
+        return self._packed(self._prepared(weight, bits), bias, gated)
 
-    def compacted_linear(self, weight: Compacted, bias: Tensor | None, gated: bool) -> Linear | None:
+    def table(self, weight: Tensor) -> Table:
+        return self.decoder_linear(weight)
+
+    def stacked(
+        self, matrices: Iterable[Sequence[Weight]], gated: bool = False, bits: int | None = None
+    ) -> PackedStack:
+        return PackedStack([self.decoder_linear(self._as_one(parts), None, gated, bits) for parts in matrices])
+
+    def compacted_linear(self, weight: Compacted, bias: Tensor | None, gated: bool) -> Table | None:
         if self.bits or self.weight_dtype not in (None, torch.bfloat16):
             return None
-        return PackedLinear(self._library, self._arena, weight, None if bias is None else self.place(bias), gated, None)
+        return self._packed(weight, bias, gated)
 
     def decoder_weight_bytes(self, stored: torch.dtype) -> float:
         return 1.5 if (self.weight_dtype or stored) == torch.bfloat16 else self.weight_bytes(stored)
@@ -148,9 +72,11 @@ class CompiledKernels(Kernels):
         norm: Norm | None = None,
         activation: Activation | None = None,
         residual: Tensor | None = None,
+        plus: Tensor | None = None,
     ) -> Tensor:
-        assert isinstance(linear, PackedLinear)
-        return linear(x, activation, norm, residual)
+        if isinstance(linear, PackedLinear):
+            return linear(x, activation, plus, norm, residual)
+        return super().project(linear, x, norm, activation, residual, plus)
 
     def vision_attention(
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, rotation: Rotation | None = None
@@ -161,21 +87,22 @@ class CompiledKernels(Kernels):
         address = self._library.address
         rows = [x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v)]
         # Each image is a sequence with one block, in a cache that lasts for this call.
-        floats = _layer_floats(Heads(head_count, head_count, size), tokens)
+        floats = block_floats(Heads(head_count, head_count, size), tokens)
         cache, out = q.new_empty(len(lengths) * floats), q.new_empty(q.shape)
-        batch = _Batch(self._library, [Span(0, length, [image]) for image, length in enumerate(lengths)])
+        batch = PackedBatch(self._library, [Span(0, length, [image]) for image, length in enumerate(lengths)])
         arguments = abi.AttentionArguments(
             *(abi.HeadRows(address(x), x.stride(0), x.stride(1)) for x in rows),
             out=address(out),
             heads=abi.Heads(head_count, head_count, size, scale),
             batch=batch.struct,
-            cache=abi.Cache(address(cache), tokens, floats, 0),
+            cache=abi.Cache(address(cache), tokens, floats),
         )
         if rotation:
             cos, sin = (angles.float().contiguous() for angles in rotation)
             if not cos.shape == sin.shape == (len(q), size):
                 raise ValueError("the rotation does not match the queries")
-            arguments.cos, arguments.sin = address(cos), address(sin)
+            angles = abi.Rotation(rows_struct(self._library, cos), rows_struct(self._library, sin))
+            arguments.q_rotation = arguments.k_rotation = angles
         self._library.call("attention", arguments)
         return out
 
@@ -190,9 +117,19 @@ class CompiledKernels(Kernels):
         return Ceilings(rate(operations, operations=operations), rate(MEMORY_BYTES, bytes=MEMORY_BYTES))
 
     def block_bytes(self, heads: Heads, block_size: int) -> int:
-        return 4 * _layer_floats(heads, block_size)
+        return 4 * block_floats(heads, block_size)
 
-    def layer_stack(
-        self, layers: Sequence[DecoderLayer], heads: Heads, pool: PoolShape, reduce: Reduce | None = None
-    ) -> LayerStack:
-        return _CompiledStack(self._library, layers, heads, pool, reduce)
+    def state_bytes(self, heads: DeltaHeads) -> int:
+        return 4 * state_floats(heads)
+
+    def layer_stack(self, layers: Sequence[DecoderLayer], pool: PoolShape, reduce: Reduce | None = None) -> LayerStack:
+        return CompiledStack(self._library, layers, pool, reduce)
+
+    def _quantised(self, weight: Tensor, bits: int) -> Quantised:
+        return quantise(weight, bits)
+
+    def _packed(
+        self, weight: Weight | Compacted, bias: Tensor | None, gated: bool, compacts: bool = True
+    ) -> PackedLinear:
+        placed_bias = None if bias is None else self.place(bias)
+        return PackedLinear(self._library, self._arena, weight, placed_bias, gated, compacts)

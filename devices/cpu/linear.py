@@ -1,6 +1,7 @@
 """Weight matrices packed for the compiled kernels. native/arguments.h describes the layout."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,15 +14,16 @@ from vlm.devices.cpu.compact import COMPACT_FORMAT, most_outliers, panel_bytes
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.memory import Arena
 from vlm.devices.layers import Activation, Norm
-from vlm.devices.quantised import Quantised, quantise
+from vlm.devices.quantised import Quantised, Weight
 
 _HALF = abi.PANEL_COLUMNS // 2
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_CODE_FORMATS = {8: 3, 4: 4}
+_CODE_FORMATS = {"int8": 3, "int4": 4, "float8": 6}
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
 ACTIVATIONS = {
     None: abi.Activation(0, 0),
     "silu": abi.Activation(1, 0),
+    "gelu": abi.Activation(1, 0, True),
     "quick_gelu": abi.Activation(1.702, 0),
     "gelu_tanh": abi.Activation(_GELU_SLOPE, _GELU_SLOPE * 0.044715),
 }
@@ -50,26 +52,47 @@ def _pack_floats(weight: Tensor, gated: bool, arena: Arena) -> tuple[Tensor, Ten
     return panels, view
 
 
-def _pack_codes(weight: Quantised, bits: int, gated: bool, arena: Arena) -> Tensor:
+def _pack_codes(weight: Quantised, gated: bool, arena: Arena) -> Tensor:
     def paired(rows: Tensor) -> Tensor:
         """[outputs, groups, n] as [panel, group, n, column, half]"""
         halves = torch.stack(_panel_halves(rows.flatten(1), gated), dim=-1)
         return torch.unflatten(halves, 2, rows.shape[1:]).permute(0, 2, 3, 1, 4)
 
-    numbers = weight.scales if weight.offsets is None else torch.cat((weight.scales, weight.offsets), dim=-1)
-    header = paired(numbers.bfloat16()).contiguous().view(torch.uint8).flatten(2)
+    numbers = paired(weight.scales if weight.zeros is None else torch.cat((weight.scales, weight.zeros), dim=-1))
+    header = (numbers if numbers.dtype == torch.bfloat16 else numbers.mT).contiguous().view(torch.uint8).flatten(2)
     codes = paired(weight.codes).view(torch.uint8)
-    if bits == 4:
+    if weight.format == "int4":
         codes = (codes[..., :1] & 15) | (codes[..., 1:] << 4)
     # A column's 32-bit word holds both halves of two inputs, or of four.
-    words = torch.unflatten(codes, 2, (-1, 16 // bits)).transpose(3, 4).flatten(2)
+    words = torch.unflatten(codes, 2, (-1, 4 // codes.shape[-1])).transpose(3, 4).flatten(2)
     panels = arena.zeros(header.numel() + words.numel(), torch.uint8)
     torch.cat((header, words), dim=2, out=panels.view(*header.shape[:2], -1))
     return panels
 
 
-def norm_struct(library: Library, norm: Norm) -> Any:
+def norm_struct(library: Library, norm: Norm | None) -> Any:
+    if norm is None:
+        return abi.Norm()
     return abi.Norm(library.address(norm.weight), None if norm.bias is None else library.address(norm.bias), norm.eps)
+
+
+def rows_struct(library: Library, rows: Tensor | None) -> Any:
+    return abi.Rows() if rows is None else abi.Rows(library.address(rows), rows.stride(0))
+
+
+def struct_table(structs: Sequence[Any]) -> Tensor:
+    return torch.frombuffer(bytearray(b"".join(map(bytes, structs))), dtype=torch.uint8)
+
+
+class PackedStack:
+    """Packed matrices of one shape, with the table through which the kernels find them."""
+
+    def __init__(self, matrices: Sequence["PackedLinear"]) -> None:
+        self._matrices, self.outputs = matrices, matrices[0].outputs
+        self.table = struct_table([one.matrix for one in matrices])
+
+    def __len__(self) -> int:
+        return len(self._matrices)
 
 
 class PackedLinear:
@@ -79,48 +102,58 @@ class PackedLinear:
         self,
         library: Library,
         arena: Arena,
-        weight: Tensor | Compacted,
+        weight: Weight | Compacted,
         bias: Tensor | None,
         gated: bool,
-        bits: int | None,
         compacts: bool = False,
     ) -> None:
         self._library = library
-        self._outputs, self._inputs = weight.shape[0] // (2 if gated else 1), weight.shape[1]
+        self.outputs, self._inputs = weight.shape[0] // (2 if gated else 1), weight.shape[1]
         self._bias = None if bias is None else torch.cat(_panel_halves(bias[:, None], gated), dim=1).contiguous()
         bias_address = None if self._bias is None else library.address(self._bias)
-        self.matrix = abi.Matrix(None, bias_address, self._inputs, self._outputs, COMPACT_FORMAT, gated)
+        self.matrix = matrix = abi.Matrix(None, bias_address, self._inputs, self.outputs, COMPACT_FORMAT, gated)
         if isinstance(weight, Compacted):
             self._panels, self._compacted = torch.frombuffer(weight.panels, dtype=torch.uint8), weight
-        elif bits:
-            self._panels = _pack_codes(quantise(weight, bits), bits, gated, arena)
-            self.matrix.format = _CODE_FORMATS[bits]
+        elif isinstance(weight, Quantised):
+            self._panels = _pack_codes(weight, gated, arena)
+            matrix.format, matrix.scale_format = _CODE_FORMATS[weight.format], _FORMATS[weight.scales.dtype]
+            matrix.group, matrix.has_zeros = weight.codes.shape[2], weight.zeros is not None
+            if weight.order is not None:
+                self._order = weight.order.int()
+                matrix.order, matrix.inputs, matrix.width = library.address(self._order), len(self._order), self._inputs
         elif not (compacts and weight.dtype == torch.bfloat16 and self._compact(weight.contiguous(), arena)):
             weight = weight if weight.dtype in _FORMATS else weight.float()
-            self.matrix.format = _FORMATS[weight.dtype]
+            matrix.format = _FORMATS[weight.dtype]
             self._panels, self._weights = _pack_floats(weight, gated, arena)
-        self.matrix.panels = library.address(self._panels)
+        matrix.panels = library.address(self._panels)
 
     def __call__(
-        self, x: Tensor, activation: Activation | None = None, norm: Norm | None = None, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        activation: Activation | None = None,
+        plus: Tensor | None = None,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
     ) -> Tensor:
-        """Returns activation(norm(x) @ weight.T + bias), added in place to `residual` if there is one."""
+        """Returns activation(norm(x) @ weight.T + bias + plus), added in place to `residual` if there is one."""
         if x.shape[-1] != self._inputs or x.dtype != torch.float32:
             raise ValueError(f"expected float32 rows of {self._inputs}, got {x.dtype} {tuple(x.shape)}")
-        x, shape = x.contiguous(), (*x.shape[:-1], self._outputs)
+        x, shape, rows = x.contiguous(), (*x.shape[:-1], self.outputs), x.numel() // self._inputs
         if residual is not None and (residual.shape != shape or residual.dtype != torch.float32):
             raise ValueError(f"expected a float32 residual of {shape}, got {residual.dtype} {tuple(residual.shape)}")
         y = x.new_empty(shape) if residual is None else residual.contiguous()
         arguments = abi.LinearArguments(
             matrix=self.matrix,
+            norm=norm_struct(self._library, norm),
             activation=ACTIVATIONS[activation],
             x=self._library.address(x),
-            y=self._library.address(y),
-            rows=x.numel() // self._inputs,
+            y=abi.Rows(self._library.address(y), self.outputs),
+            rows=rows,
             accumulate=residual is not None,
         )
-        if norm:
-            arguments.norm = norm_struct(self._library, norm)
+        if plus is not None:
+            plus = plus.float().contiguous().view(rows, self.outputs * (1 + self.matrix.gated))
+            arguments.plus = rows_struct(self._library, plus)
         self._library.call("linear", arguments)
         return y
 

@@ -6,7 +6,7 @@ is read once. Lengths and tables live in a device buffer, which lets a recorded 
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ from vlm.devices.cuda.elementwise import dense_heads
 from vlm.devices.paged import Indices
 from vlm.devices.transfer import overwrite, upload
 
-_TILE_FIELDS = tl.constexpr(5)  # first row of q, tokens, first position, keys, and the table's or first key's offset
+# First row of q, tokens, first position, keys, the table's or first key's offset, and how far a token sees ahead.
+_TILE_FIELDS = tl.constexpr(6)
 _DECODE_ROWS, _PROMPT_ROWS = 16, 64  # 16 is the least that tl.dot takes
 _BUSY_PROGRAMS = 512  # with fewer, a large GPU is idle in part, so decode splits the keys
 _MOST_SPLITS = 32
@@ -35,7 +36,7 @@ def _attend(
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     fields = plan + tile * _TILE_FIELDS
     first_row, tokens, position = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
-    end, offset = tl.load(fields + 3), tl.load(fields + 4)
+    end, offset, ahead = tl.load(fields + 3), tl.load(fields + 4), tl.load(fields + 5)
     start = tl.maximum(position + 1 - window, 0)
     if SPLIT:
         share = tl.cdiv(tl.cdiv(end - start, tl.num_programs(2)), KEYS) * KEYS
@@ -56,7 +57,7 @@ def _attend(
             block = tl.load(plan + offset + key // BLOCK_SIZE, mask=inside, other=0)
             slot = block.to(tl.int64) * BLOCK_SIZE + key % BLOCK_SIZE
             age = (position + token)[:, None] - key[None, :]
-            visible = inside[None, :] & (age >= 0) & (age < window)
+            visible = inside[None, :] & (age >= -ahead) & (age < window)
         else:
             slot = (offset + key).to(tl.int64)
             visible = inside[None, :]
@@ -124,16 +125,28 @@ def _launch(
         _join_splits[(tiles, heads)](parts, log_totals, plan, out, splits, heads, size, padded, _MOST_SPLITS)
 
 
+def _tiles(span: Span, size: int) -> list[tuple[int, int, int, int]]:
+    """Returns each tile's start, end, keys and lookahead. None lies across the edge of a bidirectional span."""
+    edges = {span.start, span.end, *(max(span.start, edge) for one in span.ahead for edge in (one.start, one.stop))}
+    tiles = []
+    for first, last in pairwise(sorted(edges)):
+        sees_ahead = any(first in one for one in span.ahead)
+        for start in range(first, last, size):
+            end = min(last, start + size)
+            tiles.append((start, end, last, last - start) if sees_ahead else (start, end, end, 0))
+    return tiles
+
+
 def _plan(spans: Sequence[tuple[int, Span]], tokens_per_tile: int, block_size: int) -> tuple[int, Indices]:
     """The number of tiles; and their fields, then the block tables. Each span comes with its first row."""
-    tiles = sum(-(-len(span) // tokens_per_tile) for _, span in spans)
+    pieces = [_tiles(span, tokens_per_tile) for _, span in spans]
+    tiles = sum(map(len, pieces))
     fields: list[int] = []
     tables: list[int] = []
-    for row, span in spans:
+    for (row, span), own in zip(spans, pieces, strict=True):
         offset = tiles * _TILE_FIELDS.value + len(tables)
-        for start in range(span.start, span.end, tokens_per_tile):
-            end = min(span.end, start + tokens_per_tile)
-            fields += (row + start - span.start, end - start, start, end, offset)
+        for start, end, keys, ahead in own:
+            fields += (row + start - span.start, end - start, start, keys, offset, ahead)
         tables += span.blocks[: -(-span.end // block_size)]
     return tiles, np.fromiter(chain(fields, tables), np.int32)
 
@@ -181,7 +194,7 @@ def _prompt_rows(q: Tensor) -> int:
 @lru_cache(maxsize=2)  # a tower's layers alternate between windows and the whole image
 def _plan_within(lengths: tuple[int, ...], rows: int, device: torch.device) -> Tensor:
     fields = [
-        (first + start, min(rows, length - start), 0, length, first)
+        (first + start, min(rows, length - start), 0, length, first, 0)
         for length, first in zip(lengths, accumulate(lengths, initial=0), strict=False)
         for start in range(0, length, rows)
     ]

@@ -89,7 +89,7 @@ class Cuda(Device):
 
     def _fused_operations(self, shapes: Shapes, dtype: torch.dtype) -> Candidates:
         try:
-            from vlm.devices.cuda import attention, elementwise
+            from vlm.devices.cuda import attention, delta_rule, elementwise, products
         except Exception as error:
             logger.warning("Slow path: Triton does not load (%s).", summary(error))
             return {}
@@ -100,6 +100,9 @@ class Cuda(Device):
             "kv_write": [("triton", elementwise.write_kv)],
             "attention": [("triton", attention.TritonAttention)],
             "vision_attention": [("triton", attention.attend_within)],
+            "quantised_linear": [("triton", products.multiply_quantised)],
+            "grouped_product": [("triton", products.TritonProduct)],
+            "delta_rule": [("triton", delta_rule.TritonRecurrence)],
             "graphs": [("graphs", self._recorder())],
         }
 

@@ -95,8 +95,9 @@ class Npu(Device):
         if (shapes.vision_head_size or 0) <= max(operations.HEAD_SIZES):
             candidates["vision_attention"] = [("ascend", operations.attend_within)]
         candidates["kv_write"] = [("ascend", operations.write_kv)]
-        if shapes.heads.size not in operations.HEAD_SIZES:
-            logger.warning("Slow path: Ascend's fused attention has no heads of size %d.", shapes.heads.size)
+        candidates["grouped_product"] = [("ascend", operations.GroupedMatmul)]
+        if odd := {heads.size for heads in (shapes.heads, *shapes.other_heads)} - set(operations.HEAD_SIZES):
+            logger.warning("Slow path: Ascend's fused attention has no heads of size %d.", max(odd))
         elif shapes.block_size not in operations.BLOCK_SIZES:
             logger.warning("Slow path: Ascend's fused attention needs block_size 128, not %d.", shapes.block_size)
         else:

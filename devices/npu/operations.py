@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.core.plan import Span
+from vlm.devices.batched import BatchedAttention
 from vlm.devices.layers import Norm
+from vlm.devices.products import Matrices, TiledProduct
 from vlm.devices.transfer import upload
 
 HEAD_SIZES = (64, 128, 192)
@@ -60,6 +62,8 @@ class FusedAttention:
     """Paged attention for one step, on Ascend's fused operation."""
 
     def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
+        # Its one fixed mask cannot let an image's tokens see each other.
+        self._both_ways = BatchedAttention(spans, block_size, device) if any(span.ahead for span in spans) else None
         table = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int32)
         for row, span in zip(table, spans, strict=True):
             row[: len(span.blocks)] = span.blocks
@@ -72,6 +76,8 @@ class FusedAttention:
         }
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+        if self._both_ways:
+            return self._both_ways(q, keys, values, scale, window)
         masking: dict[str, Any] = {"sparse_mode": _CAUSAL, "atten_mask": _causal_mask(q.device)}
         if window:
             masking |= {"sparse_mode": _BAND, "pre_tokens": window - 1, "next_tokens": 0}
@@ -94,3 +100,30 @@ def attend_within(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale
         rows, start = slice(start, start + ends[-1]), start + ends[-1]
         outputs.append(_fused_attention(q[rows], k[rows], v[rows], scale=scale, sparse_mode=_UNMASKED, **options))
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[..., :size]
+
+
+class GroupedMatmul:
+    """Sorts the rows by their matrix, and multiplies them all with Ascend's grouped product."""
+
+    def __init__(self, picks: Tensor, matrices: int) -> None:
+        self._picks, self._matrices = picks, matrices
+        self._order = picks.float().argsort()  # integers would be sorted on the card's slow CPU
+        self._counts = (picks[:, None] == torch.arange(matrices, device=picks.device)).sum(0)
+
+    @cached_property
+    def _tiled(self) -> TiledProduct:
+        return TiledProduct(self._picks, self._matrices)
+
+    def __call__(self, x: Tensor, matrices: Matrices) -> Tensor:
+        if matrices.format:  # its quantised forms are not ours
+            return self._tiled(x, matrices)
+        rows = x.index_select(0, self._order // (len(self._order) // len(x)))
+        (products,) = _ops().npu_grouped_matmul(
+            [rows],
+            [matrices.values.transpose(1, 2)],
+            group_list=self._counts,
+            split_item=2,
+            group_type=0,
+            group_list_type=1,
+        )
+        return torch.empty_like(products).index_copy_(0, self._order, products)

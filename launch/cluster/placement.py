@@ -14,8 +14,8 @@ from vlm.models.loader import ModelLoader
 from vlm.models.prompts.processor import Processor
 
 
-def _on_any_node(name: str | None) -> str | None:
-    return str(Path(name).expanduser().absolute()) if name and Path(name).expanduser().is_dir() else name
+def _on_any_node(name: str) -> str:
+    return str(Path(name).expanduser().absolute()) if Path(name).expanduser().is_dir() else name
 
 
 class OnRay(Placement):
@@ -29,7 +29,7 @@ class OnRay(Placement):
 
     def plan(self, loader: ModelLoader) -> list[Seat]:
         # Every node must load the very commit whose tokenizer the driver has.
-        self._revision = None if Path(self.settings.model).expanduser().is_dir() else loader.files.folder.name
+        self._revision = loader.files.revision
         self._shares, self._warned = self._shares or share_out(free_nodes(), self._kind, self.settings), set[str]()
         sequences = self.settings.max_seqs_per_batch or KINDS[self._kind].limits.sequences
         return [Seat(f"{self._kind} of {share.node.name}", sequences) for share in self._shares]
@@ -38,9 +38,9 @@ class OnRay(Placement):
         share, given = self._shares[index], self.settings
         ranks = given.tensor_parallel_size or 1
         settings = replace(
-            given,
-            model=_on_any_node(given.model) or "",
-            tokenizer=_on_any_node(given.tokenizer),
+            given.with_adapters_at(_on_any_node),
+            model=_on_any_node(given.model),
+            tokenizer=given.tokenizer and _on_any_node(given.tokenizer),
             revision=self._revision,
             chat_template=None,
             ray_address=None,

@@ -49,7 +49,7 @@ def _stamp(settings: Settings) -> list[object]:
     from vlm.models.loading.files import ModelFiles
 
     stamp: list[object] = []
-    for name in filter(None, (settings.model, settings.tokenizer, settings.chat_template)):
+    for name in filter(None, (settings.model, settings.tokenizer, settings.chat_template, *settings.adapter_paths)):
         if os.path.isabs(name):  # noqa: PTH117
             paths = [Path(name)] if Path(name).is_file() else [*Path(name).glob("*"), *Path(name).glob("*_Pooling/*")]
             read = (

@@ -20,7 +20,16 @@ from vlm.core.errors import VlmError
 
 _LONGEST_FOLDER = 80  # a socket's whole path has about 100 bytes
 # Variables that decide which devices and which files an engine finds.
-_SURROUNDINGS = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES", "HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")
+_SURROUNDINGS = (
+    "CUDA_VISIBLE_DEVICES",
+    "ASCEND_RT_VISIBLE_DEVICES",
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HF_ENDPOINT",
+    "VLLM_USE_MODELSCOPE",
+    "MODELSCOPE_CACHE",
+    "MODELSCOPE_ENDPOINT",
+)
 
 
 class Attach(Struct, frozen=True):
@@ -46,12 +55,14 @@ def socket_folder() -> Path:
 
 def engine_settings(settings: Settings) -> Settings:
     """Returns only what concerns the engine, and with paths that hold from any folder."""
-    paths: dict[str, Any] = {}
-    for name in ("model", "tokenizer", "chat_template", "encoder_cache_dir"):
-        value = getattr(settings, name)
-        if value and (name == "encoder_cache_dir" or os.path.exists(Path(value).expanduser())):  # noqa: PTH110
-            paths[name] = str(Path(value).expanduser().resolve())
-    return replace(settings, **paths, config=None, server={}, prompt=DEFAULT_PROMPT)
+
+    def absolute(value: str) -> str:
+        path = Path(value).expanduser()
+        return str(path.resolve()) if os.path.exists(path) or value == settings.encoder_cache_dir else value  # noqa: PTH110
+
+    names = ("model", "tokenizer", "chat_template", "encoder_cache_dir")
+    paths: dict[str, Any] = {name: absolute(value) for name in names if (value := getattr(settings, name))}
+    return replace(settings.with_adapters_at(absolute), **paths, config=None, server={}, prompt=DEFAULT_PROMPT)
 
 
 def socket_path(settings: Settings) -> Path:

@@ -1,6 +1,5 @@
 """Reads a model's config with transformers, and decides its route."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +10,13 @@ from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError, summary
 from vlm.devices.layers import Heads
 from vlm.models.architecture import Architecture, eos_token_ids, model_sampling, usable_context
+from vlm.models.fallback import florence
 from vlm.models.fallback.packages import missing_package, require_quantiser
 from vlm.models.fallback.routes import choose_route
+from vlm.models.loading.configs import Unsupported
 from vlm.models.loading.files import ModelFiles, read_json
 from vlm.models.loading.originals import replacement
-
-logger = logging.getLogger(__name__)
+from vlm.models.loading.schemes import Scheme, method_of, quantisation_config, read_scheme
 
 _VISION, _CAUSAL, _SEQ2SEQ, _ENCODER = (
     "AutoModelForImageTextToText",
@@ -37,23 +37,40 @@ class TransformersConfig:
     is_remote: bool  # it runs the checkpoint's own code
     has_vision: bool
     route_reason: str | None  # why it takes no faster route
+    scheme: Scheme | None  # if it is quantised in a form that we unpack ourselves
+    instead: str = ""  # for a model that runs its own code, a sentence that names one which needs none
+    is_florence_original: bool = False
+
+    @property
+    def needs_quantiser(self) -> bool:
+        """Whether it is quantised in a form that only another package can run."""
+        return self.architecture.is_prequantised and not self.scheme
 
 
 def read_config(files: ModelFiles, settings: Settings) -> TransformersConfig:
     stored = read_json(files.folder / "config.json")
-    loader, is_remote = _loader(stored, files, settings)
-    _check_quantisation(stored, files, settings)
+    is_florence_original = florence.is_original(stored)
+    loader, is_remote = (_VISION, False) if is_florence_original else _loader(stored, files, settings)
+    quantised = quantisation_config(stored)
+    scheme = _scheme(quantised, files) if quantised else None
     try:
-        config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=is_remote)
+        if is_florence_original:
+            config = florence.converted_config(stored, files.folder)
+        else:
+            config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=is_remote)
     except Exception as error:
-        advice = missing_package(error) or instead_of(files, stored)
+        advice = missing_package(error) or _instead_of(files, stored)
         raise SettingsError(
             f"Cannot read the config.json of '{files.name}': {summary(error)}. {advice.strip()}".strip()
         ) from error
+    for section in (config, config.get_text_config()) if scheme else ():
+        vars(section).pop("quantization_config", None)
     has_image_files = any((files.folder / f"{prefix}processor_config.json").is_file() for prefix in ("pre", ""))
     has_vision = has_image_files if is_remote else loader == _VISION
     generates = loader != _ENCODER or (is_remote and not (files.folder / "modules.json").is_file())
-    text, folder = config.get_text_config(), files.folder if generates else files.with_pooling_files()
+    # InternVL's code has its decoder's config under a name that transformers does not look for.
+    text = getattr(config, "llm_config", None) or config.get_text_config()
+    folder = files.folder if generates else files.with_pooling_files()
     obstacles = {
         "it runs its own code": is_remote,
         "it is an encoder": not generates,
@@ -61,7 +78,7 @@ def read_config(files: ModelFiles, settings: Settings) -> TransformersConfig:
         "it has cross-attention": getattr(text, "cross_attention_layers", None),
     }
     obstacle = next((why for why, holds in obstacles.items() if holds), None)
-    route, reason = choose_route(config, has_vision, obstacle, settings.route)
+    route, reason = choose_route(config, has_vision, obstacle, settings.route, bool(settings.lora))
     generation, dtype = read_json(files.folder / "generation_config.json"), config.dtype or text.dtype
     longest = _number(text, "max_position_embeddings", settings.max_model_len or _UNKNOWN_CONTEXT)
     trained_length = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
@@ -78,12 +95,15 @@ def read_config(files: ModelFiles, settings: Settings) -> TransformersConfig:
         sampling=model_sampling(generation, files.folder),
         generates=generates,
         is_encoder_decoder=bool(config.is_encoder_decoder),
-        is_prequantised=bool(getattr(config, "quantization_config", None)),
+        stored_bits=min(scheme.bits) if scheme else 4 if quantised else None,  # 4 is the least that others take
     )
-    return TransformersConfig(architecture, config, getattr(transformers, loader), is_remote, has_vision, reason)
+    auto_class, instead = getattr(transformers, loader), _instead_of(files, stored) if is_remote else ""
+    return TransformersConfig(
+        architecture, config, auto_class, is_remote, has_vision, reason, scheme, instead, is_florence_original
+    )
 
 
-def instead_of(files: ModelFiles, stored: dict[str, Any]) -> str:
+def _instead_of(files: ModelFiles, stored: dict[str, Any]) -> str:
     return replacement(files.name, *stored.get("architectures") or (), str(stored.get("model_type")))
 
 
@@ -116,14 +136,16 @@ def _loader(stored: dict[str, Any], files: ModelFiles, settings: Settings) -> tu
         problem = (
             f"is of type '{model_type}', which is no language model that transformers {transformers.__version__} knows."
         )
-    raise SettingsError(f"'{files.name}' {problem}{instead_of(files, stored)}")
+    raise SettingsError(f"'{files.name}' {problem}{_instead_of(files, stored)}")
 
 
-def _check_quantisation(stored: dict[str, Any], files: ModelFiles, settings: Settings) -> None:
-    if done := stored.get("quantization_config"):
-        require_quantiser(files.name, method := done.get("quant_method", "bitsandbytes"))
-        if settings.quantization in ("int8", "int4"):
-            logger.warning("quantization has no effect: '%s' is quantised already, with %s.", files.name, method)
+def _scheme(quantised: dict[str, Any], files: ModelFiles) -> Scheme | None:
+    """Returns None for a scheme that transformers runs with a package that is installed."""
+    try:
+        return read_scheme(quantised)
+    except Unsupported as reason:
+        require_quantiser(files.name, method_of(quantised), str(reason))
+        return None
 
 
 def _number(config: Any, name: str, default: int) -> int:

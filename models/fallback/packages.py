@@ -45,10 +45,11 @@ def missing_package(error: BaseException) -> str | None:
     return f"It needs a package that is not installed: pip install {named[1] or named[2]}" if named else None
 
 
-def require_quantiser(name: str, method: str) -> None:
-    package = _QUANTISERS.get(method)
-    if package and importlib.util.find_spec(package) is None:
-        raise SettingsError(
-            f"'{name}' is quantised with {method}, which needs a package: pip install {package.replace('_', '-')}. "
-            "Or use the 16-bit checkpoint with --quantization int8."
-        )
+def require_quantiser(name: str, method: str, reason: str) -> None:
+    """Raises a SettingsError unless transformers has the package for a scheme that we do not unpack."""
+    if (package := _QUANTISERS.get(method)) and importlib.util.find_spec(package):
+        return
+    remedy = "Use a copy in AWQ, GPTQ, FP8 or compressed-tensors, or the 16-bit one with --quantization int8."
+    if package:
+        remedy += f" Or let transformers try it, on a slower route: pip install {package.replace('_', '-')}"
+    raise SettingsError(f"Cannot load '{name}': {reason}, which vlm does not read. {remedy}")

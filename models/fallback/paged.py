@@ -14,7 +14,7 @@ from vlm.devices.transfer import upload
 from vlm.models.batch import Batch, BatchEntry, Features, Model, Place
 from vlm.models.fallback.capture import EarlyExit, UnknownMechanism, capture, intercepted, run_to_decoder
 from vlm.models.fallback.paged_attention import PAGED, PagedAttentionAdapter
-from vlm.models.fallback.pretrained import decoder_layers
+from vlm.models.fallback.placing import decoder_layers
 from vlm.models.fallback.routes import LOOKAHEAD
 from vlm.models.prepared import EncoderInput, PreparedPrompt
 
@@ -67,9 +67,9 @@ class PagedModel(Model):
     def allocate_cache(self, pool: PoolShape) -> None:
         self._adapter.allocate(pool)
 
-    def bidirectional_span(self, prompt: PreparedPrompt) -> range:
+    def bidirectional_spans(self, prompt: PreparedPrompt) -> list[range]:
         placed = prompt.encoder_inputs
-        return range(placed[0].start, placed[-1].end) if self._lookahead and placed else range(0)
+        return [range(placed[0].start, placed[-1].end)] if self._lookahead and placed else []
 
     def encode(self, inputs: Sequence[EncoderInput]) -> list[Features]:
         return [capture(self._model, self.kernels, one, may_look_ahead=bool(self._lookahead)) for one in inputs]
@@ -84,7 +84,7 @@ class PagedModel(Model):
                     given["inputs_embeds"] = self._model.get_input_embeddings()(given.pop("input_ids"))
                 if (deepstack := batch.place_images(given["inputs_embeds"][0])) is not None:
                     given["visual_pos_masks"] = torch.ones_like(token_ids, dtype=torch.bool)
-                    given["deepstack_visual_embeds"] = list(deepstack)
+                    given["deepstack_visual_embeds"] = list(deepstack.unbind(1))
             raise EarlyExit(forward(**given | {"attention_mask": None, "position_ids": positions}))
 
         self._adapter.begin(batch)

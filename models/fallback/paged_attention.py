@@ -132,7 +132,13 @@ class PagedAttentionAdapter:
     def _new_cache(self, shape: _Shape) -> LayerCache:
         kernels = shape.kernels
         return LayerCache(
-            self._pool, shape.heads.kv, shape.heads.size, kernels.dtype, kernels.device, kernels.grows_cache
+            self._pool.blocks,
+            self._pool.block_size,
+            shape.heads.kv,
+            shape.heads.size,
+            kernels.dtype,
+            kernels.device,
+            kernels.grows_cache,
         )
 
     def _reach(self, layer_type: str, window: int | None, device: torch.device) -> Tensor | None:

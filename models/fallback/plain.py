@@ -8,14 +8,15 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin
 
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import CacheSpec, PoolShape
 from vlm.devices.transfer import upload
 from vlm.models.batch import Batch, BatchEntry, Features, Model
+from vlm.models.fallback.chat_method import ChatMethod
 from vlm.models.fallback.config import TransformersConfig
-from vlm.models.fallback.pretrained import on_device
+from vlm.models.fallback.placing import on_device
 from vlm.models.prepared import EncoderInput, PreparedPrompt
 
 
@@ -45,16 +46,44 @@ def _ask_the_engine(_: Tensor, scores: Tensor) -> Tensor:
     return torch.full_like(scores, -torch.inf).index_fill_(1, upload([token_id], scores.device), 0)
 
 
+class _Driven(GenerationMixin):  # type: ignore[misc]
+    """Stands between a model's own code and transformers' `generate`, and puts the engine in charge of that call."""
+
+    def generate(self, *inputs: Any, **given: Any) -> Any:
+        run: Any = getcurrent()
+        stated = given.get("eos_token_id") or getattr(given.get("generation_config"), "eos_token_id", None)
+        others = [end for end in torch.tensor(stated or []).flatten().tolist() if run.end not in (end, None)]
+
+        def ask(token_ids: Tensor, scores: Tensor) -> Tensor:
+            if others:  # the model's code knows how its answers end, and the engine stops at the tokenizer's end
+                scores[0, run.end], scores[0, others] = scores[0, [run.end, *others]].max(), scores.min()
+            return _ask_the_engine(token_ids, scores)
+
+        settings = {*GenerationConfig().to_dict(), "generation_config", "logits_processor", "stopping_criteria"}
+        kept = {name: value for name, value in given.items() if name not in settings}
+        return super().generate(*inputs, **kept, max_new_tokens=run.most_tokens, logits_processor=[ask])
+
+
+def generators(model: Any) -> list[Any]:
+    """Returns the modules that have transformers' `generate`."""
+    return [module for module in model.modules() if isinstance(module, GenerationMixin)]
+
+
 class PlainModel(Model):
     """Drives one `generate` call for each request, a token at a time."""
 
     route = "plain"
 
-    def __init__(self, model: Any, config: TransformersConfig, kernels: Kernels, devices: int) -> None:
+    def __init__(
+        self, model: Any, config: TransformersConfig, kernels: Kernels, devices: int, chat: ChatMethod | None = None
+    ) -> None:
         architecture = config.architecture
         self._model, self._architecture, self.kernels, self._devices = model, architecture, kernels, devices
-        if architecture.generates:
-            model.generation_config = neutral_generation(model)
+        self._chat, self._advice = chat, config.instead
+        for module in generators(model) if architecture.generates else ():
+            module.generation_config = neutral_generation(module)
+            if chat:
+                module.__class__ = type(type(module).__name__, (type(module), _Driven), {})
         # Code that we have not read may keep a request's state on the model.
         self.most_sequences = 1 if config.is_remote and architecture.generates else None
         self._stateful = [module for module in model.modules() if hasattr(module, "rope_deltas")]
@@ -70,8 +99,8 @@ class PlainModel(Model):
     def allocate_cache(self, pool: PoolShape) -> None:
         self._context = pool.context
 
-    def bidirectional_span(self, prompt: PreparedPrompt) -> range:
-        return range(len(prompt.token_ids))
+    def bidirectional_spans(self, prompt: PreparedPrompt) -> list[range]:
+        return [range(len(prompt.token_ids))]
 
     def encode(self, inputs: Sequence[EncoderInput]) -> list[Features]:
         return [{} for _ in inputs]  # the model's own forward pass does
@@ -97,6 +126,20 @@ class PlainModel(Model):
         token_ids = upload([entry.prompt.token_ids], self.kernels.device)
         return {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
 
+    def _start(self, entry: BatchEntry, most_tokens: int) -> tuple[greenlet, Tensor]:
+        """Runs the model's `generate` or `chat` up to its first logits."""
+        run: Any = greenlet(self._chat.call if self._chat else self._model.generate)
+        try:
+            if not self._chat:
+                options = {"max_new_tokens": most_tokens, "logits_processor": [_ask_the_engine]}
+                return run, run.switch(**self._inputs(entry), **options)
+            run.most_tokens, run.end = most_tokens, self._chat.end_token_id
+            return run, run.switch(self._model, entry.prompt.encoder_inputs[0].input.arrays)
+        except (AttributeError, TypeError) as error:
+            if not self._advice:
+                raise
+            raise RuntimeError(f"its own code does not run on this transformers ({error}).{self._advice}") from error
+
     def _advance(self, entry: BatchEntry) -> Tensor:
         """Returns the logits after the span. A preempted sequence is fed its earlier tokens again."""
         state, length = entry.state, len(entry.prompt.token_ids)
@@ -105,15 +148,13 @@ class PlainModel(Model):
         ):
             module.rope_deltas = deltas
         if entry.span.start == 0:
-            state["run"] = greenlet(self._model.generate)
-            options = {"max_new_tokens": self._context - length, "logits_processor": [_ask_the_engine]}
-            logits = state["run"].switch(**self._inputs(entry), **options)
+            state["run"], logits = self._start(entry, self._context - length)
         for token_id in entry.token_ids[max(length, entry.span.start) : entry.span.end]:
             logits = state["run"].switch(token_id)
         if state["run"].dead:
             raise RuntimeError("its generate method ended by itself, so the engine cannot drive it")
         state["rope_deltas"] = [module.rope_deltas for module in self._stateful]
-        return logits  # type: ignore[no-any-return]
+        return logits
 
     def _encode_texts(self, entries: Sequence[BatchEntry], output: _Output) -> None:
         """Texts of like length share a padded batch."""

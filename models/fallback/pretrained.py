@@ -1,26 +1,27 @@
-"""Loads transformers' own model, and moves it onto the devices' kernels one module at a time."""
+"""Loads transformers' own model on the host."""
 
 import copy
-import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.utils import logging as transformers_logging
 
 from vlm.core.errors import SettingsError, summary
 from vlm.devices.kernels import Kernels
-from vlm.models.batch import Place
-from vlm.models.fallback.config import TransformersConfig, instead_of
+from vlm.devices.quantised import expanded
+from vlm.models.fallback import florence
+from vlm.models.fallback.config import TransformersConfig
 from vlm.models.fallback.packages import missing_package
-from vlm.models.fallback.projections import PatchProjection, Projection
-from vlm.models.loading.checkpoint import stored_dtypes
+from vlm.models.fallback.placing import weights_read_by
+from vlm.models.fallback.projections import Projection
+from vlm.models.loading.checkpoint import Checkpoint, stored_dtypes
 from vlm.models.loading.files import ModelFiles
 
 
@@ -35,7 +36,7 @@ def loading(files: ModelFiles, config: TransformersConfig) -> Iterator[None]:
     except (SettingsError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        advice = missing_package(error) or (instead_of(files, config.pretrained.to_dict()) if config.is_remote else "")
+        advice = missing_package(error) or config.instead
         raise SettingsError(f"Cannot load '{files.name}': {summary(error)}. {advice.strip()}".strip()) from error
     finally:
         transformers_logging.set_verbosity(verbosity)
@@ -48,7 +49,7 @@ def load_options(config: TransformersConfig, pretrained: Any = None) -> dict[str
     return options | ({"attn_implementation": "eager"} if is_capped else {})
 
 
-def _without_weights() -> Any:
+def without_weights() -> Any:
     from accelerate import init_empty_weights  # slow to import, and the fused route seldom needs it
 
     return init_empty_weights(include_buffers=False)
@@ -57,23 +58,23 @@ def _without_weights() -> Any:
 def build_skeleton(files: ModelFiles, config: TransformersConfig) -> Any:
     """Builds transformers' model with no weights, which names the tensors and gives their shapes."""
     # Other people's code may compute with its buffers as it builds itself.
-    with loading(files, config), _without_weights() if config.is_remote else torch.device("meta"):
+    with loading(files, config), without_weights() if config.is_remote else torch.device("meta"):
         return config.auto_class.from_config(**load_options(config) | {"attn_implementation": "eager"}).eval()
 
 
 def load_pretrained(files: ModelFiles, config: TransformersConfig, kernels: Kernels, pretrained: Any = None) -> Any:
     """Loads the model on the host, mapped from its files if the dtype allows. `pretrained` may leave parts out."""
+    if config.scheme:
+        return load_by_name(files, config, kernels.dtype, kernels, pretrained)
     dtypes, dtype = stored_dtypes(files.weights()), kernels.weight_dtype or kernels.dtype
     options = load_options(config, pretrained)
-    if config.architecture.is_prequantised:
+    if config.needs_quantiser:
         options["device_map"] = {"": kernels.device}
     elif len(dtypes) == 1 and not kernels.weight_dtype and dtype == torch.float32:
         (dtype,) = dtypes  # it is widened later, one module at a time
     with loading(files, config):
-        model, report = config.auto_class.from_pretrained(
-            files.folder, dtype=dtype, output_loading_info=True, **options
-        )
-        if dtype != kernels.dtype and not config.architecture.is_prequantised:
+        model, report = from_pretrained(files, config, dtype=dtype, output_loading_info=True, **options)
+        if dtype != kernels.dtype and not config.needs_quantiser:
             _widen_buffers(model, config, pretrained)
     # An encoder's pooler is a head for another task.
     if missing := [name for name in report["missing_keys"] if config.architecture.generates or "pooler" not in name]:
@@ -81,115 +82,78 @@ def load_pretrained(files: ModelFiles, config: TransformersConfig, kernels: Kern
     return model.eval().requires_grad_(False)
 
 
+def from_pretrained(files: ModelFiles, source: TransformersConfig, **options: Any) -> Any:
+    if not source.is_florence_original:
+        return source.auto_class.from_pretrained(files.folder, **options)
+    return transformers.Florence2ForConditionalGeneration.from_pretrained(
+        None, state_dict=florence.converted_weights(files), **options
+    )
+
+
+def load_by_name(
+    files: ModelFiles, config: TransformersConfig, dtype: torch.dtype, kernels: Kernels | None, pretrained: Any = None
+) -> Any:
+    """Loads a checkpoint that transformers cannot. Quantised linear layers stay so on the kernels, if there are any."""
+    with loading(files, config), without_weights():
+        model = config.auto_class.from_config(**load_options(config, pretrained), dtype=dtype)
+    checkpoint, tied = open_checkpoint(files, config, model), model.all_tied_weights_keys
+    for path, module in list(model.named_modules()):
+        for name, child in list(module.named_children()) if kernels else ():
+            own = f"{path}.{name}".lstrip(".")
+            if (
+                kernels
+                and type(child) is nn.Linear
+                and checkpoint.is_quantised(own)
+                and name not in weights_read_by(module.__class__)
+            ):
+                bias = None if child.bias is None else checkpoint.read(f"{own}.bias", child.bias.shape)
+                linear = kernels.decoder_linear(checkpoint.matrix(own, child.weight.shape), bias)
+                setattr(module, name, Projection(linear, kernels, child))
+    for name, empty in model.state_dict().items():
+        path, _, ending = name.rpartition(".")
+        if name in tied and not (checkpoint.has(name) or checkpoint.is_quantised(path)):
+            name = tied[name]
+        stored = (
+            _experts(checkpoint, path, ending, empty)
+            if path.endswith(".experts")
+            else checkpoint.read(name, empty.shape)
+        )
+        model.get_submodule(path).load_state_dict({ending: stored.to(empty.dtype)}, strict=False, assign=True)
+    return model.eval().requires_grad_(False)
+
+
+def _experts(checkpoint: Checkpoint, module: str, ending: str, like: Tensor) -> Tensor:
+    (count, outputs, inputs), is_down = like.shape, ending == "down_proj"
+    inner, width = (inputs, outputs) if is_down else (outputs // 2, inputs)
+    each = checkpoint.experts(module, (count, inner, width), range(inner), is_down)
+    return torch.stack([torch.cat([expanded(part).to(like.dtype) for part in parts]) for parts in each])
+
+
+def current_names(model: Any) -> Callable[[str], str]:
+    """Returns what gives the model's name for a stored tensor, which may be that of an earlier release."""
+    rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    modules, prefix = dict(model.named_modules()), model.base_model_prefix
+
+    def is_known(name: str) -> bool:
+        return re.sub(r"(?<=\.experts)\.\d+\..*|\.?[^.]*$", "", name) in modules
+
+    def rename(stored: str) -> str:
+        renamed = str(rename_source_key(stored, rules, [])[0])
+        return next(
+            filter(is_known, (stored, renamed, f"{prefix}.{renamed}", renamed.removeprefix(f"{prefix}."))), renamed
+        )
+
+    return rename
+
+
+def open_checkpoint(files: ModelFiles, config: TransformersConfig, model: Any) -> Checkpoint:
+    return Checkpoint(files.weights(), current_names(model), scheme=config.scheme)
+
+
 def _widen_buffers(model: Any, config: TransformersConfig, pretrained: Any) -> None:
     """Scales and tables that a model computes for itself were rounded to the checkpoint's dtype."""
-    with _without_weights():
+    with without_weights():
         twin = config.auto_class.from_config(**load_options(config, pretrained), dtype=torch.float32)
     for path, exact in twin.named_modules():
         for name in exact._non_persistent_buffers_set:
             setattr(model.get_submodule(path), name, getattr(exact, name))
-
-
-def decoder_layers(model: Any) -> list[nn.Module]:
-    lists = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
-    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=()))
-
-
-def spread(layer_bytes: Sequence[int], rest: int, capacities: Sequence[int]) -> list[int]:
-    """Returns each layer's device. Each takes a share by its size, and the first also has all that is not a layer."""
-    total, devices, used = sum(layer_bytes) + rest, [], rest
-    for size in layer_bytes:
-        middle, used = (used + size / 2) / total * sum(capacities), used + size
-        devices.append(next(index for index in range(len(capacities)) if middle <= sum(capacities[: index + 1])))
-    return devices
-
-
-def move_to_devices(model: Any, config: TransformersConfig, places: Sequence[Place]) -> None:
-    if config.architecture.is_prequantised:
-        return
-    first, layers = places[0], decoder_layers(model)
-    sizes = [sum(p.numel() for p in layer.parameters()) for layer in layers]
-    homes = spread(sizes, model.num_parameters() - sum(sizes), [place.device.capacity() for place in places])
-    mover = _Mover(keeps_linears=config.is_remote)
-    for layer, home in zip(layers, homes, strict=True):
-        mover.move(layer, places[home].kernels, decodes=True)
-        if home:
-            _lodge(layer, places[home], first)
-    mover.head = model.get_output_embeddings()
-    mover.move(model, first.kernels, decodes=False)
-
-
-@cache
-def _weights_read_by(kind: type) -> frozenset[str]:
-    """The children whose weights a module uses directly. They must stay what they are."""
-    with suppress(OSError, TypeError):
-        return frozenset(re.findall(r"(\w+)\.weight\b(?!\.(?:dtype|device))", inspect.getsource(kind)))
-    return frozenset()
-
-
-class _Mover:
-    def __init__(self, keeps_linears: bool) -> None:
-        self._keeps_linears = keeps_linears
-        self._done: set[int] = set()
-        self.head: nn.Module | None = None
-
-    def move(self, module: Any, kernels: Kernels, decodes: bool) -> None:
-        if id(module) in self._done:
-            return
-        self._done.add(id(module))
-        module.vlm_kernels = kernels
-        for name, child in list(module.named_children()):
-            own_bits = kernels.head_bits if child is self.head else kernels.bits if decodes else None
-            wants_packing = own_bits or (kernels.packs_weights and not self._keeps_linears)
-            if type(child) is nn.Linear and wants_packing and name not in _weights_read_by(module.__class__):
-                pack = kernels.decoder_linear if decodes or child is self.head else kernels.linear
-                projection = Projection(pack(child.weight, child.bias, bits=own_bits), kernels)
-                vars(projection).update(in_features=child.in_features, out_features=child.out_features)
-                setattr(module, name, projection)
-            elif type(child) is nn.Conv3d and child.stride == child.kernel_size and not any(child.padding):
-                linear = kernels.linear(child.weight.flatten(1), child.bias)
-                setattr(module, name, PatchProjection(linear, child.kernel_size, kernels.dtype))
-            else:
-                self.move(child, kernels, decodes)
-        for name, weight in list(module.named_parameters(recurse=False)):
-            if not hasattr(weight, "vlm_placed"):  # tied weights stay tied
-                weight.vlm_placed = nn.Parameter(_placed(weight.data, kernels), requires_grad=False)
-            setattr(module, name, weight.vlm_placed)
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, _placed(buffer, kernels))
-
-
-def _placed(tensor: Tensor, kernels: Kernels) -> Tensor:
-    # In 16 bits, whatever transformers kept in float32 stays so.
-    is_cast = tensor.is_floating_point() and (tensor.dtype != torch.float32 or kernels.dtype == torch.float32)
-    return (tensor.to(kernels.dtype) if is_cast else tensor).to(kernels.device)
-
-
-def _lodge(layer: nn.Module, away: Place, home: Place) -> None:
-    """The layer's inputs travel to its device, and its outputs back."""
-
-    def to(place: Place, other: Place) -> Callable[[Any], Any]:
-        def move(tensor: Tensor) -> Tensor:
-            return tensor.to(
-                place.kernels.device, place.kernels.dtype if tensor.dtype == other.kernels.dtype else tensor.dtype
-            )
-
-        def move_all(values: Any) -> Any:
-            place.device.make_current()
-            return tree_map_only(Tensor, move, values)
-
-        return move_all
-
-    there, back = to(away, home), to(home, away)
-    layer.register_forward_pre_hook(lambda _, args, kwargs: there((args, kwargs)), with_kwargs=True)
-    layer.register_forward_hook(lambda _, args, output: back(output))
-
-
-def on_device(inputs: dict[str, Any], kernels: Kernels) -> dict[str, Any]:
-    """Moves a processor's outputs, which travel as arrays, to the device."""
-
-    def move(array: Any) -> Tensor:
-        tensor = torch.from_numpy(array.copy())
-        return (tensor.to(kernels.dtype) if tensor.is_floating_point() else tensor).to(kernels.device)
-
-    return dict(tree_map_only(np.ndarray, move, inputs))

@@ -9,7 +9,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from vlm.core.errors import SettingsError, summary
-from vlm.models.fallback.config import TransformersConfig, instead_of
+from vlm.models.fallback.config import TransformersConfig
 from vlm.models.fallback.packages import missing_package
 from vlm.models.loading.files import ModelFiles, read_json
 
@@ -34,8 +34,7 @@ def load_processor(files: ModelFiles, config: TransformersConfig, tokenizer: Any
         processor.tokenizer = tokenizer
         return processor
     except Exception as error:
-        instead = instead_of(files, config.pretrained.to_dict()) if config.is_remote else ""
-        advice = missing_package(error) or f"{summary(error)}.{instead}"
+        advice = missing_package(error) or f"{summary(error)}.{config.instead}"
         raise SettingsError(f"Cannot load the image processor of '{files.name}'. {advice}") from error
 
 

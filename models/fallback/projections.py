@@ -10,9 +10,9 @@ from vlm.devices.layers import Linear
 class Projection(nn.Module):
     """A linear layer whose weights are in the kernels' own layout."""
 
-    def __init__(self, linear: Linear, kernels: Kernels) -> None:
+    def __init__(self, linear: Linear, kernels: Kernels, replaced: nn.Linear) -> None:
         super().__init__()
-        self._linear = linear
+        self._linear, self.in_features, self.out_features = linear, replaced.in_features, replaced.out_features
         self.weight = torch.empty(0, dtype=kernels.dtype).to(kernels.device)  # models read its dtype and device
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,13 +1,15 @@
 """Plain transformers, used as a script would use it. `vlm verify` and `vlm bench` run it beside our engine."""
 
+import importlib.util
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vlm.configs.settings import Settings
-from vlm.core.errors import DeviceError, VlmError
+from vlm.core.errors import DeviceError, SettingsError, VlmError
 from vlm.core.outputs import RequestOutput
 from vlm.core.requests import ChatPrompt, Media
 from vlm.core.text import format_size
@@ -15,11 +17,11 @@ from vlm.devices.base import Device
 from vlm.inputs.decode import decode_image
 from vlm.models.fallback.config import read_config
 from vlm.models.fallback.plain import neutral_generation
-from vlm.models.fallback.pretrained import build_skeleton, load_options, loading
+from vlm.models.fallback.pretrained import build_skeleton, from_pretrained, load_by_name, load_options, loading
 from vlm.models.fallback.processors import load_processor
 from vlm.models.fallback.tokenizer import load_transformers_tokenizer
 from vlm.models.fallback.whole_prompt import BLANK
-from vlm.models.loading.files import ModelFiles
+from vlm.models.loading.files import AdapterFiles, ModelFiles
 from vlm.models.prompts.processor import Processor
 
 # One of our results, for its formatted prompt, and that prompt's images.
@@ -33,7 +35,13 @@ class ReferenceModel:
         """Checks that the model would fit, and leaves the weights to `load`. `ours` says what to ask it."""
         self._settings, self._device, self._dtype = settings, device, dtype
         self._files = files = ModelFiles(settings.model, settings.revision, settings.trust_remote_code)
-        self._config, self._ours = read_config(files, settings), ours
+        if settings.lora_modules:
+            raise SettingsError("Compare one adapter at a time, with --lora.")
+        if settings.lora and not importlib.util.find_spec("peft"):
+            raise SettingsError("The reference for an adapter is peft's: pip install peft")
+        if ours.vision and ours.vision.takes_every_prompt:
+            raise SettingsError("This model runs through its own chat method, so there is nothing to compare it with.")
+        self._config, self._ours = read_config(files, replace(settings, route="auto")), ours
         parameters = build_skeleton(files, self._config).num_parameters()
         if (need := parameters * dtype.itemsize) > (free := device.capacity()):
             raise DeviceError(
@@ -48,8 +56,14 @@ class ReferenceModel:
     def load(self) -> None:
         self._device.activate(self._settings.threads)
         with loading(self._files, self._config):
-            options = load_options(self._config)
-            model = self._config.auto_class.from_pretrained(self._files.folder, dtype=self._dtype, **options)
+            if self._config.scheme:
+                model = load_by_name(self._files, self._config, self._dtype, None)
+            else:
+                model = from_pretrained(self._files, self._config, dtype=self._dtype, **load_options(self._config))
+            if self._settings.lora:
+                import peft
+
+                model = peft.PeftModel.from_pretrained(model, AdapterFiles(self._settings.lora).folder).get_base_model()
         self._model = model.to(self._device.torch_device)
         self._model.generation_config = neutral_generation(model)
 

@@ -38,9 +38,13 @@ LOOKAHEAD: dict[str, Lookahead] = {"gemma3": "images", "gemma4": "images", "pali
 _ORDER: tuple[Route, ...] = ("fused", "paged", "plain")
 
 
-def choose_route(config: Any, has_vision: bool, obstacle: str | None, wanted: str) -> tuple[Route, str | None]:
+def choose_route(
+    config: Any, has_vision: bool, obstacle: str | None, wanted: str, has_lora: bool
+) -> tuple[Route, str | None]:
     """Returns the route, and why it is no faster one. `obstacle` is what the caller knows to need the plain route."""
     best, reason = ("plain", obstacle) if obstacle else _by_type(config, has_vision)
+    if has_lora and best == "fused":
+        best, reason = "paged", "its adapter is merged into transformers' model"
     route = _ORDER[_ORDER.index(best if wanted == "auto" else wanted)]
     # A model that is merely unlisted may try the paged route, which tests itself as it loads.
     if _ORDER.index(route) < _ORDER.index(best) and (route == "fused" or obstacle):

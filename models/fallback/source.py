@@ -1,33 +1,37 @@
 """Describes and loads a model through transformers: all of it, or only the tower over a native decoder."""
 
 import copy
+import inspect
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import transformers
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError
+from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Shapes
 from vlm.devices.ranks import Ranks
 from vlm.models.architecture import WeightCounts
 from vlm.models.batch import Model, Place
 from vlm.models.fallback.capture import UnknownMechanism, capture
+from vlm.models.fallback.chat_method import ChatMethod, ChatPreprocessor
 from vlm.models.fallback.config import read_config
 from vlm.models.fallback.paged import PagedModel
-from vlm.models.fallback.plain import PlainModel
-from vlm.models.fallback.pretrained import build_skeleton, decoder_layers, load_pretrained, move_to_devices
+from vlm.models.fallback.placing import decoder_layers, move_to_devices
+from vlm.models.fallback.plain import PlainModel, generators
+from vlm.models.fallback.pretrained import build_skeleton, current_names, load_pretrained, open_checkpoint
+from vlm.models.fallback.processors import load_processor
 from vlm.models.fallback.routes import native_decoder_config
 from vlm.models.fallback.tokenizer import load_transformers_tokenizer
 from vlm.models.fallback.whole_prompt import WholePromptPreprocessor
-from vlm.models.loading.checkpoint import Checkpoint
-from vlm.models.loading.files import ModelFiles
+from vlm.models.loading.adapters import Adapter
+from vlm.models.loading.files import AdapterFiles, ModelFiles
 from vlm.models.native.decoder import Decoder
 from vlm.models.native.model import NativeModel
 from vlm.models.native.weights import Weights
@@ -53,6 +57,12 @@ class TransformersSource:
         self._config = read_config(files, settings)
         self.architecture = self._config.architecture
         self.decoder = self._native_decoder() if self.architecture.route == "fused" else None
+        if settings.lora_modules:
+            raise SettingsError(
+                f"lora_modules needs a native model on the fused route, and '{files.name}' is not. --lora works."
+            )
+        self._chat = self._chat_method() if self._config.is_remote and self.architecture.generates else None
+        self._adapter = self._checked_adapter(settings.lora) if settings.lora else None
 
     def weight_counts(self) -> WeightCounts:
         weights = [weight for layer in decoder_layers(self._skeleton) for weight in layer.parameters()]
@@ -62,28 +72,30 @@ class TransformersSource:
         return WeightCounts(total, sum(map(Tensor.numel, weights)), sum(map(Tensor.numel, matrices)))
 
     def shapes(self, block_size: int, ranks: Ranks) -> Shapes:
+        is_packed = bool(self._config.scheme)
         if self.decoder:
-            return self.decoder.shapes(block_size, ranks)
+            return replace(self.decoder.shapes(block_size, ranks), is_prequantised=is_packed)
         has_windows = bool(getattr(self._config.pretrained.get_text_config(), "sliding_window", None))
-        return Shapes(self.architecture.width, self.architecture.heads, block_size, has_windows)
+        return Shapes(
+            self.architecture.width, self.architecture.heads, block_size, has_windows, is_prequantised=is_packed
+        )
 
     def prompt_parts(self, tokenizer_folder: Path) -> tuple[Tokenizer, Preprocessor | None]:
         source = load_transformers_tokenizer(tokenizer_folder, self._settings.trust_remote_code)
+        if self._chat:
+            return (tokenizer := Tokenizer.of_transformers(source)), ChatPreprocessor(
+                self._chat, tokenizer, self._settings
+            )
         if not self._config.has_vision:
             return Tokenizer.of_transformers(source), None
         vision = WholePromptPreprocessor(self._files, self._config, self._skeleton, source, self._settings)
         return vision.tokenizer, vision
 
-    def checkpoint(self) -> Checkpoint:
-        skeleton, expected = self._skeleton, self._skeleton.state_dict()
-        rules = [rule for rule in get_model_conversion_mapping(skeleton) if isinstance(rule, WeightRenaming)]
+    def weights(self, kernels: Kernels) -> Weights:
+        return Weights(open_checkpoint(self._files, self._config, self._skeleton), kernels)
 
-        def rename(stored: str) -> str:
-            if stored in expected:
-                return stored
-            return str(rename_source_key(stored, rules, [], skeleton.base_model_prefix, expected)[0])
-
-        return Checkpoint(self._files.weights(), rename)
+    def tower_adapters(self) -> dict[int, str]:
+        return {1: self._adapter.identity} if self._adapter else {}
 
     def load(self, places: Sequence[Place], ranks: Ranks) -> Model:
         config, kernels = self._config, places[0].kernels
@@ -92,6 +104,8 @@ class TransformersSource:
         if len(places) > 1 and self.architecture.is_prequantised:
             raise SettingsError("A quantised checkpoint cannot be spread over devices. Use the 16-bit one.")
         model = load_pretrained(self._files, config, kernels)
+        if self._adapter:
+            _merge(self._adapter, model, kernels)
         move_to_devices(model, config, places)
         if self.architecture.route == "paged":
             try:
@@ -100,11 +114,49 @@ class TransformersSource:
                 logger.warning("Taking the slower plain route: %s.", reason)
         elif config.route_reason and self.architecture.generates:
             logger.info("Taking the plain route: %s.", config.route_reason)
-        return PlainModel(model, config, kernels, len(places))
+        return PlainModel(model, config, kernels, len(places), self._chat)
 
     @cached_property
     def _skeleton(self) -> Any:
         return build_skeleton(self._files, self._config)
+
+    def _chat_method(self) -> ChatMethod | None:
+        """Returns None if the model's own code can be run through `generate`, and raises if it cannot be run at all."""
+        files, model = self._files, self._skeleton
+        try:
+            source = load_transformers_tokenizer(files.tokenizer_folder(self._settings), trust_remote_code=True)
+            Tokenizer.of_transformers(source)  # from now on it keeps typed control tokens as text
+        except SettingsError as error:
+            raise SettingsError(f"{error}{self._config.instead}") from error
+        generate = getattr(model, "generate", None)
+        works_alone = generate and "tokenizer" not in inspect.signature(generate).parameters
+        chat = ChatMethod.of(model, source, files.folder) if generators(model) else None
+        if chat and not (works_alone and self._has_processor(source)):
+            return chat
+        if not generate:
+            problem = "has neither a generate method nor a chat method that vlm can call"
+            raise SettingsError(f"The code of '{files.name}' {problem}.{self._config.instead}")
+        return None
+
+    def _has_processor(self, tokenizer: Any) -> bool:
+        try:
+            return bool(load_processor(self._files, self._config, tokenizer))
+        except SettingsError:
+            return False
+
+    def _checked_adapter(self, path: str) -> Adapter:
+        if self.architecture.is_prequantised:
+            raise SettingsError(
+                "An adapter over a quantised checkpoint needs a native model. Use the 16-bit checkpoint."
+            )
+        adapter, modules = (
+            Adapter(AdapterFiles(path), self._files, current_names(self._skeleton)),
+            self._skeleton.named_modules(),
+        )
+        kinds = nn.Linear | nn.Embedding | nn.Conv2d | nn.Conv3d
+        shapes = {name: weight.shape for name, weight in self._skeleton.state_dict().items()}
+        adapter.check({name: module.weight.shape for name, module in modules if isinstance(module, kinds)}, shapes)
+        return adapter
 
     def _native_decoder(self) -> Decoder:
         skeleton = self._skeleton
@@ -114,8 +166,7 @@ class TransformersSource:
         return Decoder(native_decoder_config(self._config.pretrained), names[body], is_tied, names[head])
 
     def _load_fused(self, decoder: Decoder, place: Place, ranks: Ranks) -> Model:
-        weights = Weights(self.checkpoint(), place.kernels)
-        model = NativeModel(decoder, weights, ranks, self.architecture.checkpoint_dtype)
+        model = NativeModel(decoder, self.weights(place.kernels), ranks, self.architecture)
         if self._config.has_vision:
             wrapper = self._load_wrapper(place, model.ends.embedding.rows)
             model.attach_tower(lambda inputs: [capture(wrapper, place.kernels, one) for one in inputs])
@@ -133,3 +184,12 @@ class TransformersSource:
         wrapper.set_output_embeddings(nn.Identity())
         move_to_devices(wrapper, self._config, [place])
         return wrapper
+
+
+def _merge(adapter: Adapter, model: Any, kernels: Kernels) -> None:
+    for path, module in model.named_modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if adapter.touches([f"{path}.{name}"]):
+                changed = adapter.merged(path, weight) if name == "weight" else adapter.replacement(f"{path}.{name}")
+                assert changed is not None
+                setattr(module, name, nn.Parameter(changed.to(kernels.dtype), requires_grad=False))

@@ -6,12 +6,17 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from vlm.core.errors import SettingsError, summary
+from vlm.models.fallback import florence
 from vlm.models.fallback.packages import missing_package
+from vlm.models.loading.files import read_json
 
 
 def load_transformers_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if florence.is_original(read_json(folder / "config.json")):
+            tokenizer = florence.load_tokenizer(folder)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise SettingsError(
             f"Cannot load the tokenizer in {folder}. {missing_package(error) or summary(error) + '.'}"

@@ -23,6 +23,7 @@ from vlm.models.fallback.processors import load_processor
 from vlm.models.fallback.routes import LOOKAHEAD
 from vlm.models.loading.files import ModelFiles
 from vlm.models.prepared import EncoderInput, PlacedInput, PreparedPrompt, leaves
+from vlm.models.prompts.images import VideoPreprocessor
 from vlm.models.prompts.options import checked_options, default_options, pixel_range
 from vlm.models.prompts.preprocessor import FormattedPrompt
 from vlm.models.prompts.tokenizer import Tokenizer
@@ -57,6 +58,10 @@ def _encoder_input(arrays: dict[str, Any], start: int, end: int, is_tied_to_plac
 
 class WholePromptPreprocessor:
     """Runs transformers' processor on the whole prompt."""
+
+    takes_every_prompt = False
+    video_marker: str | None = None
+    videos: VideoPreprocessor | None = None
 
     def __init__(
         self, files: ModelFiles, config: TransformersConfig, skeleton: Any, tokenizer: Any, settings: Settings

@@ -3,21 +3,17 @@
 import json
 import logging
 import os
-import sys
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
-from huggingface_hub import constants
-
 from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError, VlmError, summary
 from vlm.core.text import decode_text
+from vlm.models.loading.hubs import Repository, repository
 from vlm.models.loading.originals import replacement
 
 logger = logging.getLogger(__name__)
@@ -40,6 +36,7 @@ _SMALL_FILES = (
     ),  # how sentence-transformers pools this model
 )
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may have an index instead
+_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -56,17 +53,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def folder_on_disk(name: str, revision: str | None) -> Path | None:
-    """Returns a model's own folder, or its folder in the Hub's cache, without asking the Hub."""
-    return next(filter(os.path.isdir, (Path(name).expanduser(), _snapshot(name, revision))), None)
+    """Returns a model's own folder, or its folder in the hub's cache, without asking the hub."""
+    return next(filter(os.path.isdir, (Path(name).expanduser(), repository(name, revision).cached_folder())), None)
 
 
-def _snapshot(name: str, revision: str | None) -> Path:
-    # The Hub's own lookup comes with its HTTP stack, which takes a fifth of a second to import.
-    repository = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
-    commit = revision = revision or "main"
-    with suppress(OSError, ValueError):
-        commit = (repository / "refs" / revision).read_text().strip()
-    return repository / "snapshots" / commit
+def _download_all(source: Repository, names: Sequence[str]) -> Path:
+    folder = source.download(names[0]).parents[names[0].count("/")]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(source.download, names[1:]))
+    return folder
 
 
 class ModelFiles:
@@ -76,13 +71,13 @@ class ModelFiles:
         self.name = name
         self._listing: list[str] | None = None  # the Hub's, once it has been asked
         self._has_asked, self._lock = False, threading.Lock()
-        self._is_local = Path(name).expanduser().is_dir()
-        if self._is_local:
+        self.is_local, self._source = Path(name).expanduser().is_dir(), repository(name, revision)
+        if self.is_local:
             self.folder = Path(name).expanduser()
             if revision:
                 logger.warning("revision=%r has no effect: the model is a local folder.", revision)
         else:
-            cached = self._cached_folder(revision, tokenizer_only)
+            cached = self._cached_folder(tokenizer_only)
             if (
                 cached
                 and with_code
@@ -90,13 +85,21 @@ class ModelFiles:
                 and not any(cached.glob("*.py"))
             ):
                 cached = None
-            self.folder = cached or self._download_small_files(revision, with_code)
+            self.folder = cached or self._download_small_files(with_code)
+            if self.folder.parent.name == "snapshots":
+                self._source.revision = self.folder.name
         if not tokenizer_only and not (self.folder / "config.json").is_file():
             raise SettingsError(f"'{name}' has no config.json, so it is not a transformers model{self._instead()}")
 
+    @property
+    def revision(self) -> str | None:
+        """What gives another machine these very files."""
+        return None if self.is_local else self._source.revision
+
     @staticmethod
     def may_read(path: Path) -> bool:
-        return path.suffix in (".safetensors", ".bin", ".py") or any(fnmatch(path.name, name) for name in _SMALL_FILES)
+        names = (*_SMALL_FILES, _ADAPTER_CONFIG)
+        return path.suffix in (".safetensors", ".bin", ".py") or any(fnmatch(path.name, name) for name in names)
 
     def weights(self) -> list[Path]:
         """Returns the weight files, after downloading any that are missing."""
@@ -104,21 +107,20 @@ class ModelFiles:
         if not names:
             raise SettingsError(f"'{self.name}' has no {' or '.join(_WEIGHT_FILES)}{self._instead()}")
         missing = [name for name in names if not (self.folder / name).is_file()]
-        if missing and self._is_local:
+        if missing and self.is_local:
             raise SettingsError(f"'{self.name}' lacks {missing[0]}, which its index lists. Copy or download it again.")
         for number, name in enumerate(missing, start=1):
             logger.info("Downloading %s from %s (%d of %d).", name, self.name, number, len(missing))
-            with self._hub_errors(), _bars(shown=sys.stderr.isatty()):
-                hub.hf_hub_download(self.name, name, revision=self.folder.name)
+            self._source.download(name, shows_progress=True)
         return [self.folder / name for name in names]
 
     def with_pooling_files(self) -> Path:
         """Returns the folder, after fetching the files that say how to pool: transformers' downloads omit them."""
         with self._lock:
-            if not (self._is_local or self._listing or self._has_asked or (self.folder / "modules.json").is_file()):
+            if not (self.is_local or self._listing or self._has_asked or (self.folder / "modules.json").is_file()):
                 self._has_asked = True
                 try:
-                    self._download_small_files(self.folder.name, with_code=False)
+                    self._download_small_files(with_code=False)
                 except VlmError:
                     logger.warning(
                         "The Hub cannot be asked whether '%s' says how to pool, so the default applies.", self.name
@@ -147,11 +149,11 @@ class ModelFiles:
         if any(name.endswith(".gguf") for name in present):
             return ". It holds GGUF files; use the safetensors model that they were made from."
         if "adapter_config.json" in present:
-            return ". It holds a LoRA adapter; merge that into its base model first."
+            return ". It holds a LoRA adapter; give that as --lora, and its base model as --model."
         return "." + replacement(self.name)
 
-    def _cached_folder(self, revision: str | None, tokenizer_only: bool) -> Path | None:
-        folder = _snapshot(self.name, revision)
+    def _cached_folder(self, tokenizer_only: bool) -> Path | None:
+        folder = self._source.cached_folder()
         if not os.path.isfile(folder / "tokenizer_config.json"):  # noqa: PTH113 (it may be too long for a path)
             return None
         # Another tool, or an interrupted download, may have cached only some of the files.
@@ -160,55 +162,45 @@ class ModelFiles:
         if not tokenizer_only:
             weights, config = self._weight_names(folder), read_json(folder / "config.json")
             complete &= bool(config and weights) and all(name in present for name in weights)
-            complete &= "vision_config" not in config or any(name.endswith("processor_config.json") for name in present)
+            needs_processor = "vision_config" in config and "force_image_size" not in config  # InternVL's has it there
+            complete &= not needs_processor or any(name.endswith("processor_config.json") for name in present)
         return folder if complete else None
 
-    def _download_small_files(self, revision: str | None, with_code: bool) -> Path:
+    def _download_small_files(self, with_code: bool) -> Path:
         patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
-        with self._hub_errors(), _bars(shown=False):
-            self._listing = hub.list_repo_files(self.name, revision=revision)
-            names = [name for name in self._listing if any(_matches(name, pattern) for pattern in patterns)]
-            if not names:
-                raise SettingsError(f"'{self.name}' is not a transformers model{self._instead()}")
-            # Asking by the revision's name records its commit, which a start without network needs.
-            folder = Path(hub.hf_hub_download(self.name, names[0], revision=revision)).parents[names[0].count("/")]
-            with ThreadPoolExecutor(4) as pool:
-                list(pool.map(lambda name: hub.hf_hub_download(self.name, name, revision=folder.name), names[1:]))
-        return folder
+        self._listing = self._source.list_files()
+        if not (names := [name for name in self._listing if any(_matches(name, pattern) for pattern in patterns)]):
+            raise SettingsError(f"'{self.name}' is not a transformers model{self._instead()}")
+        return _download_all(self._source, names)
 
-    @contextmanager
-    def _hub_errors(self) -> Iterator[None]:
-        from huggingface_hub import errors as hub_errors
 
-        try:
-            yield
-        except VlmError:
-            raise
-        except hub_errors.GatedRepoError:
-            remedy = f"Accept its terms at huggingface.co/{self.name}, then run `hf auth login` or set HF_TOKEN."
-            raise SettingsError(f"The model '{self.name}' is gated. {remedy}") from None
-        except hub_errors.RevisionNotFoundError:
-            raise SettingsError(f"The model '{self.name}' has no such revision.") from None
-        except Exception as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status in (401, 403, 404) or isinstance(error, hub_errors.HFValidationError):
+class AdapterFiles:
+    """A PEFT adapter's folder, and its weight file. Making one downloads both, since they are small."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.folder = name, Path(name).expanduser()
+        if not self.folder.is_dir():
+            if self.folder.exists() or name.startswith((".", "/", "~")) or name.count("/") != 1:
                 raise SettingsError(
-                    f"Unknown model '{self.name}': it is no folder or shipped config (see `vlm models`), and the Hub "
-                    "does not offer it. If it is private, set HF_TOKEN."
-                ) from None
-            raise VlmError(f"Cannot download '{self.name}', which is not in the cache: {summary(error)}.") from error
+                    f"There is no adapter folder '{name}'. Give the folder that holds {_ADAPTER_CONFIG}."
+                )
+            self.folder = (source := repository(name, None, "adapter")).cached_folder()
+            if not (self.folder.is_dir() and len(self._own(os.listdir(self.folder))) == 2):  # noqa: PTH208
+                self.folder = _download_all(source, self._required(source.list_files()))
+        self.weights = self.folder / self._required(os.listdir(self.folder))[1]  # noqa: PTH208
+
+    @staticmethod
+    def _own(present: Collection[str]) -> list[str]:
+        return [name for name in (_ADAPTER_CONFIG,) if name in present] + [n for n in _ADAPTER_WEIGHTS if n in present][
+            :1
+        ]
+
+    def _required(self, present: Collection[str]) -> list[str]:
+        if len(names := self._own(present)) < 2:
+            missing = _ADAPTER_WEIGHTS[0] if _ADAPTER_CONFIG in names else _ADAPTER_CONFIG
+            raise SettingsError(f"'{self.name}' has no {missing}, so it is not a PEFT adapter.")
+        return names
 
 
 def _matches(name: str, pattern: str) -> bool:
     return name.count("/") == pattern.count("/") and fnmatch(name, pattern)
-
-
-@contextmanager
-def _bars(shown: bool) -> Iterator[None]:
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
-    if shown:
-        yield
-    else:
-        with disable_progress_bars():
-            yield

@@ -1,11 +1,13 @@
-"""The config of a Llama-shaped decoder, which each family extends."""
+"""The config and the layers of a Llama-shaped decoder, which each family extends."""
 
 from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from vlm.devices.layers import Activation, Heads
+from vlm.devices.layers import Activation, Block, DecoderLayer, Heads, Sublayer
 from vlm.models.loading.configs import Unsupported
+from vlm.models.native.blocks import Blocks
+from vlm.models.native.rotary import Rope
 
 ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj")
 ATTENTION = (*ATTENTION_INPUTS, "o_proj")
@@ -13,6 +15,7 @@ MLP = ("gate_proj", "up_proj", "down_proj")
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
+    "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "quick_gelu": "quick_gelu",
@@ -55,6 +58,9 @@ class DecoderConfig(Struct, kw_only=True, frozen=True):
     per_layer_config: Any = None
 
     has_qk_norm: ClassVar[bool] = False
+    has_uneven_layers: ClassVar[bool] = False
+    norm_offset: ClassVar[int] = 0  # what is added to the norms' stored weights
+    usual_rotary_share: ClassVar[float | None] = None  # of a head that turns, in families where a part may not
 
     @property
     def heads(self) -> Heads:
@@ -63,11 +69,13 @@ class DecoderConfig(Struct, kw_only=True, frozen=True):
 
     @property
     def rope(self) -> dict[str, Any]:
-        given = self.rope_scaling or self.rope_parameters or {}
+        return self.with_rope_defaults(self.rope_scaling or self.rope_parameters or {})
+
+    def with_rope_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
         rope = {
             "rope_type": given.get("type", "default"),
             "rope_theta": self.rope_theta,
-            "partial_rotary_factor": self.partial_rotary_factor or 1,
+            "partial_rotary_factor": self.partial_rotary_factor or self.usual_rotary_share or 1,
             "original_max_position_embeddings": self.max_position_embeddings,
             **given,
         }
@@ -87,6 +95,19 @@ class DecoderConfig(Struct, kw_only=True, frozen=True):
         """Under M-RoPE, returns the axis that turns each frequency: 0 for time, 1 for rows, 2 for columns."""
         return None
 
+    def rope_of(self, layer: int) -> Rope:
+        return Rope(self.rope, self.heads.size, self.max_position_embeddings, self.rope_axes())
+
+    def layer(self, blocks: Blocks, index: int) -> DecoderLayer:
+        """Reads one layer: x += attention(norm(x)), then x += mlp(norm(x))."""
+        return [Sublayer((self.attention(blocks, index),)), Sublayer(self.feed_forward(blocks, index))]
+
+    def attention(self, blocks: Blocks, index: int) -> Block:
+        return blocks.attention(self.heads, self.rope_of(index), self.window(index), self.has_qk_norm)
+
+    def feed_forward(self, blocks: Blocks, index: int) -> tuple[Block, ...]:
+        return (blocks.mlp(blocks.norm("post_attention_layernorm"), self.intermediate_size),)
+
     def check(self) -> None:
         """Raises Unsupported for a key that changes the arithmetic in a way that the native decoder does not."""
         if min(self.num_attention_heads, self.num_hidden_layers) < 1 or self.heads.query % self.heads.kv:
@@ -95,7 +116,19 @@ class DecoderConfig(Struct, kw_only=True, frozen=True):
             raise Unsupported(f"its activation is {self.hidden_act}")
         if not self.is_causal or self.use_bidirectional_attention in (True, "all"):
             raise Unsupported("its text attends both ways")
-        if self.per_layer_config:
+        if self.per_layer_config and not self.has_uneven_layers:
             raise Unsupported("its layers differ in shape")
-        if self.rope["partial_rotary_factor"] != 1:
+        if self.rope["partial_rotary_factor"] != 1 and not self.usual_rotary_share:
             raise Unsupported("its rotary embedding is partial")
+
+
+def check_layer_types(config: DecoderConfig, layer_types: list[str] | None, *known: str) -> None:
+    if unknown := set(layer_types or ()) - {"full_attention", *known}:
+        raise Unsupported(f"it has {min(unknown)} layers")
+    if layer_types and len(layer_types) != config.num_hidden_layers:
+        raise Unsupported("its layer_types do not match its layers")
+
+
+def check_experts(count: int, chosen: int) -> None:
+    if not 0 < chosen <= count:
+        raise Unsupported(f"it picks {chosen} of {count} experts")

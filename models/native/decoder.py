@@ -1,43 +1,38 @@
-"""The Llama-shaped decoder: its tensors' names, and each rank's share of them.
-
-A layer computes `x += out(attention(rotary(qkv(norm(x)))))`, then `x += down(silu(gate(norm(x))) * up(norm(x)))`. The
-device runs all layers in one call: devices/stack.py has that loop in plain torch.
-"""
+"""A decoder: its config, where its tensors are, and what comes before and after its layers."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from vlm.core.errors import SettingsError
+from torch import Tensor
+
 from vlm.devices.kernels import Kernels
-from vlm.devices.layers import CacheSpec, DecoderLayer, Heads, Linear, Norm, PoolShape, Shapes
+from vlm.devices.layers import (
+    CacheSpec,
+    DecoderLayer,
+    DeltaRule,
+    Experts,
+    Linear,
+    Norm,
+    PoolShape,
+    SelfAttention,
+    Shapes,
+    Table,
+    blocks_of,
+)
+from vlm.devices.quantised import expanded
 from vlm.devices.ranks import Ranks
-from vlm.devices.stack import LayerStack
+from vlm.devices.step import LayerStack
 from vlm.models.architecture import WeightCounts
+from vlm.models.loading.checkpoint import Survey
+from vlm.models.native.blocks import Blocks
 from vlm.models.native.config import DecoderConfig
-from vlm.models.native.rotary import frequencies
-from vlm.models.native.weights import Weights, stacked, survey
+from vlm.models.native.rotary import Rope
+from vlm.models.native.weights import Weights, survey
 
-
-def _part(total: int, index: int, parts: int, unit: int = 1) -> range:
-    """Returns one of `parts` ranges. Later ones are larger, since rank 0 also holds the tower and the output layer."""
-    units = -(-total // unit)
-    return range(units * index // parts * unit, min(total, units * (index + 1) // parts * unit))
-
-
-def split_heads(heads: Heads, rank: int, size: int) -> tuple[range, range]:
-    """Returns a rank's query and KV heads. Shares may be uneven, and several ranks may keep copies of one KV head."""
-    group = heads.query // heads.kv
-    if size > heads.query:
-        raise SettingsError(f"This model has {heads.query} attention heads, so it cannot be split {size} ways.")
-    if size <= heads.kv:
-        kv = _part(heads.kv, rank, size)
-        return range(kv.start * group, kv.stop * group), kv
-    head = next(head for head in range(heads.kv) if rank in _part(size, head, heads.kv))
-    sharers = _part(size, head, heads.kv)
-    own = _part(group, sharers.index(rank), len(sharers))
-    return range(head * group + own.start, head * group + own.stop), range(head, head + 1)
+# Takes a step's token ids, with -1 within an image, and its embeddings, and returns [tokens, layers, size].
+LayerInputs = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -45,24 +40,33 @@ class LayerShare:
     """The decoder's layers on one rank: all of each, or that rank's heads and MLP columns."""
 
     layers: list[DecoderLayer]
-    heads: Heads
+    ropes: list[Rope]  # in the order of their columns
+    longest_span: int
     kernels: Kernels
     ranks: Ranks
 
     def cache_specs(self, block_size: int) -> list[CacheSpec]:
-        return [CacheSpec(self.kernels.block_bytes(self.heads, block_size)) for _ in self.layers]
+        specs = []
+        for _, block in blocks_of(self.layers):
+            if isinstance(block, DeltaRule):
+                specs.append(CacheSpec(state_bytes=self.kernels.state_bytes(block.heads)))
+            elif isinstance(block, SelfAttention) and block.reuses is None:
+                size = self.kernels.block_bytes(block.heads, block_size)
+                specs.append(CacheSpec(size, window=block.window, longest_span=self.longest_span))
+        return specs
 
     def stack(self, pool: PoolShape) -> LayerStack:
-        return self.kernels.layer_stack(self.layers, self.heads, pool, self.ranks.reduce)
+        return self.kernels.layer_stack(self.layers, pool, self.ranks.reduce)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DecoderEnds:
     """What comes before and after the layers. Only rank 0 has it."""
 
-    embedding: Linear
+    embedding: Table
     norm: Norm
     head: Linear
+    layer_inputs: LayerInputs | None
 
 
 @dataclass(frozen=True)
@@ -73,88 +77,103 @@ class Decoder:
     prefix: str = "model"
     ties_embeddings: bool = False
     head_name: str = "lm_head"
+    embedding_scale: float = 1
+    logit_cap: float | None = None
+    layer_inputs: Callable[[Weights], LayerInputs] | None = None
+    longest_span: int = 0  # the most tokens of an image, if they see each other
 
     def __post_init__(self) -> None:
         self.config.check()
-        frequencies(self.config)
+        for rope in self.outline.ropes:
+            rope.frequencies()
 
     @cached_property
-    def tensor_shapes(self) -> dict[str, Sequence[int]]:
-        return survey(lambda weights: (self.load_ends(weights), self.load_layers(weights, Ranks())))[1]
+    def _layer_survey(self) -> tuple[LayerShare, Survey]:
+        return survey(lambda weights: self.load_layers(weights, Ranks()))
+
+    @property
+    def outline(self) -> LayerShare:
+        """The layers, with no weights in them."""
+        return self._layer_survey[0]
+
+    @property
+    def in_layers(self) -> Survey:
+        return self._layer_survey[1]
+
+    @cached_property
+    def in_ends(self) -> Survey:
+        return survey(self.load_ends)[1]
+
+    @property
+    def tables(self) -> dict[str, tuple[int, int]]:
+        """The shapes of the embedding and the output layer, by module. Tied ones are stored once."""
+        shape = (self.config.vocab_size, self.config.hidden_size)
+        return {f"{self.prefix}.embed_tokens": shape, self.head_name: shape}
 
     def weight_counts(self, elsewhere: int = 0) -> WeightCounts:
         """Counts the decoder's weights. `elsewhere` is how many the rest of the model has."""
-        layers = [shape for name, shape in self.tensor_shapes.items() if name.startswith(f"{self.prefix}.layers.")]
-        return WeightCounts(
-            total=elsewhere + sum(map(math.prod, self.tensor_shapes.values())),
-            in_layers=sum(map(math.prod, layers)),
-            quantisable=sum(math.prod(shape) for shape in layers if len(shape) == 2),
-        )
+        layers = self.in_layers.shapes.values()
+        in_layers = sum(map(math.prod, layers))
+        total = elsewhere + in_layers + sum(map(math.prod, self.in_ends.shapes.values()))
+        return WeightCounts(total, in_layers, quantisable=sum(math.prod(shape) for shape in layers if len(shape) > 1))
+
+    def expert_weights(self) -> tuple[int, int]:
+        """Returns how many weights the experts have, and how many of them one token uses."""
+        stacks = [shape for name, shape in self.in_layers.shapes.items() if ".experts." in name]
+        chosen = next((b.chosen for _, b in blocks_of(self.outline.layers) if isinstance(b, Experts)), 0)
+        return sum(map(math.prod, stacks)), sum(chosen * math.prod(shape[1:]) for shape in stacks)
 
     def shapes(self, block_size: int, ranks: Ranks, vision_head_size: int | None = None) -> Shapes:
-        config = self.config
-        query, kv = split_heads(config.heads, ranks.rank, ranks.size)
-        has_windows = any(map(config.window, range(config.num_hidden_layers)))
-        heads = Heads(len(query), len(kv), config.heads.size)
-        return Shapes(config.hidden_size, heads, block_size, has_windows, vision_head_size)
+        share = self.outline if ranks.size == 1 else survey(lambda weights: self.load_layers(weights, ranks))[0]
+        blocks = [block for _, block in blocks_of(share.layers)]
+        attention = [block for block in blocks if isinstance(block, SelfAttention)]
+        heads, *others = dict.fromkeys(block.heads for block in attention) or [self.config.heads]
+        return Shapes(
+            *(self.config.hidden_size, heads, block_size, any(block.window for block in attention), vision_head_size),
+            other_heads=tuple(others),
+            sees_ahead=any(block.sees_ahead for block in attention),
+            delta_heads=next((block.heads for block in blocks if isinstance(block, DeltaRule)), None),
+            has_stacks=any(isinstance(block, Experts) for block in blocks),
+        )
 
     def load_ends(self, weights: Weights) -> DecoderEnds:
-        config, kernels = self.config, weights.kernels
-        table, head = f"{self.prefix}.embed_tokens.weight", f"{self.head_name}.weight"
+        config, kernels, reader = self.config, weights.kernels, weights.reader
+        (embedding, shape), (head, _) = self.tables.items()
+
+        def is_stored(module: str) -> bool:
+            return any(reader.has(f"{module}.{ending}") for ending in ("weight", "qweight", "weight_packed"))
+
         # Tied weights are stored under either name. A checkpoint that has both is taken at its word.
-        if self.ties_embeddings and not weights.reader.has(head):
-            head = table
-        elif self.ties_embeddings and not weights.reader.has(table):
-            table = head
-
-        def matrix(name: str, bits: int | None) -> Linear:
-            shape = (config.vocab_size, config.hidden_size)
-            return weights.preloaded({name: shape}) or kernels.decoder_linear(weights.read(name, *shape), bits=bits)
-
-        output = matrix(head, kernels.head_bits)
-        embedding = output if table == head and not kernels.bits else matrix(table, None)
+        stored_head = embedding if self.ties_embeddings and not is_stored(head) else head
+        stored_embedding = stored_head if self.ties_embeddings and not is_stored(embedding) else embedding
+        output: Linear
+        if kernels.bits or reader.is_quantised(stored_head):
+            weight = reader.matrix(stored_head, shape)
+            if weights.adapter and weights.adapter.touches([f"{head}.weight"]):
+                weight = weights.adapter.merged(head, expanded(weight))
+            output = kernels.decoder_linear(weight, bits=kernels.head_bits)
+        else:
+            output = weights.table(head, shape, stored_head)
         return DecoderEnds(
-            embedding, weights.rms_norm(f"{self.prefix}.norm", config.hidden_size, config.rms_norm_eps), output
+            weights.table(embedding, shape, stored_embedding),
+            weights.rms_norm(f"{self.prefix}.norm", config.hidden_size, config.rms_norm_eps, offset=config.norm_offset),
+            output,
+            self.layer_inputs(weights) if self.layer_inputs else None,
         )
 
     def load_layers(self, weights: Weights, ranks: Ranks) -> LayerShare:
+        config, ropes = self.config, list[Rope]()
+
+        def angles(rope: Rope) -> int:
+            if rope not in ropes:
+                ropes.append(rope)
+            return sum(earlier.size for earlier in ropes[: ropes.index(rope)])
+
+        blocks = Blocks(
+            weights, ranks, config.hidden_size, config.rms_norm_eps, config.norm_offset, config.biased(), angles
+        )
         layers = [
-            _load_layer(self.config, weights / f"{self.prefix}.layers.{index}", index, ranks)
-            for index in range(self.config.num_hidden_layers)
+            config.layer(replace(blocks, weights=weights / f"{self.prefix}.layers.{index}"), index)
+            for index in range(config.num_hidden_layers)
         ]
-        return LayerShare(layers, self.shapes(0, ranks).heads, weights.kernels, ranks)
-
-
-def _load_layer(config: DecoderConfig, weights: Weights, index: int, ranks: Ranks) -> DecoderLayer:
-    kernels, heads, width, inner = weights.kernels, config.heads, config.hidden_size, config.intermediate_size
-    attention, mlp, eps = weights / "self_attn", weights / "mlp", config.rms_norm_eps
-    q_size, kv_size = heads.query * heads.size, heads.kv * heads.size
-    q, kv = (range(own.start * heads.size, own.stop * heads.size) for own in split_heads(heads, ranks.rank, ranks.size))
-    columns = _part(inner, ranks.rank, ranks.size, unit=128 if inner >= 512 * ranks.size else 1)
-
-    def by_outputs(block: Weights, *parts: tuple[str, int, range], gated: bool = False) -> Linear:
-        biases = [block.read(f"{name}.bias", size, rows=own) for name, size, own in parts if name in config.biased()]
-        bias = stacked(biases) if biases else None
-        if ready := block.preloaded({f"{name}.weight": (size, width) for name, size, _ in parts}, bias, gated):
-            return ready
-        weight = stacked([block.read(f"{name}.weight", size, width, rows=own) for name, size, own in parts])
-        return kernels.decoder_linear(weight, bias, gated, kernels.bits)
-
-    def by_inputs(block: Weights, name: str, size: int, own: range) -> Linear:
-        # The ranks' outputs are summed, so only one adds the bias.
-        bias = block.read(f"{name}.bias", width) if name in config.biased() and ranks.rank == 0 else None
-        if ready := block.preloaded({f"{name}.weight": (width, size)}, bias):
-            return ready
-        return kernels.decoder_linear(block.read(f"{name}.weight", width, size, columns=own), bias, bits=kernels.bits)
-
-    return DecoderLayer(
-        attention_norm=weights.rms_norm("input_layernorm", width, eps),
-        qkv=by_outputs(attention, ("q_proj", q_size, q), ("k_proj", kv_size, kv), ("v_proj", kv_size, kv)),
-        q_norm=attention.rms_norm("q_norm", heads.size, eps) if config.has_qk_norm else None,
-        k_norm=attention.rms_norm("k_norm", heads.size, eps) if config.has_qk_norm else None,
-        window=config.window(index),
-        out=by_inputs(attention, "o_proj", q_size, q),
-        mlp_norm=weights.rms_norm("post_attention_layernorm", width, eps),
-        gate_up=by_outputs(mlp, ("gate_proj", inner, columns), ("up_proj", inner, columns), gated=True),
-        down=by_inputs(mlp, "down_proj", inner, columns),
-    )
+        return LayerShare(layers, ropes, self.longest_span, weights.kernels, ranks)

@@ -3,6 +3,7 @@
 import torch
 
 from vlm.devices.kernels import Kernels
+from vlm.devices.layers import DeltaRule, SelfAttention, blocks_of
 from vlm.models.batch import Batch
 from vlm.models.native.decoder import Decoder
 
@@ -10,22 +11,37 @@ from vlm.models.native.decoder import Decoder
 class Meter:
     """Adds each step's arithmetic and memory traffic to `kernels.work`."""
 
-    def __init__(self, decoder: Decoder, kernels: Kernels, stored: torch.dtype) -> None:
-        config, layers = decoder.config, decoder.config.num_hidden_layers
-        self._work, self._cached_token_bytes = kernels.work, layers * kernels.block_bytes(config.heads, 16) // 16
-        self._layer_weights = decoder.weight_counts().quantisable
-        self._head_weights = config.vocab_size * config.hidden_size
-        self._pair_operations = 4 * layers * config.heads.query * config.heads.size  # of one query with one key
-        sizes = ((self._layer_weights, kernels.bits), (self._head_weights, kernels.head_bits))
-        unchanged = kernels.decoder_weight_bytes(stored)
-        self._weight_bytes = int(sum(weights * (bits / 8 if bits else unchanged) for weights, bits in sizes))
+    def __init__(self, decoder: Decoder, kernels: Kernels, stored: torch.dtype, stored_bits: int | None) -> None:
+        self._work, blocks = kernels.work, [block for _, block in blocks_of(decoder.outline.layers)]
+        self._all_experts, self._chosen_experts = decoder.expert_weights()
+        self._dense_weights = decoder.weight_counts().quantisable - self._all_experts
+        self._head_weights = decoder.config.vocab_size * decoder.config.hidden_size
+        # By window: the operations for one query with one key, and the bytes of one token.
+        self._attention: dict[int | None, tuple[int, int]] = {}
+        for block in blocks:
+            if isinstance(block, SelfAttention):
+                (operations, size), heads = self._attention.get(block.window, (0, 0)), block.heads
+                token_bytes = kernels.block_bytes(heads, 16) // 16
+                self._attention[block.window] = operations + 4 * heads.query * heads.size, size + token_bytes
+        self._state_bytes = sum(kernels.state_bytes(block.heads) for block in blocks if isinstance(block, DeltaRule))
+        unchanged, bits = kernels.decoder_weight_bytes(stored), stored_bits or kernels.bits
+        self._weight_bytes = bits / 8 if bits else unchanged
+        self._head_bytes = self._head_weights * (kernels.head_bits / 8 if kernels.head_bits else unchanged)
 
     def count(self, batch: Batch) -> None:
-        work = self._work
-        work.bytes_read += self._weight_bytes
+        work, tokens = self._work, batch.entries[-1].rows.stop
+        # As if tokens picked their experts at random.
+        experts = self._all_experts and self._all_experts * (
+            1 - (1 - self._chosen_experts / self._all_experts) ** tokens
+        )
+        work.bytes_read += int((self._dense_weights + experts) * self._weight_bytes + self._head_bytes)
+        work.bytes_read += self._state_bytes * len(batch.entries)
+        work.operations += 2 * tokens * (self._dense_weights + self._chosen_experts + self._state_bytes * 3 // 4)
         for entry in batch.entries:
             span = entry.span
-            scored = max(0, span.end + 1 - len(entry.token_ids))
-            work.operations += 2 * (len(span) * self._layer_weights + scored * self._head_weights)
-            work.operations += self._pair_operations * len(span) * (span.start + span.end + 1) // 2
-            work.bytes_read += self._cached_token_bytes * span.end
+            work.operations += 2 * max(0, span.end + 1 - len(entry.token_ids)) * self._head_weights
+            for window, (operations, token_bytes) in self._attention.items():
+                work.operations += (
+                    operations * len(span) * min(2 * (window or span.end), span.start + span.end + 1) // 2
+                )
+                work.bytes_read += token_bytes * min(span.end, (window or span.end) + len(span))

@@ -1,6 +1,8 @@
 """Rotary embeddings: plain, scaled, over several axes (M-RoPE), and over an image's rows and columns."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,6 @@ from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Rotation
 from vlm.devices.transfer import upload
 from vlm.models.loading.configs import Unsupported, read
-from vlm.models.native.config import DecoderConfig
 from vlm.models.prepared import Array
 
 _FIRST_POSITIONS = 1024
@@ -32,6 +33,7 @@ class _Scaling(Struct):
     mscale_all_dim: float | None = None
     truncate: bool = True
     short_factor: list[float] | None = None
+    partial_rotary_factor: float = 1.0
 
 
 def _periods(theta: float, size: int) -> Tensor:
@@ -39,16 +41,63 @@ def _periods(theta: float, size: int) -> Tensor:
     return theta ** (torch.arange(0, size, 2).float() / size)
 
 
-def frequencies(config: DecoderConfig) -> tuple[Tensor, float]:
-    """Returns the radians by which each pair of a head turns per position, and a factor on the cosines and sines."""
-    rope, size = read(_Scaling, config.rope), config.heads.size
+@dataclass(frozen=True)
+class Rope:
+    """One rotary embedding of a decoder.
+
+    The kernels know one form: each value in a head's first half turns with its match in the second. A partial or an
+    interleaved embedding becomes that by reordering the rows of the projections, which leaves every score as it was.
+    """
+
+    parameters: dict[str, Any]
+    size: int  # of a head
+    context: int
+    axes: list[int] | None = None  # under M-RoPE, what turns each frequency: 0 for time, 1 for rows, 2 for columns
+    is_interleaved: bool = False  # neighbours turn together
+    log_growth: float = 0  # with it, queries grow with the logarithm of their position
+
+    @property
+    def turned(self) -> int:
+        """How many of a head's values turn."""
+        rope = read(_Scaling, self.parameters)
+        return self.size if rope.rope_type == "proportional" else int(self.size * rope.partial_rotary_factor)
+
+    def order(self) -> list[int] | None:
+        """Returns the stored place of each of a head's values, if that differs from the kernels'."""
+        turned, half = self.turned, self.turned // 2
+        firsts, seconds = (
+            (range(0, turned, 2), range(1, turned, 2)) if self.is_interleaved else (range(half), range(half, turned))
+        )
+        order = [*firsts, *range(turned, self.size, 2), *seconds, *range(turned + 1, self.size, 2)]
+        return None if order == list(range(self.size)) else order
+
+    def frequencies(self) -> tuple[Tensor, float]:
+        """Returns the radians by which each turning pair moves per position, and a factor on cosines and sines."""
+        if self.turned % 2 or self.size % 2 or self.turned > self.size:
+            raise Unsupported("its rotary embedding does not turn whole pairs")
+        if self.axes is not None and len(self.axes) != self.turned // 2:
+            raise Unsupported("its mrope_section does not match its heads")
+        return _frequencies(read(_Scaling, self.parameters), self.turned, self.context)
+
+    def embedding(self, kernels: Kernels) -> "RotaryEmbedding":
+        (frequencies, gain), still = self.frequencies(), (self.size - self.turned) // 2
+        gains = torch.tensor([gain] * len(frequencies) + [1.0] * still)
+        growth = self.log_growth, self.parameters["original_max_position_embeddings"]
+        axes = self.axes and self.axes + [0] * still
+        return RotaryEmbedding(torch.cat((frequencies, torch.zeros(still))), axes, kernels, gains, growth)
+
+
+def _frequencies(rope: _Scaling, size: int, context: int) -> tuple[Tensor, float]:
     periods, trained = _periods(rope.rope_theta, size), rope.original_max_position_embeddings
-    factor = rope.factor or config.max_position_embeddings / trained
+    factor = rope.factor or context / trained
     match rope.rope_type:
         case "default" | "mrope" | "dynamic":  # dynamic scaling starts only past the context
             return 1 / periods, 1.0
         case "linear":
             return 1 / periods / factor, 1.0
+        case "proportional":  # the slowest pairs stand still
+            turns = torch.arange(size // 2) < rope.partial_rotary_factor * size // 2
+            return turns / periods / (rope.factor or 1), 1.0
         case "llama3":
             turns = trained / (2 * math.pi * periods)
             kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
@@ -86,10 +135,17 @@ def _yarn_gain(rope: _Scaling, factor: float) -> float:
 class RotaryEmbedding:
     """Looks up cosines and sines by position, in a table that grows with the longest sequence."""
 
-    def __init__(self, frequencies: Tensor, gain: float, axes: list[int] | None, kernels: Kernels) -> None:
-        """`axes` says which axis of the positions turns each frequency, if there are several."""
-        self._frequencies, self._gain, self._kernels = frequencies.repeat(2), gain, kernels
-        self._axes = None if axes is None else upload(axes * 2, kernels.device)
+    def __init__(
+        self, frequencies: Tensor, axes: Sequence[int] | None, kernels: Kernels, gains: Tensor | None = None,
+        growth: tuple[float, int] = (0, 1),
+    ) -> None:  # fmt: skip
+        """`axes` says which axis of the positions turns each frequency, if there are several.
+
+        `growth` is a rate and a length. The gains grow at that rate with the logarithm of the lengths passed.
+        """
+        self._frequencies, self._growth, self._kernels = frequencies.repeat(2), growth, kernels
+        self._gains = torch.ones(1) if gains is None else gains.repeat(2)
+        self._axes = None if axes is None else upload([*axes, *axes], kernels.device)
         self._length = 0
         self._tables: Any = ()
 
@@ -110,14 +166,16 @@ class RotaryEmbedding:
 
     def _grow(self, length: int) -> None:
         angles = torch.arange(length).float()[:, None] * self._frequencies
-        self._length = length
+        self._length, (rate, stretch) = length, self._growth
+        gains = self._gains * (1 + rate * (torch.arange(length)[:, None] // stretch).log1p())
         self._tables = [
-            (values * self._gain).to(self._kernels.dtype).to(self._kernels.device)
-            for values in (angles.cos(), angles.sin())
+            (values * gains).to(self._kernels.dtype).to(self._kernels.device) for values in (angles.cos(), angles.sin())
         ]
 
 
-def grid_rotary(rope_parameters: dict[str, Any] | None, head_size: int, kernels: Kernels) -> RotaryEmbedding:
+def grid_rotary(
+    rope_parameters: dict[str, Any] | None, head_size: int, kernels: Kernels, theta: float = 10_000.0
+) -> RotaryEmbedding:
     """Makes a vision tower's embedding, in which a patch's row turns half of the pairs and its column the rest."""
-    each = 1 / _periods((rope_parameters or {}).get("rope_theta", 10_000.0), head_size // 2)
-    return RotaryEmbedding(each.repeat(2), 1.0, [0] * len(each) + [1] * len(each), kernels)
+    each = 1 / _periods((rope_parameters or {}).get("rope_theta", theta), head_size // 2)
+    return RotaryEmbedding(each.repeat(2), [0] * len(each) + [1] * len(each), kernels)

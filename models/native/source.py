@@ -2,25 +2,29 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from vlm.configs.settings import Settings
+from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Shapes
 from vlm.devices.ranks import Ranks
 from vlm.models.architecture import Architecture, WeightCounts, eos_token_ids, model_sampling, usable_context
 from vlm.models.batch import Features, Model, Place
+from vlm.models.loading.adapters import Adapter
 from vlm.models.loading.checkpoint import Checkpoint
-from vlm.models.loading.files import ModelFiles, read_json
+from vlm.models.loading.files import AdapterFiles, ModelFiles, read_json
 from vlm.models.loading.preload import Preload
+from vlm.models.loading.schemes import quantisation_config, read_scheme
 from vlm.models.native.decoder import Decoder
 from vlm.models.native.families import FAMILIES
 from vlm.models.native.model import NativeModel
 from vlm.models.native.vit import Tower
-from vlm.models.native.weights import Weights, survey
+from vlm.models.native.weights import Weights
 from vlm.models.prepared import EncoderInput
 from vlm.models.prompts.per_image import PerImagePreprocessor
 from vlm.models.prompts.preprocessor import Preprocessor
@@ -44,13 +48,14 @@ class NativeSource:
     ) -> None:
         self._files, self._settings, self._load_tokenizer = files, settings, load_tokenizer
         self._preload = preload
+        self._scheme = read_scheme(quantised) if (quantised := quantisation_config(stored)) else None
         self._parts = parts = FAMILIES[stored["model_type"]](stored, files.folder)
         self.decoder: Decoder | None = parts.decoder
-        tower, self._tower_shapes = survey(parts.tower) if parts.tower else (None, {})
+        tower, self._tower_shapes = parts.tower_survey[0], parts.tower_survey[1].shapes
         self._vision_head_size = tower.head_size if tower else None
         self._tower_weights = sum(map(math.prod, self._tower_shapes.values()))
         config, generation = parts.decoder.config, read_json(files.folder / "generation_config.json")
-        sections = (stored, stored.get("text_config") or {})
+        sections = (stored, stored.get("text_config") or stored.get("llm_config") or {})
         dtypes = (section.get(name) for section in sections for name in ("dtype", "torch_dtype"))
         self.architecture = Architecture(
             model_type=stored["model_type"],
@@ -63,53 +68,72 @@ class NativeSource:
             checkpoint_dtype=next((name for name in dtypes if name in ("float32", "float16", "bfloat16")), None),
             eos_token_ids=eos_token_ids(generation, config.eos_token_id),
             sampling=model_sampling(generation, files.folder),
+            stored_bits=min(self._scheme.bits) if self._scheme else None,
         )
+        self.adapters = [self._adapter(path) for path in settings.adapter_paths]
 
     def weight_counts(self) -> WeightCounts:
         return self._parts.decoder.weight_counts(elsewhere=self._tower_weights)
 
     def shapes(self, block_size: int, ranks: Ranks) -> Shapes:
-        return self._parts.decoder.shapes(block_size, ranks, self._vision_head_size)
+        shapes = self._parts.decoder.shapes(block_size, ranks, self._vision_head_size)
+        return replace(shapes, has_stacks=shapes.has_stacks or bool(self.adapters), is_prequantised=bool(self._scheme))
 
     def prompt_parts(self, tokenizer_folder: Path) -> tuple[Tokenizer, Preprocessor | None]:
         tokenizer, images = self._load_tokenizer(tokenizer_folder), self._parts.images
         return tokenizer, PerImagePreprocessor(images, tokenizer, self._settings) if images else None
 
-    def checkpoint(self) -> Checkpoint:
-        expected = {*self._parts.decoder.tensor_shapes, *self._tower_shapes}
-        # A base model, saved without its output layer, has no "model." in front.
-        prefixes = (("", ""), *self._parts.older_prefixes, ("", "model."), ("", f"{self._parts.decoder.prefix}."))
+    def weights(self, kernels: Kernels) -> Weights:
+        return Weights(self._checkpoint(), kernels, self.adapters)
 
-        def rename(stored: str) -> str:
-            names = (new + stored.removeprefix(old) for old, new in prefixes if stored.startswith(old))
-            return next((name for name in names if name in expected), stored)
-
-        return Checkpoint(self._files.weights(), rename, self._preload)
+    def tower_adapters(self) -> dict[int, str]:
+        changed = ((number, one) for number, one in enumerate(self.adapters, 1) if one.touches(self._tower_shapes))
+        return {number: adapter.identity for number, adapter in changed}
 
     def load(self, places: Sequence[Place], ranks: Ranks) -> Model:
-        (place,), checkpoint, dtype = places, self.checkpoint(), self.architecture.checkpoint_dtype
-        weights = Weights(checkpoint, place.kernels)
-        model = NativeModel(self._parts.decoder, weights, ranks, dtype)
+        (place,), checkpoint, dtype = places, self._checkpoint(), self.architecture.checkpoint_dtype
+        weights = Weights(checkpoint, place.kernels, self.adapters)
+        model = NativeModel(self._parts.decoder, weights, ranks, self.architecture)
         if self._preload:
             self._preload.discard()
         if not (build := self._parts.tower):
             return model
-        if not (place.device.shares_host_memory and checkpoint.is_cheap_to_keep):
-            built = build(weights)
-            model.attach_tower(lambda inputs: _encode(built, inputs), _INPUTS_AT_ONCE)
-            return model
 
-        # Where memory is taken only as it is used, so is the tower's: a run with no image never reads it.
         @cache
-        def tower() -> Tower:
+        def tower(adapter: int) -> Tower:
             checkpoint.check_unchanged()
-            return build(weights)
+            return build(replace(weights, adapter=self.adapters[adapter - 1] if adapter else None))
 
-        for name, shape in self._tower_shapes.items():
-            checkpoint.check(name, shape)
-        size = self._tower_weights * place.kernels.weight_bytes(getattr(torch, dtype or "float32"))
-        model.attach_tower(lambda inputs: _encode(tower(), inputs), _INPUTS_AT_ONCE, deferred_bytes=size)
+        deferred_bytes = 0
+        if place.device.shares_host_memory and checkpoint.is_cheap_to_keep:
+            # Where memory is taken only as it is used, so is the tower's: a run with no image never reads it.
+            for name, shape in self._tower_shapes.items():
+                checkpoint.check(name, shape)
+            deferred_bytes = self._tower_weights * place.kernels.weight_bytes(getattr(torch, dtype or "float32"))
+        else:
+            tower = {adapter: tower(adapter) for adapter in (0, *self.tower_adapters())}.__getitem__  # type: ignore[assignment]
+        model.attach_tower(partial(_encode_by_adapter, tower), _INPUTS_AT_ONCE, deferred_bytes)
         return model
+
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._files.weights(), self._parts.rename, self._preload, self._scheme)
+
+    def _adapter(self, path: str) -> Adapter:
+        parts, decoder = self._parts, self._parts.decoder
+        adapter = Adapter(AdapterFiles(path), self._files, parts.rename)
+        surveys = (decoder.in_layers, decoder.in_ends, parts.tower_survey[1])
+        matrices = {module: one.shapes[f"{module}.weight"] for one in surveys for module in one.matrices}
+        tables = {f"{module}.weight": shape for module, shape in decoder.tables.items()}
+        adapter.check(matrices | decoder.tables, decoder.in_ends.shapes | self._tower_shapes | tables, parts.idle)
+        return adapter
+
+
+def _encode_by_adapter(tower: Callable[[int], Tower], inputs: Sequence[EncoderInput]) -> list[Features]:
+    features: dict[EncoderInput, Features] = {}
+    for adapter in {one.adapter for one in inputs}:
+        own = [one for one in inputs if one.adapter == adapter]
+        features.update(zip(own, _encode(tower(adapter), own), strict=True))
+    return [features[one] for one in inputs]
 
 
 def _encode(tower: Tower, inputs: Sequence[EncoderInput]) -> list[Features]:

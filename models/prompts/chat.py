@@ -71,6 +71,9 @@ class ChatFormat:
     def carries_tools(self) -> bool:
         return uses_variable(self._template or "", "tools")
 
+    def carries_videos(self, prompt: ChatPrompt) -> bool:
+        return "video" in (prompt.template or self._template or "")
+
     def render(self, prompt: ChatPrompt) -> str:
         own = prompt.template or self._template
         template = own or self._named().template
@@ -118,7 +121,7 @@ class ChatFormat:
                     seam = INVISIBLE if isinstance(following, str) and part[-1:].strip() else ""
                     content.append({"type": "text", "text": escape(part) + seam})
                 else:
-                    content.append({"type": "image"})
+                    content.append({"type": "video" if part.video_format else "image"})
         else:
             content = escape("\n".join(map(str, message.parts)))
         return {**escape(message.extra), "role": message.role, "content": content}

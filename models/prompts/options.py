@@ -19,14 +19,15 @@ def per_channel(element: ValueType) -> ValueType:
     return ValueType.of_function("X", f"{element.expected}, or three of them", convert)
 
 
-def edges(*names: str) -> ValueType:
+def edges(*names: str, most: int | None = None) -> ValueType:
     def convert(value: object) -> dict[str, int]:
         given = MAPPING.parse(value)
         if not given or not set(given) <= set(names):
             raise ValueError
-        return {name: integer(1).parse(edge) for name, edge in given.items()}
+        return {name: integer(1, most).parse(edge) for name, edge in given.items()}
 
-    return ValueType.of_function("JSON", f"an object with a positive {' or '.join(names)}", convert)
+    bound = f" of at most {most}" if most else ""
+    return ValueType.of_function("JSON", f"an object with a positive {' or '.join(names)}{bound}", convert)
 
 
 def checked_options(options: Mapping[str, Any], known: Mapping[str, ValueType]) -> Options:
@@ -59,3 +60,14 @@ def pixel_range(options: Options, usual: Mapping[str, int], cap: int | None) -> 
     least, most = options.pop("min_pixels", size["shortest_edge"]), options.pop("max_pixels", size["longest_edge"])
     most = min(most, cap or most)
     return options | {"size": {"shortest_edge": min(least, most), "longest_edge": most}}
+
+
+def only(size: Mapping[str, int]) -> ValueType:
+    """Returns the type of `size` for a tower that takes just one."""
+
+    def convert(value: object) -> dict[str, int]:
+        if MAPPING.parse(value) != size:
+            raise ValueError
+        return dict(size)
+
+    return ValueType.of_function("JSON", f"{dict(size)}, the only one that this model's tower takes", convert)

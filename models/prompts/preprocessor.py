@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from vlm.core.requests import Media
 from vlm.models.prepared import PreparedPrompt
+from vlm.models.prompts.images import VideoPreprocessor
 from vlm.models.prompts.length import LengthLimit
 from vlm.models.prompts.options import Options
 
@@ -15,7 +16,7 @@ class FormattedPrompt:
     """Text or token ids with one marker for each image, after the chat template and before the preprocessor."""
 
     content: str | tuple[int, ...]
-    images: tuple[Media, ...]
+    images: tuple[Media, ...]  # in the order of their markers. A video's content is its Clip
     overrides: Mapping[str, Any]  # the request's own processor settings
     add_start: bool | None  # None adds the start token unless the text has it
     limit: LengthLimit
@@ -25,6 +26,9 @@ class Preprocessor(Protocol):
     """Expands a prompt's image markers, and makes the vision tower's inputs. It is safe from several threads."""
 
     marker: str | None  # the token that stands for an image
+    video_marker: str | None  # and for a video, if the family has a form of its own for them
+    videos: VideoPreprocessor | None
+    takes_every_prompt: bool  # even one without images
     chat_template: Any  # the processor's own, which wins over the tokenizer's
 
     @property

@@ -1,14 +1,15 @@
 """Turns a request into what the engine runs, or says what is wrong with it. It needs no weights."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, SettingsError
 from vlm.core.events import ModelFacts
-from vlm.core.requests import CALLER_SEPARATOR, ChatPrompt, Request
+from vlm.core.requests import CALLER_SEPARATOR, ChatPrompt, Media, Request
 from vlm.core.sampling import Sampling, resolve_sampling
 from vlm.core.text import count
 from vlm.inputs.messages import check_image_count
@@ -52,7 +53,10 @@ class Processor:
         tokenizer_folder: Path,
         tokenizer: Tokenizer,
         vision: Preprocessor | None,
+        tower_adapters: Mapping[int, str],
     ) -> None:
+        """`tower_adapters` has the identity of each adapter that changes image features, by its number."""
+        self._tower_adapters = tower_adapters
         self._files, self._architecture, self._settings = files, architecture, settings
         self.tokenizer_folder, self.tokenizer, self.vision = tokenizer_folder, tokenizer, vision
         self.context = architecture.context  # lowered later if the KV cache turns out to hold less
@@ -71,9 +75,8 @@ class Processor:
 
     def facts(self) -> ModelFacts:
         has_format = self._chat.has_template or bool(self._settings.prompt_format)
-        return ModelFacts(
-            self.context, self.vision.raw_marker if self.vision else None, has_format, self._chat.carries_tools
-        )
+        marker, adapters = self.vision.raw_marker if self.vision else None, tuple(self._settings.named_adapters)
+        return ModelFacts(self.context, marker, has_format, self._chat.carries_tools, adapters)
 
     def tokenize(self, request: Request) -> list[int]:
         """Returns the prompt's tokens, however many, and where possible without resizing any image."""
@@ -92,6 +95,7 @@ class Processor:
         """Raises what `prepare` would."""
         self._grammars.compile(self._sampling(request))
         self._pooler(request)
+        self._settings.adapter_number(request.adapter)
         self._check_token_ids("The prompt", self._fitted(self._formatted(request)))
 
     def prepare(self, request: Request) -> PreparedRequest:
@@ -100,6 +104,8 @@ class Processor:
         prompt = vision.prepare(formatted) if vision else PreparedPrompt(self._fitted(formatted))
         self._check_token_ids("The prompt", prompt.token_ids)
         prompt = replace(prompt, text=visible(formatted.content) if isinstance(formatted.content, str) else None)
+        if adapter := self._settings.adapter_number(request.adapter):
+            prompt = prompt.with_adapter(adapter, self._tower_adapters.get(adapter))
         # A word is tokenised differently after a space.
         spellings = (text for word in sampling.bad_words for text in (word, " " + word.lstrip()))
         bad_runs = {tuple(self.tokenizer.encode(text)) for text in spellings} - {()}
@@ -125,31 +131,40 @@ class Processor:
         elif images or request.processor_kwargs:
             raise InputError(f"'{self._settings.model}' is a text model, and takes no images or processor settings.")
         content = self._chat.render(prompt) if isinstance(prompt, ChatPrompt) else prompt.content
-        self._check_markers(content, len(images), is_chat=isinstance(prompt, ChatPrompt))
+        images = self._by_marker(content, images, is_chat=isinstance(prompt, ChatPrompt))
         limit = LengthLimit(request, self.context, () if self._architecture.generates else self.tokenizer.special_ids)
         return FormattedPrompt(content, images, request.processor_kwargs, self._adds_start(request), limit)
 
-    def _check_markers(self, content: str | tuple[int, ...], images: int, is_chat: bool) -> None:
+    def _by_marker(self, content: str | tuple[int, ...], media: tuple[Media, ...], is_chat: bool) -> tuple[Media, ...]:
+        """Returns the images and videos in the order of their markers, after checking that each has one."""
         if not (self.vision and (marker := self.vision.marker)):
-            return
+            return media
+        kinds = {marker: ("image", [one for one in media if not one.video_format])}
+        if self.vision.video_marker:
+            kinds[self.vision.video_marker] = "video", [one for one in media if one.video_format]
         if isinstance(content, str):
-            markers = content.count(marker)
+            found = re.findall("|".join(map(re.escape, kinds)), content)
         else:
             self._check_token_ids("The prompt", content)
-            markers = sum(self.tokenizer.token_name(token_id) == marker for token_id in content)
-        if markers != images and (markers or not self.vision.places_images):
-            writer, found = "The chat template wrote" if is_chat else "The prompt has", f"{marker} marker"
-            raise InputError(
-                f"{writer} {count(markers, found)} for {count(images, 'image')}. Each image needs exactly one."
-            )
+            found = [name for name in map(self.tokenizer.token_name, content) if name in kinds]
+        if not found and self.vision.places_images:
+            return media
+        for text, (kind, own) in kinds.items():
+            if found.count(text) != len(own):
+                writer, markers = (
+                    "The chat template wrote" if is_chat else "The prompt has",
+                    count(found.count(text), f"{text} marker"),
+                )
+                raise InputError(f"{writer} {markers} for {count(len(own), kind)}. Each {kind} needs exactly one.")
+        return tuple(kinds[text][1].pop(0) for text in found)
 
     def _vision_for(self, prompt: FormattedPrompt) -> Preprocessor | None:
         """Returns the preprocessor, unless the prompt is plain text."""
-        if not self.vision or not (prompt.images or self.vision.needs_image):
+        if not self.vision or not (prompt.images or self.vision.needs_image or self.vision.takes_every_prompt):
             return None
         if isinstance(prompt.content, str):
             prompt.limit.worth_tokenising(prompt.content, may_cut=False)
-        if not prompt.images:
+        if not prompt.images and self.vision.needs_image:
             self._warn_once("This model needs an image, so a prompt without one gets a black square.")
         return self.vision
 
@@ -169,9 +184,11 @@ class Processor:
         check_image_count(len(media), self._settings)
         if not self.vision:
             return request
-        if any(one.video_format for one in media) and model_type not in KNOWS_FRAMES:
+        has_place = not isinstance(request.prompt, ChatPrompt) or self._chat.carries_videos(request.prompt)
+        videos = self.vision.videos if has_place else None
+        if any(one.video_format for one in media) and not videos and model_type not in KNOWS_FRAMES:
             self._warn_once("This model is shown a video as separate images, each with its time.")
-        return with_frames(request, model_type, self._settings)
+        return with_frames(request, model_type, self._settings, videos)
 
     def _named_format(self) -> NamedFormat:
         name, vision = self._settings.prompt_format, self.vision

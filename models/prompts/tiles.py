@@ -10,7 +10,7 @@ from msgspec import Struct
 from vlm.core.requests import Detail
 from vlm.core.values import BOOLEAN
 from vlm.models.prepared import EncoderInput
-from vlm.models.prompts.images import PIXEL_OPTIONS, ImagePreprocessor, Markers, PixelConfig
+from vlm.models.prompts.images import PIXEL_OPTIONS, ImagePreprocessor, Markers, PixelConfig, normalisation
 from vlm.models.prompts.options import Options, edges
 from vlm.models.prompts.tokenizer import Tokenizer
 
@@ -72,8 +72,8 @@ class TilePreprocessor(ImagePreprocessor):
         )
         if len(tiles) > 1:
             tiles.append(np.asarray(picture.resize((side, side), resample)))
-        normalisation = self._normalisation(options)
-        return [EncoderInput.of_pixels(tile[None], normalisation, self._tile_tokens) for tile in tiles]
+        levels = normalisation(self._config, options)
+        return [EncoderInput.of_pixels(tile[None], levels, self._tile_tokens) for tile in tiles]
 
     def _scaled(self, width: int, height: int, options: Options) -> tuple[int, int]:
         """Returns the size with the longer side at longest_edge, and the shorter one even."""

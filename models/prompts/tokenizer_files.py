@@ -5,6 +5,7 @@ itself. The reference's token ids follow those rules, so ours must too.
 """
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,22 @@ from vlm.models.prompts.tokenizer import Tokenizer
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Combining marks stay with their letters.
+_QWEN3_5_WORDS = _QWEN_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 _END = "<|endoftext|>"
 _AS_STORED = "TokenizersBackend"
-# transformers overrules tokenizer_config.json for the first three, and follows it for the rest.
+# transformers overrules tokenizer_config.json for some types. With None, it follows it.
 _CLASS_OF_MODEL: dict[str | None, str | None] = {
     "qwen2": "Qwen2Tokenizer",
-    "mistral": _AS_STORED,
-    "smolvlm": _AS_STORED,
-    **dict.fromkeys(("llama", "idefics3", "qwen3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", None)),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(
+        ("glm4v", "llava", "ministral3", "mistral", "mistral3", "mixtral", "paddleocr_vl", "smolvlm"), _AS_STORED
+    ),
+    **dict.fromkeys(
+        ("gemma3", "gemma3_text", "gemma4", "gemma4_text", "glm46v", "glm_ocr", "idefics3", "internvl", "llama")
+    ),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe", "qwen3_5_text", None)),
+    "internvl_chat": None,
 }
 _FOR_TRANSFORMERS = ("auto_map", "fix_mistral_regex", "split_special_tokens")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -45,9 +54,9 @@ def _gpt2(backend: Any, config: dict[str, Any]) -> dict[str, str]:
     return {"bos_token": _END, "eos_token": _END, "unk_token": _END}
 
 
-def _qwen2(backend: Any, config: dict[str, Any]) -> dict[str, str]:
+def _qwen2(backend: Any, config: dict[str, Any], pattern: str = _QWEN_WORDS) -> dict[str, str]:
     _plain_bpe(backend)
-    words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS), "isolated")
+    words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False)
     backend.normalizer, backend.pre_tokenizer = normalizers.NFC(), pre_tokenizers.Sequence([words, as_bytes])
     backend.decoder = decoders.ByteLevel()
@@ -66,10 +75,23 @@ def _llama(backend: Any, config: dict[str, Any]) -> dict[str, str]:
     return {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
+def _gemma(backend: Any, config: dict[str, Any]) -> dict[str, str]:
+    _plain_bpe(backend, falls_back_to_bytes=True)
+    backend.model.unk_token = _content(config.get("unk_token")) or "<unk>"
+    backend.normalizer, backend.pre_tokenizer = (
+        normalizers.Replace(" ", "▁"),
+        pre_tokenizers.Split(" ", "merged_with_previous"),
+    )
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    return {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
+
+
 # Each sets its class's rules on the back end, and returns the special tokens that the class names by default.
 _CLASSES: dict[str | None, Callable[[Any, dict[str, Any]], dict[str, str]]] = {
     "GPT2Tokenizer": _gpt2,
     "Qwen2Tokenizer": _qwen2,
+    "Qwen3_5Tokenizer": partial(_qwen2, pattern=_QWEN3_5_WORDS),
+    "GemmaTokenizer": _gemma,
     "LlamaTokenizer": _llama,
     **dict.fromkeys((_AS_STORED, "PreTrainedTokenizer"), lambda *_: {}),
 }

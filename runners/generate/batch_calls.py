@@ -53,9 +53,6 @@ class BatchCaller:
 
     def call(self, call: BatchCall) -> Answer:
         """Starts a line. The future gets the response's body, which is empty after a check, or the error."""
-        if (asked := shorten(call.body.get("model") or self._model)) != shorten(self._model) and not self._has_warned:
-            self._has_warned = True
-            logger.warning("A line names the model '%s'. Every line is answered by %s.", asked, self._model)
         answer: Answer = Future()
         _settle(answer, partial(self._read, call, answer))
         return answer
@@ -71,11 +68,21 @@ class BatchCaller:
         except ValidationError as error:
             raise invalid_body(error.errors()) from None
         self._context.note_unused(body)
-        start = partial(self._start, translate(body, self._context), answer)
+        start = partial(self._start, translate(body, self._context), self._adapter(body.model), answer)
         self._pool.submit(_settle, answer, start) if body.has_parts() else start()
 
-    def _start(self, translation: Translation, answer: Answer) -> None:
-        requests = [replace(request, id=f"{_PREFIX}{next(self._ids)}") for request in translation.requests()]
+    def _adapter(self, model: str | None) -> str | None:
+        if not model or model == self._model:
+            return None
+        if self._context.facts().adapters:
+            return model
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("A line names the model '%s'. Every line is answered by %s.", shorten(model), self._model)
+        return None
+
+    def _start(self, translation: Translation, adapter: str | None, answer: Answer) -> None:
+        requests = [replace(one, id=f"{_PREFIX}{next(self._ids)}", adapter=adapter) for one in translation.requests()]
         if self._checks_only:
             for request in requests:
                 self._client.check(request)
@@ -89,14 +96,16 @@ class BatchCaller:
                 if event.aborted:
                     result.error = VlmError("The engine stopped before the answer was complete.")
                 if next(finished) == len(results):  # on the pool, since an echo asks the engine for text
-                    self._pool.submit(_settle, answer, partial(self._respond, translation, results, answer))
+                    self._pool.submit(
+                        _settle, answer, partial(self._respond, translation, adapter or self._model, results, answer)
+                    )
 
         for request, result in zip(requests, results, strict=True):
             self._client.submit(request, partial(on_event, result))
 
-    def _respond(self, translation: Translation, results: list[RequestOutput], answer: Answer) -> None:
+    def _respond(self, translation: Translation, model: str, results: list[RequestOutput], answer: Answer) -> None:
         error = next((result.error for result in results if result.error), None)
-        answer.set_result(error or envelope(translation, uuid.uuid4().hex, self._model) | translation.response(results))
+        answer.set_result(error or envelope(translation, uuid.uuid4().hex, model) | translation.response(results))
 
 
 def _settle(answer: Answer, work: Callable[[], None]) -> None:

@@ -28,6 +28,10 @@ def engine_recipe(settings: Settings) -> dict[str, Any]:
     if settings.chat_template and os.path.isfile(settings.chat_template):  # noqa: PTH113 (it may be too long for a path)
         recipe["chat_template"] = Path(settings.chat_template).read_text(errors="replace")
     recipe |= {name: value for name in FRAME_SETTINGS if (value := getattr(settings, name)) != getattr(Settings, name)}
+    if settings.lora:
+        recipe["lora"] = _model(settings.lora)
+    if settings.lora_modules:
+        recipe["lora_modules"] = {name: _model(path) for name, path in settings.named_adapters.items()}
     return recipe | {"model": _model(settings.model), "dtype": None if settings.dtype == "auto" else settings.dtype}
 
 

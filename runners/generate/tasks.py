@@ -13,7 +13,7 @@ from typing import Any
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, nearest
 from vlm.core.options import spellings_of
-from vlm.core.requests import ChatPrompt, Media, Message, Prompt, RawPrompt, Request
+from vlm.core.requests import ChatPrompt, Clip, Media, Message, Prompt, RawPrompt, Request
 from vlm.core.sampling import SamplingParams
 from vlm.inputs.documents import Page, file_digest
 from vlm.inputs.messages import check_image_count, read_detail, read_messages, usual_prompt, write_messages
@@ -65,7 +65,10 @@ class TaskReader:
         # A page is not rendered until it is known to be needed.
         page = fields["image"] if isinstance(fields.get("image"), Page) else None
         prompt = self._prompt(fields, (Media(page, ""),) if page else self._images(fields, row.folder), row.folder)
-        task.fingerprint = hashlib.sha256(json.dumps([self._content(prompt), own], sort_keys=True).encode()).hexdigest()
+        # Without adapters, a column called "model" is the user's own data.
+        adapter = self._adapter(fields.get("model")) if self._settings.lora_modules else None
+        content = [self._content(prompt), own | ({"model": adapter} if adapter else {})]
+        task.fingerprint = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
         if len(prompt.media) == 1 and isinstance(prompt.media[0].content, Path):
             task.image_path = prompt.media[0].content
         is_needed = not is_done(task.fingerprint)
@@ -73,7 +76,12 @@ class TaskReader:
             prompt = self._prompt(fields, (page.render(self._settings, self._detail),), row.folder)
         task.thumbnail = self._thumbnail(prompt)
         if is_needed:
-            task.request = Request(row.id, prompt, params, question.frames, question.pooling, question.truncate)
+            task.request = Request(
+                row.id, prompt, params, question.frames, question.pooling, question.truncate, adapter
+            )
+
+    def _adapter(self, model: object) -> str | None:
+        return None if model in (None, "", self._settings.model) else str(model)
 
     def _fill_batch(self, task: Task, fields: dict[str, Any], is_done: Callable[[str], bool]) -> None:
         call = read_call(fields)
@@ -175,6 +183,8 @@ class TaskReader:
                 return part
             if isinstance(part.content, Page):
                 return [part.content.fingerprint()]
+            if isinstance(clip := part.content, Clip):
+                return [list(map(shown, clip.frames)), clip.timestamps, clip.duration]
             if part.video_format and isinstance(part.content, Path):
                 return [file_digest(part.content), part.detail]
             return [hashlib.sha256(file_bytes(part, self._settings) or b"").hexdigest(), part.detail]

@@ -25,7 +25,11 @@ _INTERNAL_ERROR, _OUT_OF_MEMORY, _OVERLOADED = 50001, 50002, 42903
 
 def worker_status(service: Service) -> Json:
     names = service.options.served_model_name or (Path(service.settings.model).name,)
-    return {"model_names": names, "speed": 1, "queue_length": service.host.unfinished + service.worker_waiting}
+    return {
+        "model_names": (*names, *service.adapters),
+        "speed": 1,
+        "queue_length": service.host.unfinished + service.worker_waiting,
+    }
 
 
 def _failure(error: VlmError | ApiError) -> Json:
@@ -52,6 +56,7 @@ async def _slot(service: Service) -> AsyncIterator[None]:
 async def _frames(body: WorkerBody, call: Call, streaming: bool) -> AsyncIterator[Json]:
     service = call.service
     service.context.note_unused(body)
+    call.pick_adapter(body.model)
     try:
         async with _slot(service):
             params = read_params(service.context, body)
@@ -76,6 +81,7 @@ async def generate(body: WorkerBody, call: CallDependency) -> Response:
 
 @router.post("/worker_get_embeddings")
 async def embeddings(body: EmbeddingsBody, call: CallDependency) -> Response:
+    call.pick_adapter(body.model)
     try:
         async with _slot(call.service):
             pooling = Pooling("embed", normalize=True, fallback_method="mean")

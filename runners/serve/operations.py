@@ -53,12 +53,16 @@ async def show_version() -> Response:
 
 def _model_card(service: Service, name: str) -> Json:
     card = {"id": name, "object": "model", "created": service.started, "owned_by": "vlm"}
-    return card | {"max_model_len": service.client.facts().context}
+    parent = {"parent": service.names[0]} if name in service.adapters else {}
+    return card | {"max_model_len": service.client.facts().context} | parent
 
 
 @router.get("/v1/models")
 async def models(call: CallDependency) -> Response:
-    return json_response({"object": "list", "data": [_model_card(call.service, name) for name in call.service.names]})
+    service = call.service
+    return json_response(
+        {"object": "list", "data": [_model_card(service, name) for name in (*service.names, *service.adapters)]}
+    )
 
 
 @router.get("/v1/models/{name:path}")

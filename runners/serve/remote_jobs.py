@@ -32,6 +32,7 @@ async def engine(call: CallDependency) -> Response:
 @router.post("/vlm/requests", include_in_schema=False)
 async def run(body: JobBody, call: CallDependency) -> Response:
     service = call.service
+    call.pick_adapter(service.model_name(body.model))
     service.host.check_room()  # before any image is read
     pooling = body.task and Pooling(pooling_task(body.task), body.normalize, body.dimensions)
     params, prompt = (

@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -37,7 +38,7 @@ class Service:
 
     def __init__(self, client: EngineClient, settings: Settings, options: ServerSettings) -> None:
         self.client, self.settings, self.options = client, settings, options
-        self.names = options.served_model_name or (settings.model,)
+        self.names, self.adapters = options.served_model_name or (settings.model,), tuple(settings.named_adapters)
         self.recipe, self.engines = engine_recipe(settings), client.engines()  # as loaded, whatever the files become
         self.started = int(time.time())
         folder = options.allowed_local_media_path
@@ -54,11 +55,11 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._readers, work, *arguments)
 
     def model_name(self, asked: str | None) -> str:
-        if asked and self.options.served_model_name and asked not in self.names:
-            raise ApiError(
-                404, f"There is no model '{shorten(asked)}'. This server has {', '.join(self.names)}.", "model"
-            )
-        return asked if asked in self.names else self.names[0]
+        names = (*self.names, *self.adapters)
+        # With adapters, a misspelt name must not get the base model's answer.
+        if asked and (self.options.served_model_name or self.adapters) and asked not in names:
+            raise ApiError(404, f"There is no model '{shorten(asked)}'. This server has {', '.join(names)}.", "model")
+        return asked if asked in names else self.names[0]
 
     async def read(self, body: Body, work: Callable[[], Result]) -> Result:
         """Runs `work`, which reads the body, on another thread if it may have images to fetch."""
@@ -73,15 +74,21 @@ class Call:
         self.service: Service = request.app.state.service
         self._exchange: Exchange = request.scope["exchange"]
         self.id = self._exchange.id
+        self.adapter: str | None = None
 
     def model_name(self, body: Body) -> str:
         """Checks the body's model, and returns the name to answer under."""
         name = self.service.model_name(body.model)
         self.service.context.note_unused(body)
+        self.pick_adapter(name)
         return name
 
+    def pick_adapter(self, model: str | None) -> None:
+        """Makes this call's requests use the adapter of that name, if there is one."""
+        self.adapter = model if model in self.service.adapters else None
+
     async def submit(self, requests: Sequence[Request], streaming: bool) -> RequestGroup:
-        group = await self.service.host.submit(requests, streaming)
+        group = await self.service.host.submit([replace(one, adapter=self.adapter) for one in requests], streaming)
         self._exchange.groups.append(group)
         if streaming:
             await group.accepted()

@@ -66,7 +66,7 @@ def test_a_file_that_changed_is_not_answered_from_the_cache(qwen_llm, tmp_path):
         (QWEN_IMAGE, "1 .* for 0 images"),
         (with_images(QWEN_IMAGE * 65, *[b""] * 65), "65 images, and the limit is 64"),
         (with_images(QWEN_IMAGE, noise(0, 8000, 20)), "8000x20.*aspect ratio"),
-        ({"prompt": "x", "multi_modal_data": {"video": "a.mp4"}}, "only 'image'"),
+        ({"prompt": "x", "multi_modal_data": {"audio": "a.wav"}}, "'audio'"),
         ({"promt": "x"}, "did you mean 'prompt'"),
         ({"prompt_token_ids": [1, 320]}, "token id 320"),
         ("x" * 2000, "needs 2,000 tokens.*holds 1,024"),

@@ -164,7 +164,7 @@ def test_other_engines_settings_map_warn_or_fail(caplog):
     load({"VLM_OF_ANOTHER_PROGRAM": "1"}, swap_space=4, enable_graph=True)
     assert len(caplog.records) == 3
     for keywords, message in [
-        ({"enable_lora": True}, "does not support LoRA"),
+        ({"lora_modules": ["no path"]}, "NAME=PATH"),
         ({"max_seq_per_batch": None}, "did you mean 'max_seqs_per_batch'"),
         ({"enable_prefix_cache": True, "disable_prefix_cache": True}, "given twice"),
         ({"environment": {"VLM_BLOCKSIZE": "1"}}, "VLM_BLOCKSIZE.*block_size"),

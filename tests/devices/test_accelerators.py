@@ -19,8 +19,8 @@ from tests.support.simulated import Recording, SimulatedCuda, SimulatedMps
 from tests.support.sweep import Case
 from vlm import LLM, DeviceError, SamplingParams
 from vlm.configs.settings import Settings
-from vlm.devices import check, select
-from vlm.devices.layers import Heads, Shapes
+from vlm.devices import check, select, trials
+from vlm.devices.layers import DeltaHeads, Heads, Shapes
 from vlm.devices.quantised import GROUP, quantise
 from vlm.devices.ranks import Ranks
 
@@ -42,7 +42,7 @@ def accelerator(request, monkeypatch):
             pytest.importorskip("triton")
             # The interpreter takes its time. test_triton.py has the long sequences.
             monkeypatch.setattr("vlm.devices.cuda.attention._BUSY_PROGRAMS", 8)
-            monkeypatch.setattr(check, "_LONG", 80)
+            monkeypatch.setattr(trials, "_LONG", 80)
     (device,) = select.select_devices(Settings(devices=request.param, cpu_fallback=False)).devices
     device.activate(None)
     return device
@@ -80,7 +80,11 @@ def assert_near_the_cpu(folder, prompts, results, tolerance):
 
 
 @pytest.mark.parametrize(
-    "shapes", [Shapes(200, Heads(7, 1, 128), 0, True, 80), Shapes(576, Heads(3, 3, 64), 0, False, 72)]
+    "shapes",
+    [
+        Shapes(200, Heads(7, 1, 128), 0, True, 80),
+        Shapes(576, Heads(3, 3, 64), 0, False, 72, delta_heads=DeltaHeads(2, 4, 32, 32, 4), has_stacks=True),
+    ],
 )
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_fast_operation_passes_the_start_up_check(accelerator, shapes, dtype, caplog):
@@ -140,7 +144,7 @@ def test_verify_passes(accelerator, folder, cli):
 def test_a_wrong_operation_is_replaced_by_the_next(accelerator, monkeypatch, caplog):
     class ForgetsOldKeys(check.Operations().attention):
         def __call__(self, q, keys, values, scale, window):
-            return super().__call__(q, keys, values, scale, window or check._LONG - 40)
+            return super().__call__(q, keys, values, scale, window or trials._LONG - 40)
 
     def gate_and_up_swapped(x):
         return check.Operations().swiglu(x.roll(x.shape[-1] // 2, -1))
@@ -162,7 +166,7 @@ def test_a_wrong_operation_is_replaced_by_the_next(accelerator, monkeypatch, cap
         checked_kernels(accelerator, Shapes(64, Heads(4, 2, 64), 0))
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl", "mllama"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl_moe", "qwen3_5", "gemma2", "mllama"])
 @pytest.mark.parametrize("accelerator", [REAL or "mps"], indirect=True)
 def test_other_routes_and_mechanisms(accelerator, name, tmp_path):
     settings = {"devices": str(accelerator), "cpu_fallback": False, "dtype": "float32", "max_cache_size": "8MiB"}
@@ -174,7 +178,7 @@ def test_other_routes_and_mechanisms(accelerator, name, tmp_path):
 @pytest.mark.parametrize("route", ["paged", "plain"])
 @pytest.mark.parametrize("accelerator", [REAL or "mps"], indirect=True)
 def test_layers_spread_over_the_accelerator_and_the_cpu(accelerator, folder, route, monkeypatch):
-    monkeypatch.setattr("vlm.models.fallback.pretrained.spread", lambda *_: [0, 1])
+    monkeypatch.setattr("vlm.models.fallback.placing.spread", lambda *_: [0, 1])
     settings = {"dtype": "float16", "max_cache_size": "8MiB", "tensor_parallel_size": 2, "route": route}
     with LLM(folder, devices=f"{accelerator},cpu", **settings) as llm:
         results = llm.chat(CONVERSATIONS, greedy(5, logprobs=5))

@@ -15,8 +15,9 @@ from vlm.devices.cpu import memory
 from vlm.devices.cpu.kernels import CompiledKernels
 from vlm.devices.cpu.library import Library, compiled_versions, openmp_fork
 from vlm.devices.kernels import Kernels
-from vlm.devices.layers import DecoderLayer, Heads, Norm, PoolShape
+from vlm.devices.layers import Heads, Mlp, Norm, PoolShape, SelfAttention, Sublayer
 from vlm.devices.quantised import quantise
+from vlm.devices.step import StepInputs
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32, grow_cache=True)
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -180,28 +181,28 @@ def make_stack(kernels, heads, block_size, window, blocks):
     def norm(size):
         return Norm(1 + torch.randn(size, generator=generator) / 4, 1e-5)
 
-    layers = [
-        DecoderLayer(
-            norm(WIDTH),
-            linear((heads.query + 2 * heads.kv) * heads.size, WIDTH),
-            linear(WIDTH, heads.query * heads.size),
-            norm(WIDTH),
-            linear(2 * 53, WIDTH, gated=True),
-            linear(WIDTH, 53),
-            *([norm(heads.size), norm(heads.size), window] if index else []),
-        )
-        for index in range(2)
-    ]
-    return kernels.layer_stack(layers, heads, PoolShape(blocks, block_size, 8, blocks * block_size))
+    layers = []
+    for index in range(2):
+        qkv, out = linear((heads.query + 2 * heads.kv) * heads.size, WIDTH), linear(WIDTH, heads.query * heads.size)
+        more = {"q_norm": norm(heads.size), "k_norm": norm(heads.size), "window": window} if index else {}
+        attention = SelfAttention(norm(WIDTH), qkv, out, heads, heads.size**-0.5, **more)
+        mlp = Mlp(norm(WIDTH), linear(2 * 53, WIDTH, gated=True), linear(WIDTH, 53))
+        layers.append([Sublayer((attention,)), Sublayer((mlp,))])
+    return kernels.layer_stack(layers, PoolShape(blocks, block_size, 8, blocks * block_size))
 
 
 def run_in_chunks(kernels, heads, block_size, window, lengths, seed):
     """Each sequence's outputs, computed in random chunks and batches, in shuffled blocks that held NaN before."""
     choose, generator = random.Random(seed), torch.Generator().manual_seed(2)
     ends = torch.tensor([0] + [-(-length // block_size) for length in lengths]).cumsum(0).tolist()
-    stack, blocks = make_stack(kernels, heads, block_size, window, ends[-1]), choose.sample(range(ends[-1]), ends[-1])
+    stack, blocks = (
+        make_stack(kernels, heads, block_size, window, ends[-1]),
+        choose.sample(range(1, ends[-1] + 1), ends[-1]),
+    )
     slots = len(blocks) * block_size
-    stack(torch.full((slots, WIDTH), torch.nan), *torch.ones(2, slots, heads.size), [Span(0, slots, blocks)])
+    stack(
+        StepInputs(torch.full((slots, WIDTH), torch.nan), *torch.ones(2, slots, heads.size)), [Span(0, slots, blocks)]
+    )
     tables = [blocks[start:end] for start, end in pairwise(ends)]
     inputs = [torch.randn(length, WIDTH, generator=generator) for length in lengths]
     done, outputs = [0] * len(lengths), [[] for _ in lengths]
@@ -212,7 +213,7 @@ def run_in_chunks(kernels, heads, block_size, window, lengths, seed):
         positions = torch.cat([torch.arange(span.start, span.end) for span in spans])
         angles = (positions[:, None] * 0.8 ** torch.arange(heads.size // 2)).repeat(1, 2).double()
         hidden = torch.cat([inputs[i][span.start : span.end] for i, span in zip(batch, spans, strict=True)])
-        hidden = stack(hidden, angles.cos().float(), angles.sin().float(), spans)
+        hidden = stack(StepInputs(hidden, angles.cos().float(), angles.sin().float()), spans).clone()
         for i, span, rows in zip(batch, spans, hidden.split(list(map(len, spans))), strict=True):
             done[i] = span.end
             outputs[i].append(rows)
@@ -239,8 +240,8 @@ def test_decoder_matches_the_reference_and_ignores_chunking(kernels, heads, bloc
 
 def test_arguments_that_would_overrun_memory_are_refused(kernels):
     stack, angles = make_stack(kernels, Heads(1, 1, 2), 4, None, blocks=2), torch.ones(2, 5, 2)
-    for span in (Span(0, 5, [0]), Span(0, 5, [0, 2]), Span(0, 6, [0, 1])):
+    for span in (Span(0, 5, [1]), Span(0, 5, [1, 3]), Span(0, 6, [1, 2]), Span(0, 5, [1, 2], states=(0, 1))):
         with pytest.raises(ValueError, match="do not match"):
-            stack(torch.ones(5, WIDTH), *angles, [span])
+            stack(StepInputs(torch.ones(5, WIDTH), *angles), [span])
     with pytest.raises(ValueError, match="rows of 3"):
         kernels.linear(torch.ones(2, 3))(torch.ones(1, 2))

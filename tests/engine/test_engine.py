@@ -102,7 +102,8 @@ def test_recurrent_states_and_blocks_share_one_budget():
         sized(device, [CacheSpec(1000), CacheSpec(state_bytes=state)], max_cache_size=10**6).shape
         for state in (1000, 100_000)
     )
-    assert [(small.sequences, small.blocks), (large.sequences, large.blocks)] == [(256, 744), (5, 500)]
+    shares = [(shape.sequences, shape.states, shape.blocks) for shape in (small, large)]
+    assert shares == [(256, 264, 736), (4, 5, 500)], "some states are for the prefix cache"
 
 
 @pytest.mark.parametrize(

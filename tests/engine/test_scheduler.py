@@ -1,165 +1,21 @@
-"""Properties of the scheduler, block pool and encoder cache, against a runner that records what each KV slot holds.
+"""Properties of the scheduler and its caches."""
 
-That runner knows only what the scheduler's outputs have told it.
-"""
-
-from collections import Counter
-from itertools import count
-from types import SimpleNamespace
-
-import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vlm import SamplingParams, VlmError
-from vlm.core.events import Finished, Token
-from vlm.core.sampling import resolve_sampling
-from vlm.engine.block_pool import BlockPool
-from vlm.engine.budget import SchedulerLimits
-from vlm.engine.scheduler import Scheduler
-from vlm.engine.sequence import SequenceState
-from vlm.engine.speculation import StepCost
-from vlm.engine.step import SampledToken, StepResult
-from vlm.engine.stopping import StopChecker
-from vlm.models.prepared import EncoderInput, PlacedInput, PreparedPrompt
-from vlm.models.prompts.processor import PreparedRequest
-
-IMAGE_TOKEN = 9
-INPUTS = {
-    name: EncoderInput.of_pixels(np.full((1, 1, 1, 3), ord(name)), np.zeros((2, 3)), tokens)
-    for name, tokens in zip("ABCD", (4, 4, 4, 9), strict=True)
-}
-PROCESSOR = SimpleNamespace(
-    context=1000, eos_token_ids=(), tokenizer=SimpleNamespace(special_ids=(), decode=lambda _: "")
-)
-
-
-def prompt(spec):
-    """Digits are tokens, and capitals are encoder inputs."""
-    token_ids, inputs = [], []
-    for symbol in spec:
-        if symbol in INPUTS:
-            inputs.append(PlacedInput(INPUTS[symbol], len(token_ids)))
-        token_ids += [IMAGE_TOKEN] * INPUTS[symbol].tokens if symbol in INPUTS else [int(symbol)]
-    return PreparedPrompt(token_ids, tuple(inputs))
-
-
-def next_token(position):
-    """It mostly alternates, so that drafts are often right and sometimes wrong."""
-    return 7 if position % 11 == 0 else position % 2
-
-
-class RecordingRunner:
-    def __init__(self, block_size):
-        self.block_size, self.sequences, self.features, self.slots = block_size, {}, {}, {}
-
-    def apply(self, batch):
-        for sequence_id in batch.released:
-            del self.sequences[sequence_id]
-        for key in batch.evicted:
-            del self.features[key]
-        for new in batch.new:
-            assert new.id not in self.sequences
-            token_ids = [*new.request.prompt.token_ids, *new.generated]
-            self.sequences[new.id] = SimpleNamespace(prompt=new.request.prompt, token_ids=token_ids, blocks=[])
-        for encode in batch.encodes:
-            assert encode.key not in self.features
-            self.features[encode.key] = encode.input.key
-
-    def execute(self, batch):
-        self.apply(batch)
-        result = StepResult(feature_bytes={encode.key: encode.input.tokens for encode in batch.encodes})
-        for one in batch.scheduled:
-            sequence = self.sequences[one.sequence_id]
-            sequence.blocks += one.new_blocks
-            overlapped = [placed.input.key for placed in sequence.prompt.inputs_in(one.start, one.end)]
-            assert [self.features[key] for key in one.encoder_keys] == overlapped
-            self.slots.update({self.slot(one, i): self.history(one, i) for i in range(one.start, one.end)})
-        for one in batch.scheduled:
-            assert all(self.slots[self.slot(one, i)] == self.history(one, i) for i in range(one.end))
-        for one in batch.scheduled:
-            token_ids = self.sequences[one.sequence_id].token_ids
-            for draft in (*one.draft_token_ids, None) if one.end >= len(token_ids) else ():
-                token_ids.append(next_token(len(token_ids)))
-                result.outcomes.setdefault(one.sequence_id, []).append(SampledToken(token_ids[-1]))
-                if draft != token_ids[-1]:
-                    break
-        return result
-
-    def slot(self, one, position):
-        return self.sequences[one.sequence_id].blocks[position // self.block_size], position % self.block_size
-
-    def history(self, one, position):
-        """All that the keys and values at this position depend on."""
-        sequence = self.sequences[one.sequence_id]
-        pixels = tuple((placed.start, placed.input.key) for placed in sequence.prompt.inputs_in(0, position + 1))
-        return (*sequence.token_ids, *one.draft_token_ids)[: position + 1], pixels
-
-
-class Simulation:
-    def __init__(self, blocks=100, idle_limit=None, drafts=False, **limits):
-        defaults = {"sequences": 8, "tokens": 64, "image_tokens": 4, "block_size": 4, "encoder_cache_bytes": 100}
-        defaults |= dict.fromkeys(("prefix_cache", "chunked_prefill", "encoder_cache"), True)
-        self.limits = SchedulerLimits(**defaults | limits)
-        self.scheduler = Scheduler(self.limits, BlockPool(blocks, idle_limit), StepCost() if drafts else None)
-        self.runner, self.stats = RecordingRunner(self.limits.block_size), self.scheduler.stats
-        self.ids, self.unfinished, self.answers, self.computed_tokens = count(), {}, {}, 0
-
-    def add(self, spec, new_tokens=1):
-        number, sampling = next(self.ids), resolve_sampling(SamplingParams(max_tokens=new_tokens), {}, {})
-        request = PreparedRequest(str(number), prompt(spec), sampling)
-        self.unfinished[request.id], self.answers[request.id] = request, []
-        self.scheduler.add([sequence := SequenceState(number, request, 0, StopChecker(request, PROCESSOR), range(0))])
-        return sequence
-
-    def on_events(self, events):
-        for request_id, event in events:
-            request = self.unfinished[request_id]  # nothing follows a Finished
-            if isinstance(event, Token):
-                self.answers[request_id].append(event.token_id)
-            elif isinstance(event, Finished):
-                start = len(self.unfinished.pop(request_id).prompt.token_ids)
-                whole = list(map(next_token, range(start, start + request.sampling.max_tokens)))
-                assert self.answers[request_id] == whole or event != Finished()
-
-    def step(self):
-        limits, scheduler, batch = self.limits, self.scheduler, self.scheduler.schedule()
-        assert bool(self.unfinished) <= len(batch.scheduled) <= limits.sequences, "with work, a step makes progress"
-        if limits.chunked_prefill:
-            assert batch.tokens <= limits.tokens
-            assert sum(one.input.tokens for one in batch.encodes) <= limits.image_tokens or len(batch.encodes) == 1
-        else:
-            assert all(one.end >= len(scheduler.running[one.sequence_id]) for one in batch.scheduled)
-        self.computed_tokens += batch.tokens
-        self.on_events(scheduler.update(batch, self.runner.execute(batch)))
-        assert scheduler.encoder_cache.size <= scheduler.encoder_cache.capacity + 9 * len(scheduler.running)
-        assert scheduler.pool.used == len(Counter(b for s in scheduler.running.values() for b in s.blocks))
-        return batch
-
-    def fail(self):
-        self.runner.apply(batch := self.scheduler.schedule())
-        self.on_events(self.scheduler.recover(batch, VlmError("out of memory")))
-
-    def finish(self):
-        for _ in range(5000):
-            if not self.scheduler.has_work:
-                assert (self.unfinished, self.runner.sequences, self.scheduler.pool.used) == ({}, {}, 0)
-                assert all(key in self.scheduler.encoder_cache for key in self.runner.features)
-                return self
-            self.step()
-        raise AssertionError("the scheduler is stuck")
-
+from tests.support.scheduling import Simulation, prompt
+from vlm.core.events import Finished
 
 specs = st.tuples(st.sampled_from(["", "0101", "01A01", "01B01", "0101A0"]), st.text("01ABCD", min_size=1, max_size=5))
 actions = st.one_of(
     st.tuples(st.just("add"), specs.map("".join), st.integers(1, 14)),
-    st.tuples(st.just("add"), specs.map("".join), st.integers(1, 14)),
+    st.tuples(st.just("add"), specs.map("".join), st.integers(1, 14), st.integers(0, 2)),
     st.tuples(st.just("step"), st.integers(1, 5)),
     st.tuples(st.sampled_from(["abort", "fail"]), st.integers(0, 9)),
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=800)
 @given(
     st.lists(actions, min_size=4, max_size=25),
     st.fixed_dictionaries(
@@ -174,13 +30,21 @@ actions = st.one_of(
             "drafts": st.booleans(),
             "encoder_cache_bytes": st.integers(0, 20),
             "idle_limit": st.none() | st.integers(1, 4),
+            "sees_ahead": st.booleans(),
         }
     ),
     st.integers(0, 10),
+    st.just(0) | st.integers(1, 12),
+    st.just(0) | st.integers(2, 7),
 )
-def test_every_sequence_reads_its_own_history_and_finishes(script, options, spare_blocks):
+def test_every_sequence_reads_its_own_history_and_finishes(script, options, spare_blocks, window, states):
     longest = max((len(prompt(action[1]).token_ids) + action[2] for action in script if action[0] == "add"), default=1)
-    simulation = Simulation(-(-longest // options["block_size"]) + spare_blocks, **options)
+    size, pools = options["block_size"], {"states": states}
+    if window and options["chunked_prefill"]:  # as few blocks as sizing.py would allow
+        fewest = min(-(-longest // size), -(-(window + 9 * options["sees_ahead"]) // size) + 2)
+        pools |= {"window": window, "window_blocks": fewest + spare_blocks // 2}
+    options["sees_ahead"] &= not states  # no model has both
+    simulation = Simulation(-(-longest // size) + spare_blocks, pools=pools, **options)
     for verb, *arguments in script:
         if verb == "add":
             simulation.add(*arguments)
@@ -198,9 +62,9 @@ def test_a_decode_step_names_only_what_changed():
     simulation = Simulation()
     simulation.add("01A0", new_tokens=9)
     first, second, third = simulation.step(), simulation.step(), simulation.step()
-    assert (len(first.new), len(first.encodes), first.scheduled[0].new_blocks) == (1, 1, (0, 1))
+    assert (len(first.new), len(first.encodes), first.scheduled[0].new_blocks) == (1, 1, (1, 2))
     assert (second.new, second.encodes, second.scheduled[0].new_blocks) == ((), (), ())
-    assert third.scheduled[0].new_blocks == (2,)
+    assert third.scheduled[0].new_blocks == (3,)
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
@@ -218,6 +82,21 @@ def test_the_same_tokens_over_other_pixels_share_nothing_past_the_text():
     other = simulation.add("0101B01")
     simulation.finish()
     assert other.cached_tokens == 4
+
+
+def test_a_window_lets_its_old_blocks_go_and_still_finds_the_prefix():
+    simulation = Simulation(tokens=8, pools={"window": 6, "window_blocks": 5})
+    simulation.add("01" * 30, new_tokens=4)
+    simulation.finish()
+    again = simulation.add("01" * 30 + "2")
+    assert (simulation.finish().stats.preemptions, again.cached_tokens) == (0, 60)
+
+
+def test_a_second_question_about_an_image_starts_from_the_state_after_it():
+    simulation = Simulation(pools={"states": 6})
+    first, second = simulation.add("0101AB" + "2" * 12), simulation.add("0101AB" + "3" * 12)
+    simulation.finish()
+    assert (first.cached_tokens, second.cached_tokens) == (0, 12)
 
 
 def test_decodes_go_on_and_text_goes_ahead_while_an_image_is_encoded():

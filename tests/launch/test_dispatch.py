@@ -11,11 +11,10 @@ from tests.support.helpers import wait_until
 from vlm.core.errors import VlmError
 from vlm.core.events import Finished
 from vlm.core.requests import RawPrompt, Request
-from vlm.devices.layers import Heads
 from vlm.launch.dispatcher import Dispatcher
 from vlm.launch.messages import Add, Lost, Ready
 from vlm.launch.routing import Router
-from vlm.models.native.decoder import split_heads
+from vlm.models.native.shares import split_heads
 from vlm.models.prepared import EncoderInput, PlacedInput, PreparedPrompt
 from vlm.models.prompts.processor import PreparedRequest
 
@@ -57,7 +56,7 @@ def test_load_is_shared_by_speed_and_released():
 @given(st.integers(1, 8), st.integers(1, 8), st.integers(1, 16))
 def test_every_query_head_has_one_rank_which_also_has_its_keys(kv, group, size):
     assume(size <= kv * group)
-    shares = [split_heads(Heads(kv * group, kv, 64), rank, size) for rank in range(size)]
+    shares = [split_heads(kv * group, kv, rank, size) for rank in range(size)]
     assert [head for queries, _ in shares for head in queries] == list(range(kv * group))
     for queries, keys in shares:
         assert [head // group for head in queries] == [key for key in keys for _ in range(len(queries) // len(keys))]

@@ -93,8 +93,8 @@ def test_a_missing_package_is_named(mirror):
             "-hf",
         ),
         ({"model_type": "multi_modality", "architectures": ["DeepseekVL"]}, "deepseek-community/"),
-        ({"quantization_config": {"quant_method": "awq"}}, "pip install gptqmodel"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "pip install compressed-tensors"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "pip install gptqmodel"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "pip install hqq"),
     ],
 )
 def test_what_cannot_run_names_the_way_out(tiny_text, tmp_path, changes, advice):
@@ -106,7 +106,7 @@ def test_a_broken_torchvision_stops_only_the_models_that_need_it(tiny_qwen, tmp_
     (tmp_path / "torchvision.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
     (tmp_path / "torchvision-0.28.0.dist-info").mkdir()
     (tmp_path / "torchvision-0.28.0.dist-info/METADATA").write_text("Name: torchvision\nVersion: 0.28.0\n")
-    needy = tiny(tmp_path / "needy", "llava")
+    needy = tiny(tmp_path / "needy", "vipllava")
     (needy / "processor_config.json").write_text('{"processor_class": "PixtralProcessor"}')
     script = f"from vlm import LLM; LLM({str(tiny_qwen)!r}); print('fine'); LLM({str(needy)!r})"
     done = run_process(sys.executable, "-c", script, env=os.environ | {"PYTHONPATH": str(tmp_path)})
@@ -132,7 +132,7 @@ def test_a_model_that_needs_an_image_and_has_no_template(tmp_path, caplog):
 
 
 def test_images_settings_and_typed_markers_with_the_models_own_processor(tmp_path):
-    with LLM(tiny(tmp_path, "internvl")) as llm:
+    with LLM(tiny(tmp_path, "internvl"), route="paged") as llm:
 
         def tokens(*parts, **options):
             (result,) = llm.chat([user(*parts)], greedy(1), **options)

@@ -22,7 +22,6 @@ from vlm.devices.ranks import Ranks
 from vlm.models.batch import EMBEDDINGS, Place
 from vlm.models.loader import ModelLoader
 from vlm.models.native.families import FAMILIES
-from vlm.models.native.families.text import TEXT_DECODERS
 from vlm.models.prepared import EncoderInput
 
 WITHOUT_TRANSFORMERS = """
@@ -37,9 +36,9 @@ def test_no_family_needs_transformers(tmp_path):
     noise(0).save(tmp_path / "photo.png")
     media = {"--image": tmp_path / "photo.png", "--video": write_video(tmp_path / "a.mp4", [numbered(0)] * 10)}
     commands = []
-    for name in FAMILIES:
-        sees = name not in TEXT_DECODERS
-        shrink.make(tmp_path / name, name, RECIPES[name]) if sees else tiny.make_text_model(tmp_path / name, name)
+    for name in (name for name in FAMILIES if name in RECIPES and not RECIPES[name].get("needs_torchvision")):
+        recipe = RECIPES[name] | {"tokens": [*RECIPES[name].get("tokens", ()), "<|endoftext|>"]}  # as Qwen's have
+        sees = hasattr(shrink.make(tmp_path / name, name, recipe), "image_processor")
         for more in [[flag, path] for flag, path in media.items()] if sees else [["--regex", "[a-z]+"]]:
             commands.append(list(map(str, ["generate", "Hi", "-m", tmp_path / name, "--max-tokens", 2, *more])))
     done = run_process(sys.executable, "-c", WITHOUT_TRANSFORMERS, json.dumps(commands))

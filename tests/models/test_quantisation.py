@@ -6,10 +6,10 @@ from tests.support import tiny
 from tests.support.helpers import greedy, noise, user
 from vlm import LLM, SettingsError
 from vlm.configs.loader import load_settings
-from vlm.devices import quantised
-from vlm.devices.check import Trial
+from vlm.devices import products, quantised
 from vlm.devices.layers import Heads, Shapes
 from vlm.devices.operations import Operations
+from vlm.devices.trials import Trial
 
 MESSAGES = [user(noise(1), "What is this?")]
 
@@ -43,10 +43,10 @@ def test_torchs_packed_products_get_what_they_expect(bits, monkeypatch):
 
     monkeypatch.setattr(torch, "_convert_weight_to_int4pack", lambda nibbles, inner_tiles: nibbles)
     monkeypatch.setattr(torch, "_weight_int4pack_mm", multiply)
-    shapes = Shapes(8, Heads(1, 1, 8), 1, bits=bits)
+    shapes = Shapes(8, Heads(1, 1, 8), 1, bits=bits, is_prequantised=True)
     ours, expected = (
         Trial(shapes, torch.float32, torch.float32, torch.device("cpu")).quantised_linear(operations)
-        for operations in (Operations(quantised_linear=quantised.multiply_packed), Operations())
+        for operations in (Operations(quantised_linear=products.multiply_packed), Operations())
     )
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-4)
 

@@ -8,13 +8,12 @@ import pytest
 from tests.support.helpers import ROOT, noise
 from tests.support.recipes import CONFIGS, RECIPES
 from tests.support.shrink import HAS_TORCHVISION
-from tests.support.sweep import Case
+from tests.support.sweep import LIMIT, Case
 from vlm import VlmError
 from vlm.configs.model_config import shipped_configs
 from vlm.models import batch
 from vlm.models.fallback import paged, paged_attention, plain, routes, whole_prompt
 
-LIMIT = 1e-4
 ONE_FOR_EACH_MECHANISM = (
     "idefics3 qwen3_vl qwen3_vl_moe qwen3_5 gemma2 gemma3 gemma4 paligemma llava mllama florence2 gpt2"
 )
@@ -46,8 +45,9 @@ def test_parity(case, name):
         ("qwen3_vl", {"route": "plain"}),
         ("qwen3_vl", {"kernels": "reference"}),
         ("qwen3_vl", {"tensor_parallel_size": 2}),
-        ("gemma3", {"tensor_parallel_size": 2, "enable_shm": True, "kernels": "reference"}),
-        ("qwen3_5", {"max_cache_size": "40KiB"}),
+        ("gemma3", {"route": "paged", "tensor_parallel_size": 2, "enable_shm": True, "kernels": "reference"}),
+        ("qwen3_5", {"route": "paged", "max_cache_size": "40KiB"}),
+        *[(name, {"route": "paged"}) for name in ("gemma3", "gemma4", "qwen3_vl_moe")],
         ("mllama", {"max_cache_size": "56KiB"}),
     ],
     ids=str,
@@ -93,7 +93,7 @@ REMOVALS = {
     "soft caps": ("gemma2", *_without_argument(paged_attention.PagedAttentionAdapter, "attend", "softcap")),
     "images that see ahead": ("gemma3", paged_attention.PagedAttentionAdapter, "_reach", lambda *_: None),
     "a prompt that sees ahead": ("paligemma", paged_attention.PagedAttentionAdapter, "_reach", lambda *_: None),
-    "bidirectional spans": ("gemma3", paged.PagedModel, "bidirectional_span", lambda *_: range(0)),
+    "bidirectional spans": ("gemma3", paged.PagedModel, "bidirectional_spans", lambda *_: []),
     "recurrent state": (
         "qwen3_5",
         paged_attention.PagedAttentionAdapter,
@@ -105,16 +105,18 @@ REMOVALS = {
 }
 
 
-@pytest.mark.parametrize(("name", "owner", "attribute", "stand_in"), REMOVALS.values(), ids=REMOVALS)
-def test_each_mechanism_is_needed(case, monkeypatch, name, owner, attribute, stand_in):
+@pytest.mark.parametrize("mechanism", REMOVALS)
+def test_each_mechanism_is_needed(case, monkeypatch, mechanism):
+    name, owner, attribute, stand_in = REMOVALS[mechanism]
+    route = "auto" if "fused" in mechanism or RECIPES[name]["route"] == "plain" else "paged"
     monkeypatch.setattr(paged, "_PROBE_TOLERANCE", dict.fromkeys(paged._PROBE_TOLERANCE, 1e9))
     monkeypatch.setattr(owner, attribute, stand_in)
-    assert case(name).run()[1] > 10 * LIMIT
+    assert case(name).run(route=route)[1] > 10 * LIMIT
 
 
 def test_a_model_that_pages_wrongly_falls_back_and_says_why(case, monkeypatch, caplog):
     monkeypatch.setattr(*REMOVALS["recurrent state"][1:])
-    description, error = case("qwen3_5").run()
+    description, error = case("qwen3_5").run(route="paged")
     assert ("plain route" in description, error < LIMIT) == (True, True)
     assert "logits differ" in caplog.text
 
@@ -128,7 +130,7 @@ def test_an_unknown_attention_argument_falls_back(case, caplog):
 def test_tokens_that_see_ahead_unannounced_are_an_error(case, monkeypatch):
     monkeypatch.delitem(routes.LOOKAHEAD, "gemma3")
     with pytest.raises(VlmError, match="see later ones"):
-        case("gemma3").run()
+        case("gemma3").run(route="paged")
 
 
 @pytest.mark.sweep

@@ -23,6 +23,7 @@ def test_the_python_api_flags_options_and_configs():
         kept = [parameter for parameter in new if parameter in old]
         assert kept == old, name
         assert all(parameter.endswith("=") for parameter in new if parameter not in old), name
+    now["options"]["foreign"] += now["options"]["Settings"]  # another engine's option may become ours
     for section in ("flags", "options"):
         assert {name: sorted(set(old) - set(now[section][name])) for name, old in then[section].items()} == {
             name: [] for name in then[section]

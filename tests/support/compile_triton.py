@@ -12,10 +12,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from vlm.devices.check import TYPICAL, Trial
-from vlm.devices.cuda import attention, elementwise
-from vlm.devices.layers import Heads
+from vlm.devices.check import TYPICAL
+from vlm.devices.cuda import attention, delta_rule, elementwise, products
+from vlm.devices.layers import DeltaHeads, Heads
 from vlm.devices.operations import Operations
+from vlm.devices.trials import Trial
 
 launches = {}
 
@@ -34,13 +35,17 @@ def note(kernel, *args, grid, warmup, **options):
 JITFunction.run = note
 fused = Operations(
     elementwise.add_and_norm, elementwise.rotate, elementwise.swiglu, elementwise.write_kv,
-    attention.TritonAttention, attention.attend_within,
+    attention.TritonAttention, attention.attend_within, quantised_linear=products.multiply_quantised,
+    grouped_product=products.TritonProduct, delta_rule=delta_rule.TritonRecurrence,
 )  # fmt: skip
 attention._BUSY_PROGRAMS = 24
 for name in ("norm", "rotary", "swiglu", "kv_write", "attention", "vision_attention"):
     getattr(Trial(TYPICAL, torch.bfloat16, torch.bfloat16, torch.device("cpu")), name)(fused)
 for dtype, heads in [(torch.float16, Heads(8, 1, 256)), (torch.float32, Heads(9, 3, 64))]:
     Trial(replace(TYPICAL, heads=heads), dtype, dtype, torch.device("cpu")).attention(fused)
+hybrid = replace(TYPICAL, delta_heads=DeltaHeads(16, 32, 128, 128, 4), is_prequantised=True)
+for name in ("quantised_linear", "grouped_product", "delta_rule"):
+    getattr(Trial(hybrid, torch.bfloat16, torch.bfloat16, torch.device("cpu")), name)(fused)
 built = []
 for source, options in launches.values():
     for capability in (80, 90):

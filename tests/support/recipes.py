@@ -126,7 +126,7 @@ RECIPES = {
         "words": ["|SPEAKER|", "|NEWLINE|"],
     },
     "gemma3": square(
-        "paged",
+        "fused",
         64,
         8,
         config={"mm_tokens_per_image": 16},
@@ -134,18 +134,18 @@ RECIPES = {
         ids={"image_token": "<image>"},
     ),
     "gemma4": {
-        "route": "paged",
+        "route": "fused",
         "base": {"vision_config": {}},
         "config": {"text_config": GEMMA4},
         "images": {"max_soft_tokens": 70},
     },
-    "glm46v": GLM | {"route": "paged", "config": {"text_config": mrope(2, 3, 3)}},
-    "glm4v": GLM | {"route": "paged", "config": {"text_config": mrope(2, 3, 3)}},
+    "glm46v": GLM | {"route": "fused", "config": {"text_config": mrope(2, 3, 3)}},
+    "glm4v": GLM | {"route": "fused", "config": {"text_config": mrope(2, 3, 3)}},
     "glm_ocr": GLM
     | {
         "processor_class": "Glm46VProcessor",
         "images_like": "glm46v",
-        "route": "paged",
+        "route": "fused",
         "config": {"text_config": mrope(2, 3, 3)},
     },
     "got_ocr2": square(
@@ -201,24 +201,23 @@ RECIPES = {
         ids={"image_token": "<IMG_ATOM>"},
         processor={"image_seq_length": 4},
     ),
-    "paddleocr_vl": qwen("paged"),
+    "paddleocr_vl": qwen("fused"),
     "paligemma": square("paged", 56, 14, images={"image_seq_length": 16}, template=BARE, most_images=1),
     "qwen2_5_vl": qwen("fused", {"fullatt_block_indexes": [1]}),
     "qwen2_vl": qwen("fused"),
-    "qwen3_5": qwen("paged", {}, QWEN3_5, 16),
-    "qwen3_5_moe": qwen("paged", {}, QWEN3_5, 16),
+    "qwen3_5": qwen("fused", {}, QWEN3_5, 16),
+    "qwen3_5_moe": qwen("fused", {}, QWEN3_5, 16),
     "qwen3_vl": qwen("fused", DEEPSTACK, patch_size=16),
-    "qwen3_vl_moe": qwen("paged", DEEPSTACK, patch_size=16) | {"images_like": "qwen2_vl"},
+    "qwen3_vl_moe": qwen("fused", DEEPSTACK, patch_size=16) | {"images_like": "qwen2_vl"},
     "smolvlm": SMOL,
     "vipllava": clip(config={"vision_feature_layers": [-2, -1], "vision_config": {"image_size": 56}}),
 }
-for _name in ("llama", "mistral", "qwen2", "qwen3"):
-    RECIPES[_name] = {"route": "fused"}
-for (
-    _name
-) in """cohere cohere2 exaone4 gemma gemma2 gemma3_text gemma4_text glm glm4 gpt2 gpt_neox granite lfm2 ministral
-    ministral3 mixtral olmo2 olmo3 persimmon phi phi3 qwen2_moe qwen3_moe smollm3 stablelm starcoder2""".split():  # noqa: SIM905
-    RECIPES[_name] = {"route": "paged"}
+_FUSED = (
+    """gemma3_text gemma4_text llama ministral3 mistral mixtral qwen2 qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe"""
+)
+_PAGED = """cohere cohere2 exaone4 gemma gemma2 glm glm4 gpt2 gpt_neox granite lfm2 ministral olmo2 olmo3 persimmon phi
+    phi3 qwen2_moe smollm3 stablelm starcoder2"""
+RECIPES |= {name: {"route": route} for route, names in (("fused", _FUSED), ("paged", _PAGED)) for name in names.split()}
 for _name in ("bloom", "falcon", "gpt_oss", "mamba", "opt", "t5"):
     RECIPES[_name] = {"route": "plain"}
 for _name, _config in {
@@ -226,9 +225,53 @@ for _name, _config in {
     "gemma4_text": GEMMA4,
     "lfm2": HYBRID,
     "ministral": {"head_dim": 16},
+    "ministral3": {"rope_parameters": {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.5}},
+    "qwen3_5_moe_text": QWEN3_5,
+    "qwen3_5_text": QWEN3_5,
     "t5": {"decoder_start_token_id": 0},
 }.items():
     RECIPES[_name] = RECIPES[_name] | {"config": _config}
+# The other shapes that a native family comes in. Each name starts with its type.
+_GEMMA4_SMALL = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "per_layer_config": {"1": {"head_dim": 32}, "3": {"head_dim": 32}},
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 3.0,
+    "use_bidirectional_attention": None,
+}
+_GEMMA4_EXPERTS = GEMMA4 | {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+    "attention_k_eq_v": True,
+    "per_layer_config": {"1": {"head_dim": 32, "num_key_value_heads": 1}},
+    "hidden_size_per_layer_input": 0,
+}
+_GLM_PARTIAL = mrope(2, 1, 1, partial_rotary_factor=0.5)
+RECIPES |= {
+    "gemma3 (pan and scan)": RECIPES["gemma3"]
+    | {"options": {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 32}},
+    "gemma4 (shared KV)": RECIPES["gemma4"]
+    | {"config": {"text_config": _GEMMA4_SMALL, "vision_config": {"use_clipped_linears": True}}},
+    "gemma4 (experts)": RECIPES["gemma4"]
+    | {"config": {"text_config": _GEMMA4_EXPERTS, "vision_config": {"standardize": True}}},
+    "glm4v (partial RoPE)": RECIPES["glm4v"] | {"config": {"text_config": _GLM_PARTIAL}},
+    "internvl (large tower)": square(
+        "fused", 56, 14, images={"max_patches": 2}, processor={"image_seq_length": 4},
+        tower={"use_qk_norm": True, "norm_type": "rms_norm"},
+    ),
+    "llava (SigLIP)": square(
+        "fused", 56, 14, images_like="siglip",
+        base={"vision_config": {"model_type": "siglip_vision_model"}, "text_config": {"model_type": "qwen2"}},
+        config={"vision_feature_layer": [-1, 1], "vision_feature_select_strategy": "full"},
+        processor={"patch_size": 14, "vision_feature_select_strategy": "full"},
+    ),
+    "qwen3_moe (dense layer)": {"route": "fused", "config": {"mlp_only_layers": [0], "norm_topk_prob": True}},
+}  # fmt: skip
+
 _ovis = RECIPES["ovis2"]["config"]
 RECIPES["ovis2"]["config"] = lambda tokenizer: (
     _ovis | {"visual_indicator_token_ids": tokenizer.convert_tokens_to_ids(OVIS[:5])}

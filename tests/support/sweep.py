@@ -8,6 +8,7 @@ from tests.support.helpers import greedy, noise
 from tests.support.recipes import RECIPES
 from vlm import LLM
 
+LIMIT = 1e-4
 NEW_TOKENS = 6
 WIDE, TALL = noise(1, 170, 110), noise(2, 90, 150)
 QUESTIONS = [
@@ -28,6 +29,10 @@ class Case:
         counts = {1} if "most_images" in self.recipe else {0, 1, 2}
         texts = [(" ".join(part for part in parts if isinstance(part, str)),) for parts in QUESTIONS[:4]]
         self.questions = [q for q in QUESTIONS if len(_images(q)) in counts] if self.has_vision else texts
+        self.expect(folder)
+
+    def expect(self, folder):
+        """Takes the answers of this checkpoint in transformers as the right ones."""
         config = transformers.AutoConfig.from_pretrained(folder)
         loader = "ImageTextToText" if self.has_vision else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
         auto = getattr(transformers, f"AutoModelFor{loader}")
@@ -38,7 +43,8 @@ class Case:
     def _reference(self, model, parts):
         text, images = self.tokenizer.apply_chat_template(_messages(parts), tokenize=False), _images(parts)
         if images:
-            inputs = self.processor(text=[text], images=[images] if len(images) > 1 else images, return_tensors="pt")
+            grouped, options = [images] if len(images) > 1 else images, self.recipe.get("options", {})
+            inputs = self.processor(text=[text], images=grouped, return_tensors="pt", **options)
         else:
             inputs = self.tokenizer(text, return_tensors="pt")
         inputs.pop("labels", None)
@@ -54,7 +60,8 @@ class Case:
     def run(self, **settings):
         """The engine's description, and the largest error of a log-probability as a share of the largest logit."""
         worst = 0
-        with LLM(self.folder, **{"max_tokens_per_batch": 23, "block_size": 4} | settings) as llm:
+        usual = {"max_tokens_per_batch": 23, "block_size": 4, "mm_processor_kwargs": self.recipe.get("options")}
+        with LLM(self.folder, **usual | settings) as llm:
             for _ in range(2):
                 results = llm.chat(
                     list(map(_messages, self.questions)), greedy(NEW_TOKENS, logprobs=-1), use_tqdm=False
@@ -67,7 +74,7 @@ class Case:
                         [[step[i].logprob for i in range(logits.shape[1])] for step in result.outputs[0].logprobs]
                     )
                     worst = max(worst, float((ours - logits.log_softmax(-1)).abs().max() / logits.abs().max()))
-            description = llm._client.describe()
+            description, self.stats = llm._client.describe(), llm.stats()
         if self.has_vision:
             assert (self.expected[-1][1][0] - self.expected[-3][1][0]).abs().max() > 1e-3, "the image must matter"
         return description, worst

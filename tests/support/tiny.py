@@ -63,6 +63,13 @@ def randomised(model_class, config, dtype):
             parameter.data.normal_(0, 1.5 * parameter[0].numel() ** -0.5)
         else:
             parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
+        if config.model_type.startswith("gemma4") and name.endswith("k_norm.weight"):
+            parameter.data /= 2  # its scores are not scaled, and any sharper, float32 itself would be off by 1e-4
+    for name, buffer in model.named_buffers():  # Gemma 4 stores these
+        if name.endswith(("layer_scalar", "std_bias", "std_scale")):
+            buffer.normal_(1, 0.2)
+        elif name.endswith(("put_min", "put_max")):
+            buffer.fill_(2 if name.endswith("max") else -1.5)
     return model.to(dtype)
 
 

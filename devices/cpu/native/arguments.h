@@ -10,13 +10,13 @@ using i64 = std::int64_t;
 constexpr int kPanelColumns = 32;
 constexpr int kPageTokens = 16;
 
-enum Format : i64 { kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kCompact };
+enum Format : i64 { kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kCompact, kFloat8 };
 
 // Weights as [panel][input][32 columns], so that a panel is read front to back. bfloat16 stores columns c and c + 16
 // side by side, which a shift and a mask then widen. A gated panel holds 16 gate columns and their 16 up columns.
 //
-// Quantised panels come in groups of 64 inputs: a bfloat16 row of scales, for 4 bits one of offsets, then rows of 16
-// words. Word c holds the signed codes of columns c and c + 16 for one input after another, from the low bits up.
+// Quantised panels come in groups of inputs: a row of scales, perhaps one of zero points, then rows of 16 words. Word c
+// holds the signed codes of columns c and c + 16 for one input after another, from the low bits up.
 // compact.h describes the 12-bit panels.
 struct Matrix {
   const void* panels;
@@ -24,6 +24,11 @@ struct Matrix {
   i64 inputs, outputs;
   Format format;
   i64 gated;
+  i64 group;  // a multiple of 16
+  Format scale_format;
+  i64 has_zeros;
+  const std::int32_t* order;  // null, or for each input its place in a row of `width` values. `width` itself means 0
+  i64 width;
 };
 
 struct Outlier {
@@ -51,6 +56,7 @@ struct RowsArguments {
 // x * sigmoid(linear * x + cubic * x^3) covers SiLU, quick GELU and tanh GELU. linear == 0 means no activation.
 struct Activation {
   double linear, cubic;
+  i64 is_exact_gelu;
 };
 
 struct Norm {
@@ -59,13 +65,20 @@ struct Norm {
   double eps;
 };
 
-// y (+)= activation(norm(x) * matrix + bias)
+struct Rows {
+  float* data;  // null where the rows are optional, and absent
+  i64 stride;
+
+  float* operator[](i64 row) const { return data + row * stride; }
+};
+
+// y (+)= activation(norm(x) * matrix + bias + plus) * times. For a gated matrix, `plus` has the gate, then the rest.
 struct LinearArguments {
   Matrix matrix;
   Norm norm;
   Activation activation;
   const float* x;
-  float* y;
+  Rows y, plus, times;
   i64 rows, accumulate;
 };
 
@@ -79,7 +92,7 @@ struct Batch {
 // One layer of one block is [kv head][page], and a page is keys [head size][16] then values [16][padded head size].
 struct Cache {
   float* data;
-  i64 block_size, block_stride, layer_stride;
+  i64 block_size, block_stride;
 };
 
 struct Heads {
@@ -92,35 +105,84 @@ struct HeadRows {
   i64 token_stride, head_stride;
 };
 
-// Writes k and v to the cache, then attends. With norms or angles, q and k are changed in place first.
+struct Rotation {
+  Rows cos, sin;
+};
+
+// Writes any k and v to the cache, then attends. With norms or angles, q, k and v are changed in place first.
 struct AttentionArguments {
-  HeadRows q, k, v;
+  HeadRows q, k, v, gate;  // the output is multiplied by the sigmoid of any gate
   float* out;
   Heads heads;
-  Norm q_norm, k_norm;
-  const float *cos, *sin;  // [token][head size], or null
+  Norm q_norm, k_norm, v_norm;
+  Rotation q_rotation, k_rotation;
   Batch batch;
   Cache cache;
   i64 causal, window;  // window 0 means the whole sequence
+  const i64* ends;     // null, or for each token the position after the last that it sees
 };
 
-struct Layer {
-  Norm attention_norm, q_norm, k_norm, mlp_norm;
-  Matrix qkv, out, gate_up, down;
-  i64 window;
+// The operations of a decoder. They hold all that stays the same from step to step.
+enum Kind : i64 { kLinear, kAttention, kDeltaRule, kExperts, kLowRank, kCombine };
+
+struct Operation {
+  Kind kind;
+  const void* arguments;
+};
+
+struct LayerAttention {
+  AttentionArguments attention;
+  i64 plan;  // layers with the same heads share one
+  i64 has_window_blocks, sees_ahead;
+};
+
+// A slot of `states` holds the convolution's last inputs [taps - 1][channels], then for each value head its matrix, as
+// [strip of 32 columns][key size][32].
+struct DeltaRuleArguments {
+  Rows qkvz, rates, mixed, out;
+  i64 key_heads, value_heads, key_size, value_size, taps;
+  const float *convolution, *decay, *time_bias;  // [taps][channels]; one for each value head
+  Norm norm;
+  Rows states;
+};
+
+// y (+)= the weighted sum of each token's best experts.
+struct ExpertsArguments {
+  const Matrix *gate_up, *down;
+  i64 experts, chosen, normalises;
+  const float* scales;  // null, or one for each expert
+  Norm norm;
+  Activation activation;
+  const float* x;
+  Rows logits, y;
+  i64 accumulate;
+};
+
+// y = norm(x) * down * up, with the matrices of each token's adapter.
+struct LowRankArguments {
+  const Matrix *down, *up;
+  Norm norm;
+  const float* x;
+  Rows middle, y;
+};
+
+// y = ((y +) norm(x) * sigmoid(gate)) * scale
+struct CombineArguments {
+  Rows x, y, gate;
+  i64 width;
+  Norm norm;
+  double scale;
+  i64 accumulate;
 };
 
 struct DecoderArguments {
-  const Layer* layers;
-  i64 layer_count;
-  i64 first_half, end_half;  // what to run: half 2i is layer i's attention, and half 2i + 1 its MLP
-  i64 partial;               // leave the half's output in `hidden`, without the residual that another rank adds
-  float* hidden;  // updated in place
-  Heads heads;
-  Activation activation;
-  const float *cos, *sin;
+  const Operation* operations;
+  i64 count;
   Batch batch;
-  Cache cache;
+  const i64* window_blocks;  // a second table, laid out as batch.blocks is
+  const i64* ends;
+  const i64* states;    // for each sequence, the slot to read and the slot to write
+  const i64* adapters;  // for each sequence
 };
 
 // Does this many floating-point operations in registers, and reads this much memory, as fast as the CPU can.

@@ -32,19 +32,17 @@ inline i64 position_of(const Batch& batch, i64 sequence, i64 token) {
   return batch.lengths[sequence] - (batch.query_starts[sequence + 1] - token);
 }
 
-// The work of one call, listed once and used by every layer.
+// The work of one call, listed once and used by every layer that has these heads.
 struct AttentionPlan {
   QueryTile* tiles;
-  i64 tile_count = 0, most_pages, floats_per_worker;
+  i64 tile_count, most_pages, floats_per_worker;
   Page* pages;
   float* floats;
 
-  AttentionPlan(const Batch& batch, const Heads& heads, i64 block_size, int team_size) {
-    static thread_local Scratch<QueryTile> tile_memory;
-    static thread_local Scratch<Page> page_memory;
-    static thread_local Scratch<float> float_memory;
+  void fill(const Batch& batch, const Heads& heads, i64 block_size, int team_size) {
     const i64 group = heads.query / heads.kv;
     tiles = tile_memory.reserve((batch.query_starts[batch.sequences] * group / kRows + batch.sequences) * heads.kv);
+    tile_count = 0;
     i64 longest = 0;
     for (i64 sequence = 0; sequence < batch.sequences; ++sequence) {
       longest = std::max(longest, batch.lengths[sequence]);
@@ -60,6 +58,11 @@ struct AttentionPlan {
     pages = page_memory.reserve(most_pages * team_size);
     floats = float_memory.reserve(floats_per_worker * team_size);
   }
+
+ private:
+  Scratch<QueryTile> tile_memory;
+  Scratch<Page> page_memory;
+  Scratch<float> float_memory;
 };
 
 // Head norms, rotary and the cache write for one token.
@@ -69,16 +72,17 @@ inline void prepare_token(const AttentionArguments& args, i64 sequence, i64 toke
   for (i64 head = 0; head < args.heads.query; ++head) {
     float* q = head_row(args.q, token, head);
     normalise_in_place(q, size, args.q_norm);
-    if (args.cos) rotate_in_place(q, size, args.cos + token * size, args.sin + token * size);
+    rotate_in_place(q, size, args.q_rotation, token);
   }
-  for (i64 head = 0; head < args.heads.kv; ++head) {
-    float* k = head_row(args.k, token, head);
+  for (i64 head = 0; args.k.data && head < args.heads.kv; ++head) {
+    float *k = head_row(args.k, token, head), *v = head_row(args.v, token, head);
     normalise_in_place(k, size, args.k_norm);
-    if (args.cos) rotate_in_place(k, size, args.cos + token * size, args.sin + token * size);
+    normalise_in_place(v, size, args.v_norm);
+    rotate_in_place(k, size, args.k_rotation, token);
     float* keys = find_page(args, sequence, head, position);
     for (i64 i = 0; i < size; ++i) keys[i * kPageTokens + slot] = k[i];
     float* values = keys + size * kPageTokens + slot * padded;
-    std::memcpy(values, head_row(args.v, token, head), size * sizeof(float));
+    std::memcpy(values, v, size * sizeof(float));
     std::fill(values + size, values + padded, 0.f);
   }
 }
@@ -189,10 +193,13 @@ __attribute__((noinline)) void attend(const AttentionArguments& args, const Quer
   float *queries = scratch, *mixed = queries + kRows * padded, *scores = mixed + kRows * padded;
   i64 begin[Rows], end[Rows];
   float* out[Rows];
+  const float* gates[Rows];
   for (int row = 0; row < Rows; ++row) {
     const i64 token = (tile.first_row + row) / group, head = tile.kv_head * group + (tile.first_row + row) % group;
     end[row] = args.causal ? position_of(args.batch, tile.sequence, token) + 1 : args.batch.lengths[tile.sequence];
     begin[row] = args.window ? std::max<i64>(0, end[row] - args.window) : 0;
+    if (args.ends) end[row] = args.ends[token];
+    gates[row] = args.gate.data ? head_row(args.gate, token, head) : nullptr;
     out[row] = args.out + (token * heads.query + head) * heads.size;
     const float* q = head_row(args.q, token, head);
     for (i64 i = 0; i < heads.size; ++i) queries[i * Rows + row] = q[i] * float(heads.scale);
@@ -206,6 +213,9 @@ __attribute__((noinline)) void attend(const AttentionArguments& args, const Quer
   mix_values<Rows>(scores, pages, count, heads, 0, mixed);
   for (int row = 0; row < Rows; ++row) {
     for (i64 i = 0; i < heads.size; ++i) out[row][i] = mixed[row * padded + i] / totals[row];
+    for (i64 i = 0, left = heads.size; gates[row] && left > 0; i += kLanes, left -= kLanes) {
+      store_some(out[row] + i, load_some(out[row] + i, left) * sigmoid(load_some(gates[row] + i, left)), left);
+    }
   }
 }
 

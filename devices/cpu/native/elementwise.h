@@ -19,6 +19,19 @@ inline Bits load_once(const void* from) {
 
 inline void store(float* to, Vec value) { __builtin_memcpy(to, &value, sizeof value); }
 
+// For the end of a row: these touch only the first `count` floats.
+inline Vec load_some(const float* from, i64 count) {
+  if (count >= kLanes) return load(from);
+  Vec value{};
+  __builtin_memcpy(&value, from, count * sizeof(float));
+  return value;
+}
+
+inline void store_some(float* to, Vec value, i64 count) {
+  if (count >= kLanes) return store(to, value);
+  __builtin_memcpy(to, &value, count * sizeof(float));
+}
+
 inline float sum_lanes(Vec value) {
   float sum = 0;
   for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
@@ -50,7 +63,23 @@ inline Vec exponential(Vec x) {
   return x < -kExpLimit ? Vec{} : result;
 }
 
+// Abramowitz and Stegun's 7.1.26, whose error in erf is below 1.5e-7.
+inline Vec exact_gelu(Vec x) {
+  const Vec magnitude = x < 0.f ? -x : x;
+  const Vec t = 1.f / multiply_add(magnitude, splat(0.3275911f * 0.70710678f), splat(1));
+  Vec series = splat(1.061405429f);
+  for (const float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+    series = multiply_add(series, t, splat(term));
+  }
+  const Vec tail = 0.5f * t * series * exponential(-0.5f * x * x);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
+inline Vec sigmoid(Vec x) { return 1.f / (1.f + exponential(x < -kExpLimit ? splat(kExpLimit) : -x)); }
+inline float sigmoid(float x) { return sigmoid(splat(x))[0]; }
+
 inline Vec activate(Vec x, const Activation& activation) {
+  if (activation.is_exact_gelu) return exact_gelu(x);
   const Vec exponent = -x * multiply_add(x * x, splat(activation.cubic), splat(activation.linear));
   return x / (1.f + exponential(exponent > kExpLimit ? splat(kExpLimit) : exponent));
 }
@@ -82,7 +111,9 @@ inline void normalise_in_place(float* x, i64 size, const Norm& norm) {
   for (i64 i = 0; i < size; ++i) x[i] = x[i] * scale * norm.weight[i];
 }
 
-inline void rotate_in_place(float* __restrict x, i64 size, const float* cos, const float* sin) {
+inline void rotate_in_place(float* __restrict x, i64 size, const Rotation& rotation, i64 token) {
+  if (!rotation.cos.data) return;
+  const float *cos = rotation.cos[token], *sin = rotation.sin[token];
   const i64 half = size / 2;
   for (i64 i = 0; i < half; ++i) {
     const float first = x[i], second = x[half + i];

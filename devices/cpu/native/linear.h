@@ -13,7 +13,7 @@ inline i64 packed_floats(i64 rows, i64 inputs, int threads) {
 
 inline i64 panel_bytes(const Matrix& matrix) {
   if (matrix.format == kCompact) return compact_bytes(matrix.inputs);
-  return is_quantised(matrix.format) ? ceil_div(matrix.inputs, kChunk) * group_bytes(matrix.format)
+  return is_quantised(matrix.format) ? ceil_div(matrix.inputs, matrix.group) * group_bytes(matrix)
                                      : matrix.inputs * panel_row_bytes(matrix.format);
 }
 
@@ -23,31 +23,34 @@ inline void finish_tile(const LinearArguments& args, const float* sums, i64 pane
   const i64 first_column = panel * panel_outputs(matrix);
   const i64 columns = std::min(panel_outputs(matrix), matrix.outputs - first_column);
   const float* bias = matrix.bias ? matrix.bias + panel * kPanelColumns : nullptr;
-  for (int row = 0; row < rows; ++row, sums += kPanelColumns) {
-    float* y = args.y + (first_row + row) * matrix.outputs + first_column;
+  for (i64 row = first_row; row < first_row + rows; ++row, sums += kPanelColumns) {
     for (i64 column = 0; column < columns; column += kLanes) {
-      Vec value = load(sums + column);
-      if (bias) value += load(bias + column);
+      const i64 output = first_column + column, count = columns - column;
+      const auto sum = [&](int half) {
+        Vec value = load(sums + half * kHalfPanel + column);
+        if (bias) value += load(bias + half * kHalfPanel + column);
+        if (args.plus.data) value += load_some(args.plus[row] + half * matrix.outputs + output, count);
+        return value;
+      };
+      Vec value = sum(0);
       if (args.activation.linear != 0) value = activate(value, args.activation);
-      if (matrix.gated) value *= load(sums + kHalfPanel + column) + (bias ? load(bias + kHalfPanel + column) : Vec{});
-      if (column + kLanes <= columns) {
-        store(y + column, args.accumulate ? load(y + column) + value : value);
-        continue;
-      }
-      for (i64 i = column; i < columns; ++i) y[i] = args.accumulate ? y[i] + value[i - column] : value[i - column];
+      if (matrix.gated) value *= sum(1);
+      if (args.times.data) value *= load_some(args.times[row] + output, count);
+      float* y = args.y[row] + output;
+      store_some(y, args.accumulate ? load_some(y, count) + value : value, count);
     }
   }
 }
 
 template <Format F>
-inline void multiply_rows(int rows, const float* tile, const char* panel, i64 inputs, float* sums) {
-  with_rows(rows, [=](auto count) {
+inline void multiply_rows(int rows, const float* tile, const char* panel, const Matrix& matrix, float* sums) {
+  with_rows(rows, [&](auto count) {
     if constexpr (is_quantised(F)) {
-      multiply_codes<decltype(count)::value, F>(tile, panel, inputs, sums);
+      multiply_codes<decltype(count)::value, F>(tile, panel, matrix, sums);
     } else if constexpr (F == kCompact) {
-      multiply_compact<decltype(count)::value>(tile, panel, inputs, sums);
+      multiply_compact<decltype(count)::value>(tile, panel, matrix.inputs, sums);
     } else {
-      multiply_tile<decltype(count)::value, F>(tile, panel, inputs, sums);
+      multiply_tile<decltype(count)::value, F>(tile, panel, matrix.inputs, sums);
     }
   });
 }
@@ -61,7 +64,10 @@ inline void multiply_band(const LinearArguments& args, const float* tiles, i64 f
   Format format = matrix.format;
   const bool expands = end_row - first_row > kDecodedTiles * kRows;
   if (expands && is_quantised(format)) {
-    (format == kInt8 ? expand_panel<kInt8> : expand_panel<kInt4>)(weights, matrix.inputs, expanded);
+    const auto expand = format == kInt8   ? expand_panel<kInt8>
+                        : format == kInt4 ? expand_panel<kInt4>
+                                          : expand_panel<kFloat8>;
+    expand(weights, matrix, expanded);
     weights = reinterpret_cast<const char*>(expanded);
     format = kFloat32;
   } else if (expands && header) {
@@ -74,25 +80,33 @@ inline void multiply_band(const LinearArguments& args, const float* tiles, i64 f
                         : format == kFloat16 ? multiply_rows<kFloat16>
                         : format == kInt8    ? multiply_rows<kInt8>
                         : format == kInt4    ? multiply_rows<kInt4>
+                        : format == kFloat8  ? multiply_rows<kFloat8>
                                              : multiply_rows<kFloat32>;
   alignas(64) float sums[kRows * kPanelColumns];
   for (i64 row = first_row; row < end_row; row += kRows, tiles += tile_floats(matrix.inputs)) {
     const int rows = std::min<i64>(kRows, end_row - row);
     for (i64 ahead = row; ahead < row + rows; ++ahead) {
-      const float* y = args.y + ahead * matrix.outputs + panel * panel_outputs(matrix);
+      const float* y = args.y[ahead] + panel * panel_outputs(matrix);
       for (i64 column = 0; column < panel_outputs(matrix); column += kHalfPanel) __builtin_prefetch(y + column, 1);
     }
-    multiply(rows, tiles, weights, matrix.inputs, sums);
+    multiply(rows, tiles, weights, matrix, sums);
     if (header) restore_sums(*header, tiles, rows, sums);
     finish_tile(args, sums, panel, row, rows);
   }
 }
 
-inline void pack_tile(const LinearArguments& args, i64 first_row, i64 end_row, float* tile) {
-  const i64 inputs = args.matrix.inputs;
-  const float boost = args.matrix.format == kCompact ? kBoost : 1;
-  for (i64 row = first_row; row < end_row; ++row) {
-    pack_row(args.x + row * inputs, inputs, args.norm, boost, tile + (row - first_row) * kChunk);
+// `sources`, if given, has the row of x for each row.
+inline void pack_tile(const LinearArguments& args, i64 first_row, i64 end_row, float* tile,
+                      const i64* sources = nullptr) {
+  const Matrix& matrix = args.matrix;
+  const float boost = matrix.format == kCompact ? kBoost : 1;
+  for (i64 row = first_row; row < end_row; ++row, tile += kChunk) {
+    const i64 source = sources ? sources[row] : row;
+    if (matrix.order) {
+      pack_reordered(args.x + source * matrix.width, matrix, args.norm, tile);
+    } else {
+      pack_row(args.x + source * matrix.inputs, matrix.inputs, args.norm, boost, tile);
+    }
   }
 }
 

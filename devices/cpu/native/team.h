@@ -53,6 +53,15 @@ class Worker {
     }
   }
 
+  // The same, for many small items of one size.
+  template <class Task>
+  void share_range(i64 count, Task task) {
+    const i64 runs = std::min<i64>(count, 2 * team_size);
+    share(runs, [&](i64 run) {
+      for (i64 item = run * count / runs; item < (run + 1) * count / runs; ++item) task(item);
+    });
+  }
+
   const int id, team_size;
 
  private:

@@ -30,6 +30,19 @@ inline void pack_row(const float* __restrict x, i64 inputs, const Norm& norm, fl
   }
 }
 
+// The same, for a matrix that takes its inputs in an order of its own.
+inline void pack_reordered(const float* x, const Matrix& matrix, const Norm& norm, float* to) {
+  const float centre = norm.bias ? mean_of(x, matrix.width) : 0;
+  const float scale = norm.weight ? inverse_rms(x, matrix.width, norm.eps, centre) : 1;
+  for (i64 input = 0; input < round_up(matrix.inputs, kChunk); ++input) {
+    const i64 i = input < matrix.inputs ? matrix.order[input] : matrix.width;
+    float value = 0;
+    if (i < matrix.width) value = norm.weight ? (x[i] - centre) * scale * norm.weight[i] : x[i];
+    if (i < matrix.width && norm.bias) value += norm.bias[i];
+    to[input / kChunk * kRows * kChunk + input % kChunk] = value;
+  }
+}
+
 // Columns [lane, lane + kLanes) of both halves of one panel row.
 template <Format F>
 inline void load_weights(const char* row, int lane, Vec& low, Vec& high) {

@@ -7,7 +7,20 @@ from typing import Any
 from vlm.models.loading.configs import read
 from vlm.models.native.config import DecoderConfig
 from vlm.models.native.decoder import Decoder
-from vlm.models.native.families import idefics3, qwen2_5_vl, qwen2_vl, qwen3_vl
+from vlm.models.native.families import (
+    gemma3,
+    gemma4,
+    glm4v,
+    idefics3,
+    internvl,
+    llava,
+    paddleocr_vl,
+    pixtral,
+    qwen2_5_vl,
+    qwen2_vl,
+    qwen3_5,
+    qwen3_vl,
+)
 from vlm.models.native.families.text import TEXT_DECODERS
 from vlm.models.native.family import Parts
 
@@ -32,5 +45,15 @@ FAMILIES: dict[str, Callable[[dict[str, Any], Path], Parts]] = {
     "smolvlm": idefics3.parts,
     "qwen2_vl": qwen2_vl.parts,
     "qwen2_5_vl": qwen2_5_vl.parts,
-    "qwen3_vl": qwen3_vl.parts,
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), qwen3_vl.parts),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), qwen3_5.parts),
+    **dict.fromkeys(("gemma3", "gemma3_text"), gemma3.parts),
+    **dict.fromkeys(("gemma4", "gemma4_text"), gemma4.parts),
+    **dict.fromkeys(("glm4v", "glm46v", "glm_ocr"), glm4v.parts),
+    **dict.fromkeys(("internvl", "internvl_chat"), internvl.parts),
+    "llava": llava.parts,
+    "mistral3": pixtral.parts,
+    "paddleocr_vl": paddleocr_vl.parts,
 }
+# Their authors' repositories come with code, which the family replaces.
+REPLACES_OWN_CODE = ("internvl_chat", "paddleocr_vl")

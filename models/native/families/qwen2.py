@@ -1,7 +1,6 @@
 """Qwen2 and Qwen2.5: biases on the queries, keys and values, and optionally a window on the later layers."""
 
-from vlm.models.loading.configs import Unsupported
-from vlm.models.native.config import ATTENTION_INPUTS, DecoderConfig
+from vlm.models.native.config import ATTENTION_INPUTS, DecoderConfig, check_layer_types
 
 
 class Qwen2Config(DecoderConfig, kw_only=True, frozen=True):
@@ -28,7 +27,4 @@ class Qwen2Config(DecoderConfig, kw_only=True, frozen=True):
 
     def check(self) -> None:
         super().check()
-        if unknown := set(self.layer_types or ()) - {"full_attention", "sliding_attention"}:
-            raise Unsupported(f"it has {min(unknown)} layers")
-        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
-            raise Unsupported("its layer_types do not match its layers")
+        check_layer_types(self, self.layer_types, "sliding_attention")

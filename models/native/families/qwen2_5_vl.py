@@ -12,13 +12,14 @@ from vlm.devices.transfer import upload
 from vlm.models.batch import EMBEDDINGS, Features
 from vlm.models.loading.configs import read
 from vlm.models.native.config import activation_named
-from vlm.models.native.families.qwen2_vl import EPS, OLDER_PREFIXES, TextConfig, read_decoder
+from vlm.models.native.families.qwen2_vl import EPS, RENAMES, TextConfig, read_decoder
 from vlm.models.native.family import Parts
 from vlm.models.native.rotary import grid_rotary
 from vlm.models.native.vit import PatchMerger, VisionLayer, frame_lengths, patch_positions, patches
 from vlm.models.native.weights import Weights
 from vlm.models.prepared import Array, EncoderInput
 from vlm.models.prompts.grid import GridPreprocessor
+from vlm.models.prompts.grid_video import GridVideos
 
 
 class VisionConfig(Struct, frozen=True):
@@ -33,6 +34,7 @@ class VisionConfig(Struct, frozen=True):
     patch_size: int = 14
     spatial_merge_size: int = 2
     temporal_patch_size: int = 2
+    tokens_per_second: float = 4  # how fast a video's time positions count
     window_size: int = 112  # in pixels
     fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
     rope_parameters: dict[str, Any] | None = None
@@ -95,4 +97,5 @@ class Tower:
 def parts(stored: dict[str, Any], folder: Path) -> Parts:
     vision = read(VisionConfig, stored.get("vision_config"))
     images = GridPreprocessor(folder, vision.patch_size, vision.spatial_merge_size)
-    return Parts(read_decoder(TextConfig, stored), partial(Tower, vision), images, OLDER_PREFIXES)
+    images.videos = GridVideos(folder, images, vision.temporal_patch_size, vision.tokens_per_second)
+    return Parts(read_decoder(TextConfig, stored), partial(Tower, vision), images, RENAMES)

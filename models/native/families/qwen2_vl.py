@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from vlm.models.batch import EMBEDDINGS, Features
 from vlm.models.loading.configs import read
-from vlm.models.native.config import activation_named
+from vlm.models.native.config import DecoderConfig, activation_named
 from vlm.models.native.decoder import Decoder
 from vlm.models.native.families.qwen2 import Qwen2Config
 from vlm.models.native.family import Parts
@@ -18,9 +18,10 @@ from vlm.models.native.vit import PatchMerger, VisionLayer, frame_lengths, patch
 from vlm.models.native.weights import Weights
 from vlm.models.prepared import EncoderInput
 from vlm.models.prompts.grid import GridPreprocessor
+from vlm.models.prompts.grid_video import GridVideos
 
 EPS = 1e-6  # of every norm in Qwen's towers
-OLDER_PREFIXES = (("visual.", "model.visual."), ("model.", "model.language_model."))
+RENAMES = ((r"^model\.(?!visual|language_model|projector)", "model.language_model."), (r"^visual\.", "model.visual."))
 
 
 class TextConfig(Qwen2Config, kw_only=True, frozen=True):
@@ -38,11 +39,15 @@ class TextConfig(Qwen2Config, kw_only=True, frozen=True):
     eos_token_id: int | list[int] | None = 151645
 
     def rope_axes(self) -> list[int]:
-        """Gives the fastest frequencies to time, the next to the rows, and the slowest to the columns."""
-        return [axis % 3 for axis, size in enumerate(self.rope.get("mrope_section", (16, 24, 24))) for _ in range(size)]
+        return sectioned_axes(self.rope.get("mrope_section", (16, 24, 24)))
 
 
-def read_decoder(kind: type[Qwen2Config], stored: dict[str, Any]) -> Decoder:
+def sectioned_axes(sections: Sequence[int]) -> list[int]:
+    """Gives the fastest frequencies to time, the next to the rows, and the slowest to the columns."""
+    return [axis % 3 for axis, size in enumerate(sections) for _ in range(size)]
+
+
+def read_decoder(kind: type[DecoderConfig], stored: dict[str, Any]) -> Decoder:
     """Reads the decoder of any Qwen-VL. Older files have its keys at the top level."""
     text = read(kind, stored.get("text_config") or stored)
     return Decoder(text, "model.language_model", bool(stored.get("tie_word_embeddings") or text.tie_word_embeddings))
@@ -105,4 +110,5 @@ class Tower:
 def parts(stored: dict[str, Any], folder: Path) -> Parts:
     vision = read(VisionConfig, stored.get("vision_config"))
     images = GridPreprocessor(folder, vision.patch_size, vision.spatial_merge_size)
-    return Parts(read_decoder(TextConfig, stored), partial(Tower, vision), images, OLDER_PREFIXES)
+    images.videos = GridVideos(folder, images, vision.temporal_patch_size)
+    return Parts(read_decoder(TextConfig, stored), partial(Tower, vision), images, RENAMES)

@@ -1,6 +1,5 @@
 """Qwen3-VL: a tower with learnt positions, whose middle layers also feed the first layers of Qwen3's decoder."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -8,20 +7,20 @@ from typing import Any
 
 import torch
 from msgspec import Struct
-from torch import Tensor
-from torch.nn import functional
 
 from vlm.models.batch import DEEPSTACK, EMBEDDINGS, Features
 from vlm.models.loading.configs import read
 from vlm.models.native.config import activation_named
-from vlm.models.native.families.qwen2_vl import EPS, OLDER_PREFIXES, read_decoder
-from vlm.models.native.families.qwen3 import Qwen3Config
+from vlm.models.native.decoder import Decoder
+from vlm.models.native.families.qwen2_vl import EPS, RENAMES, read_decoder
+from vlm.models.native.families.qwen3 import Qwen3Config, Qwen3MoeConfig
 from vlm.models.native.family import Parts
 from vlm.models.native.rotary import grid_rotary
-from vlm.models.native.vit import PatchMerger, VisionLayer, frame_lengths, patch_positions, patches
+from vlm.models.native.vit import PatchMerger, VisionLayer, frame_lengths, patch_positions, patches, stretched_positions
 from vlm.models.native.weights import Weights
 from vlm.models.prepared import EncoderInput
 from vlm.models.prompts.grid import GridPreprocessor
+from vlm.models.prompts.grid_video import TimestampedVideos
 
 
 class TextConfig(Qwen3Config, kw_only=True, frozen=True):
@@ -34,9 +33,35 @@ class TextConfig(Qwen3Config, kw_only=True, frozen=True):
         return None
 
     def rope_axes(self) -> list[int]:
-        """Deals the frequencies to the axes in turn, until rows and columns have their share. Time gets the rest."""
-        shares = self.rope.get("mrope_section", (24, 20, 20))
-        return [pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(self.heads.size // 2)]
+        return interleaved_axes(self.rope.get("mrope_section", (24, 20, 20)), self.heads.size // 2)
+
+
+class MoeTextConfig(Qwen3MoeConfig, kw_only=True, frozen=True):
+    """The same, with experts."""
+
+    intermediate_size: int = 5632
+    num_attention_heads: int = 16
+    num_key_value_heads: int | None = 16
+    max_position_embeddings: int = 128000
+    rope_theta: float = 500_000.0
+    num_experts: int = 60
+    num_experts_per_tok: int = 4
+    moe_intermediate_size: int = 1408
+
+    def window(self, layer: int) -> None:
+        return None
+
+    def rope_axes(self) -> list[int]:
+        return interleaved_axes(self.rope.get("mrope_section", (24, 20, 20)), self.heads.size // 2)
+
+    @property
+    def normalises(self) -> bool:
+        return True
+
+
+def interleaved_axes(shares: Sequence[int], pairs: int) -> list[int]:
+    """Deals the frequencies to the axes in turn, until rows and columns have their share. Time gets the rest."""
+    return [pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(pairs)]
 
 
 class VisionConfig(Struct, frozen=True):
@@ -99,7 +124,7 @@ class Tower:
     def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
         config, merge = self._config, self._config.spatial_merge_size
         pixels = patches(inputs, self._kernels, config.patch_size, merge, config.temporal_patch_size)
-        x = self._embed(pixels, residual=torch.cat(list(map(self._stretched_positions, inputs))))
+        x = self._embed(pixels, residual=stretched_positions(self._positions, inputs, merge, "bilinear", True))
         lengths, rotation = frame_lengths(inputs, merge), self._rotary(patch_positions(inputs, merge))
         deepstack = []
         for index, layer in enumerate(self._layers):
@@ -108,18 +133,13 @@ class Tower:
                 deepstack.append(self._deepstack[index](x))
         return {EMBEDDINGS: self._merger(x)} | ({DEEPSTACK: torch.stack(deepstack, dim=1)} if deepstack else {})
 
-    def _stretched_positions(self, one: EncoderInput) -> Tensor:
-        """Stretches the square table of learnt positions over the image, corner to corner."""
-        assert one.grid
-        (times, rows, columns), merge = one.grid, self._config.spatial_merge_size
-        side = math.isqrt(len(self._positions))
-        table = self._positions[: side**2].float().T.reshape(1, -1, side, side)
-        grid = functional.interpolate(table, (rows * merge, columns * merge), mode="bilinear", align_corners=True)
-        by_square = grid.reshape(-1, rows, merge, columns, merge).permute(1, 3, 2, 4, 0).flatten(0, 3)
-        return by_square.to(self._positions.dtype).repeat(times, 1)
-
 
 def parts(stored: dict[str, Any], folder: Path) -> Parts:
-    vision = read(VisionConfig, stored.get("vision_config"))
+    text = MoeTextConfig if stored["model_type"] == "qwen3_vl_moe" else TextConfig
+    return with_tower(read_decoder(text, stored), read(VisionConfig, stored.get("vision_config")), folder)
+
+
+def with_tower(decoder: Decoder, vision: VisionConfig, folder: Path) -> Parts:
     images = GridPreprocessor(folder, vision.patch_size, vision.spatial_merge_size)
-    return Parts(read_decoder(TextConfig, stored), partial(Tower, vision), images, OLDER_PREFIXES)
+    images.videos = TimestampedVideos(folder, images, vision.temporal_patch_size)
+    return Parts(decoder, partial(Tower, vision), images, RENAMES)

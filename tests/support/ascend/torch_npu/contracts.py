@@ -76,3 +76,15 @@ def npu_fused_infer_attention_score(
             )
         outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
     return torch.cat(outputs).to(query.dtype), torch.empty(0)
+
+
+def npu_grouped_matmul(x, weight, group_list=None, split_item=0, group_type=None, group_list_type=0):
+    (rows,), (matrices,) = x, weight
+    assert (
+        (split_item, group_type, group_list_type) == (2, 0, 1) and rows.dtype == matrices.dtype and rows.dtype in HALF
+    )
+    assert (
+        group_list.dtype == torch.int64 and len(group_list) == len(matrices) <= 1024 and group_list.sum() == len(rows)
+    )
+    assert rows.is_contiguous() and (matrices.is_contiguous() or matrices.transpose(1, 2).is_contiguous())
+    return [torch.cat([part @ matrix for part, matrix in zip(rows.split(group_list.tolist()), matrices, strict=True)])]

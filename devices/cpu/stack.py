@@ -1,0 +1,79 @@
+"""Runs every decoder layer in one call to the compiled kernels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from torch import Tensor, distributed
+
+from vlm.core.plan import Span
+from vlm.devices.cpu.cache import Caches, PackedBatch
+from vlm.devices.cpu.library import Library
+from vlm.devices.cpu.program import Program
+from vlm.devices.layers import Adapted, DecoderLayer, PoolShape, SelfAttention, blocks_of
+from vlm.devices.step import Reduce, StepInputs
+
+_FEWEST_ROWS = 512  # of the buffers, whose memory is taken only as far as it is used
+
+
+class CompiledStack:
+    """Runs every decoder layer on a batch, and owns the KV cache and the recurrent states."""
+
+    def __init__(
+        self, library: Library, layers: Sequence[DecoderLayer], pool: PoolShape, reduce: Reduce | None
+    ) -> None:
+        self._library, self._layers, self._pool, self._reduce = library, layers, pool, reduce
+        self._caches = Caches(library, layers, pool)
+        self._programs: dict[bool, Program] = {}  # with and without the adapters' operations
+        blocks = [block for _, block in blocks_of(layers)]
+        self._width = next(len(block.norm.weight) for block in blocks if block.norm)
+        self._angles = max((max(b.angles) + b.heads.size for b in blocks if isinstance(b, SelfAttention)), default=0)
+        adapted = (part for block in blocks for part in vars(block).values() if isinstance(part, Adapted))
+        self._adapters = next((len(part.down) for part in adapted), 0)
+
+    def __call__(self, inputs: StepInputs, spans: Sequence[Span]) -> Tensor:
+        batch, additions = PackedBatch(self._library, spans), inputs.additions
+        self._check(inputs, spans, batch)
+        inputs, tokens = replace(inputs, additions=None), batch.tokens
+        program = self._program(inputs, bool(self._adapters) and any(batch.columns["adapters"]))
+        for name, rows in inputs.given().items():
+            getattr(program.buffers, name)[:tokens] = rows
+        hidden, sums = program.buffers.hidden[:tokens], program.partial_sums if self._reduce else {}
+        after = {} if additions is None else dict(zip(program.layer_ends, additions.unbind(1), strict=False))
+        for first, end in pairwise(sorted({0, *sums, *after, program.layer_ends[-1]})):
+            program.run(batch.decoder_arguments, first, end)
+            if self._reduce and end in sums:
+                self._reduce(sums[end][:tokens])
+            if end in after:
+                hidden += after[end]
+        return hidden
+
+    def _program(self, inputs: StepInputs, uses_adapters: bool) -> Program:
+        program, tokens = self._programs.get(uses_adapters), len(inputs.hidden)
+        if not program or len(program.buffers.hidden) < tokens:
+            size = max(_FEWEST_ROWS, 1 << (tokens - 1).bit_length())
+            buffers = inputs.map(lambda rows: rows.float().new_empty(size, *rows.shape[1:]))
+            rank = distributed.get_rank() if self._reduce else 0
+            program = Program(self._library, self._layers, self._caches, self._pool, buffers, rank, uses_adapters)
+            self._programs[uses_adapters] = program
+        return program
+
+    def _check(self, inputs: StepInputs, spans: Sequence[Span], batch: PackedBatch) -> None:
+        """The kernels trust their arguments, so a mistake must stop here."""
+        pool, columns = self._pool, batch.columns
+        tables = (span.window_blocks if pool.window_blocks else span.blocks for span in spans)
+        if (
+            inputs.hidden.shape != (batch.tokens, self._width)
+            or not inputs.cos.shape == inputs.sin.shape == (batch.tokens, self._angles)
+            or max(columns["blocks"]) > pool.blocks
+            or max(columns["window_blocks"], default=0) > pool.window_blocks
+            or max(columns["states"]) > pool.states
+            or (self._adapters and max(columns["adapters"]) >= self._adapters)
+            or any(
+                span.end > min(len(span.blocks), len(table)) * pool.block_size
+                or len(table) > len(span.blocks)
+                or any(ahead.stop > span.end for ahead in span.ahead)
+                for span, table in zip(spans, tables, strict=True)
+            )
+        ):
+            raise ValueError("the step's tensors and blocks do not match its spans")

@@ -1,0 +1,146 @@
+"""The gated delta rule in Triton. A program keeps some columns of one head's state in registers over all its tokens."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vlm.core.plan import Span
+from vlm.devices.delta_rule import StateCache
+from vlm.devices.layers import DeltaRule
+from vlm.devices.transfer import overwrite, upload
+
+_FIELDS = tl.constexpr(5)  # first row, tokens, whether it continues, the state to read, and the one to write
+_CHUNK_LEVELS = 4  # a prompt goes 16 tokens at a time
+_CHANNELS, _COLUMNS = 128, 32
+
+
+@triton.jit
+def _inputs(qkv, tails, fields, token, channel, stride, CHANNELS: tl.constexpr, TAPS: tl.constexpr):
+    """Loads a sequence's rows. Those before its first come from its tail."""
+    first_row, tokens = tl.load(fields), tl.load(fields + 1)
+    continues, source = tl.load(fields + 2), tl.load(fields + 3)
+    token, inside = token[:, None], (channel < CHANNELS)[None, :]
+    new = tl.load(
+        qkv + (first_row + token) * stride + channel, mask=inside & (token >= 0) & (token < tokens), other=0.0
+    )
+    place = tails + ((source + 1) * (TAPS - 1) + token) * CHANNELS + channel
+    return new.to(tl.float32) + tl.load(place, mask=inside & (token < 0) & (continues > 0), other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _convolve(
+    qkv, tails, weights, mixed, plan, stride,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    fields = plan + tl.program_id(1) * _FIELDS
+    token, channel = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
+    total = tl.zeros([TOKENS, WIDTH], tl.float32)
+    for tap in tl.static_range(TAPS):
+        weight = tl.load(weights + tap * CHANNELS + channel, mask=channel < CHANNELS, other=0.0)
+        total += _inputs(qkv, tails, fields, token + tap + 1 - TAPS, channel, stride, CHANNELS, TAPS) * weight
+    wanted = (token < tl.load(fields + 1))[:, None] & (channel < CHANNELS)
+    tl.store(mixed + (tl.load(fields) + token)[:, None] * CHANNELS + channel, total * tl.sigmoid(total), mask=wanted)
+
+
+@triton.jit
+def _keep_tail(
+    qkv, tails, plan, stride, CHANNELS: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr
+):
+    fields, row = plan + tl.program_id(0) * _FIELDS, tl.arange(0, ROWS)
+    channel = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    tail = _inputs(qkv, tails, fields, tl.load(fields + 1) + row + 1 - TAPS, channel, stride, CHANNELS, TAPS)
+    tl.debug_barrier()  # it may overwrite the rows that it has just read
+    place = tails + (tl.load(fields + 4) * (TAPS - 1) + row)[:, None] * CHANNELS + channel
+    tl.store(place, tail, mask=(row < TAPS - 1)[:, None] & (channel < CHANNELS))
+
+
+@triton.jit
+def _dot(a, b):
+    return tl.dot(a, b, input_precision="ieee")
+
+
+@triton.jit
+def _advance(
+    mixed, rates, decays, time_biases, states, out, plan,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, SIZE: tl.constexpr,
+    PADDED: tl.constexpr, COLUMNS: tl.constexpr, LEVELS: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    fields, head = plan + tl.program_id(0) * _FIELDS, tl.program_id(1)
+    first_row, tokens = tl.load(fields), tl.load(fields + 1)
+    key, column, step = tl.arange(0, PADDED), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, CHUNK)
+    cell, is_cell = (head * KEY_SIZE + key)[:, None] * SIZE + column, (key < KEY_SIZE)[:, None] & (column < SIZE)
+    source = states + tl.load(fields + 3) * HEADS * KEY_SIZE * SIZE
+    state = tl.load(source + cell, mask=is_cell & (tl.load(fields + 2) > 0), other=0.0)
+    for first in range(0, tokens, CHUNK):
+        row, is_real = first_row + first + step, first + step < tokens
+        rows = mixed + row[:, None] * (2 * KEY_HEADS * KEY_SIZE + HEADS * SIZE)
+        own_key, is_key = head // (HEADS // KEY_HEADS) * KEY_SIZE + key, is_real[:, None] & (key < KEY_SIZE)
+        q = tl.load(rows + own_key, mask=is_key, other=0.0)
+        k = tl.load(rows + KEY_HEADS * KEY_SIZE + own_key, mask=is_key, other=0.0)
+        q *= tl.rsqrt((tl.sum(q * q, axis=1) + 1e-6) * KEY_SIZE)[:, None]
+        k *= tl.rsqrt(tl.sum(k * k, axis=1) + 1e-6)[:, None]
+        is_value = is_real[:, None] & (column < SIZE)
+        v = tl.load(rows + 2 * KEY_HEADS * KEY_SIZE + head * SIZE + column, mask=is_value, other=0.0)
+        beta = tl.sigmoid(tl.load(rates + row * 2 * HEADS + head, mask=is_real, other=0.0).to(tl.float32))[:, None]
+        time = tl.load(rates + (row * 2 + 1) * HEADS + head, mask=is_real, other=0.0) + tl.load(time_biases + head)
+        softplus = tl.maximum(time, 0) + tl.log(1 + tl.exp(-tl.abs(time)))
+        decay = tl.where(is_real, tl.load(decays + head) * softplus, 0.0)
+        whole = tl.sum(decay, axis=0)
+        if CHUNK == 1:
+            state *= tl.exp(whole)
+            state += tl.trans(k) * (beta * (v - tl.sum(tl.trans(k) * state, axis=0)[None, :]))
+            result = tl.sum(tl.trans(q) * state, axis=0)[None, :]
+        else:  # as `_chunk` in devices/delta_rule.py
+            total, later, earlier = tl.cumsum(decay, axis=0), step[:, None], step[None, :]
+            fading = tl.where(later >= earlier, tl.exp(tl.minimum(total[:, None] - total[None, :], 0.0)), 0.0)
+            lower, inverse = beta * _dot(k, tl.trans(k)) * fading, (later == earlier).to(tl.float32)
+            for level in tl.static_range(LEVELS):
+                joins = ((later >> level) % 2 == 1) & ((later >> level) == (earlier >> level) + 1)
+                inverse -= _dot(_dot(inverse, tl.where(joins, lower, 0.0)), inverse)
+            kept = tl.exp(total)[:, None]
+            written = _dot(inverse, beta * (v - _dot(k * kept, state)))
+            result = _dot(q * kept, state) + _dot(_dot(q, tl.trans(k)) * fading, written)
+            state = state * tl.exp(whole) + _dot(tl.trans(k * tl.exp(whole - total)[:, None]), written)
+        tl.store(out + (row * HEADS + head)[:, None] * SIZE + column, result, mask=is_value)
+    tl.store(states + tl.load(fields + 4) * HEADS * KEY_SIZE * SIZE + cell, state, mask=is_cell)
+
+
+def _fields(spans: Sequence[Span]) -> list[tuple[int, ...]]:
+    rows = accumulate(map(len, spans), initial=0)
+    return [(row, len(span), span.start > 0, *span.states) for row, span in zip(rows, spans, strict=False)]
+
+
+class TritonRecurrence:
+    """Advances the decodes in three launches, and the prompts in three more."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        fields = _fields(spans)
+        groups = ([own for own in fields if (own[1] > 1) == is_prompt] for is_prompt in (False, True))
+        self._plans = [(upload(group, device, np.int64), max(own[1] for own in group)) for group in groups if group]
+
+    def __call__(self, qkv: Tensor, rates: Tensor, layer: DeltaRule, cache: StateCache) -> Tensor:
+        heads, tails, strips = layer.heads, cache.tails, triton.cdiv(layer.heads.channels, _CHANNELS)
+        mixed, out = (
+            qkv.new_empty(qkv.shape, dtype=torch.float32),
+            qkv.new_empty(len(qkv), heads.value, heads.value_size),
+        )
+        shape = qkv.stride(0), heads.channels, heads.taps
+        for plan, longest in self._plans:
+            chunk = 1 << (levels := _CHUNK_LEVELS if longest > 1 else 0)
+            grid = (triton.cdiv(longest, chunk), len(plan), strips)
+            _convolve[grid](qkv, tails, layer.convolution, mixed, plan, *shape, chunk, _CHANNELS)
+            _keep_tail[(len(plan), strips)](qkv, tails, plan, *shape, triton.next_power_of_2(heads.taps), _CHANNELS)
+            _advance[(len(plan), heads.value, triton.cdiv(heads.value_size, _COLUMNS))](
+                mixed, rates.contiguous(), layer.decay, layer.time_bias, cache.matrices, out, plan,
+                heads.key, heads.value, heads.key_size, heads.value_size,
+                max(16, triton.next_power_of_2(heads.key_size)), _COLUMNS, levels, chunk, num_stages=1,
+            )  # fmt: skip
+        return out
+
+    def refill(self, spans: Sequence[Span]) -> None:
+        overwrite(self._plans[0][0], np.array(_fields(spans), np.int64))

@@ -1,0 +1,69 @@
+"""Linear layers over torch tensors."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vlm.devices.layers import Activation, Linear
+from vlm.devices.operations import Operations
+from vlm.devices.products import Multiply
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TensorLinear:
+    operations: Operations
+    gated: bool = False
+
+    def __call__(self, x: Tensor, activation: Activation | None = None, plus: Tensor | None = None) -> Tensor:
+        y = self._product(x)
+        return self.operations.activated(y if plus is None else y + plus, activation, self.gated)
+
+    def _product(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class PlainLinear(_TensorLinear):
+    """A linear layer on torch's own product."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+    @property
+    def outputs(self) -> int:
+        return len(self.weight) // (1 + self.gated)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return functional.embedding(indices, self.weight)
+
+    def _product(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class QuantisedLinear(_TensorLinear):
+    """A linear layer whose weights stay in 8 or 4 bits."""
+
+    multiply: Multiply
+    bias: Tensor | None
+    outputs: int
+
+    def _product(self, x: Tensor) -> Tensor:
+        y = self.multiply(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
+        return y if self.bias is None else y + self.bias  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class JoinedLinear(_TensorLinear):
+    """Matrices that share their input, but are stored in different formats. If gated: the gate, then the rest."""
+
+    parts: tuple[Linear, ...]
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.outputs for part in self.parts) // (1 + self.gated)
+
+    def _product(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self.parts], dim=-1)
