@@ -27,7 +27,10 @@ def bench(
     serve: Annotated[bool, typer.Option("--serve", help="Start vlm serve, and time it over HTTP.")] = False,
     beside: Annotated[
         list[str] | None,
-        typer.Option(metavar="PEER", help="Also time transformers, NAME=URL, or NAME=COMMAND with {port}. Repeatable."),
+        typer.Option(
+            metavar="PEER",
+            help="Also time transformers, the paged or plain route, NAME=URL, or NAME=COMMAND with {port}. Repeatable.",
+        ),
     ] = None,
     runs: Annotated[int, typer.Option(min=1, metavar="N", help="Report the median of this many runs.")] = 1,
     image_runs: Annotated[

@@ -1,5 +1,5 @@
 version: 1
-description: General. Needs torchvision.
+description: General.
 model: mistralai/Mistral-Small-3.1-24B-Instruct-2503
 engine:
   max_model_len: 32768

@@ -1,5 +1,5 @@
 version: 1
-description: General, at each image's own size. Needs torchvision.
+description: General, at each image's own size.
 model: mistral-labs/pixtral-12b
 engine:
   max_model_len: 32768

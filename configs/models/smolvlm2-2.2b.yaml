@@ -1,3 +1,3 @@
 version: 1
-description: A small general model. Needs the smolvlm2 extra.
+description: A small general model.
 model: HuggingFaceTB/SmolVLM2-2.2B-Instruct

@@ -1,5 +1,6 @@
 """Writes a checkpoint of a real model's shape with random weights, for benchmarks without a download."""
 
+import copy
 import json
 import shutil
 from collections.abc import Iterable
@@ -16,15 +17,10 @@ from vlm.configs.settings import Settings
 from vlm.core.errors import VlmError
 from vlm.core.text import format_size
 from vlm.models.fallback.config import read_config
+from vlm.models.fallback.known_shapes import KNOWN_SHAPES
 from vlm.models.fallback.pretrained import build_skeleton
 from vlm.models.loading.files import ModelFiles
 
-_TEXT_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-# These need no download at all. The last two numbers are the vocabulary, and whether the embedding is tied.
-_BUILT_IN = {
-    "qwen/qwen2.5-vl-3b-instruct": (2048, 11008, 36, 16, 2, 151936, True),
-    "qwen/qwen2.5-vl-7b-instruct": (3584, 18944, 28, 28, 4, 152064, False),
-}
 _SPECIALS = [
     "<|endoftext|>",
     "<|im_start|>",
@@ -45,12 +41,12 @@ _POOL = 2**22 + 1  # random numbers, laid end to end. The odd length keeps rows 
 
 def write_small_files(settings: Settings, folder: Path, corpus: Iterable[str]) -> None:
     """Writes a model's config and tokenizer. `corpus` trains a stand-in, so that prompts keep about their length."""
-    if settings.model.lower() not in _BUILT_IN:
+    if not (shape := KNOWN_SHAPES.get(settings.model.lower())):
         source = ModelFiles(settings.model, settings.revision, settings.trust_remote_code).folder
         weights = shutil.ignore_patterns(".*", "*.safetensors", "*.bin", "*.index.json", "*.gguf", "*.onnx", "*.pt*")
         shutil.copytree(source, folder, ignore=weights, dirs_exist_ok=True)
         return
-    *sizes, vocab_size, is_tied = _BUILT_IN[settings.model.lower()]
+    vocab_size = shape["text_config"]["vocab_size"]
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -61,18 +57,13 @@ def write_small_files(settings: Settings, folder: Path, corpus: Iterable[str]) -
     tokenizer.add_special_tokens({"additional_special_tokens": _SPECIALS, "eos_token": "<|im_end|>"})
     tokenizer.chat_template = _TEMPLATE
     tokenizer.save_pretrained(folder)
-    text: dict[str, Any] = dict(zip(_TEXT_SIZES, sizes, strict=True))
-    text |= {"vocab_size": vocab_size, "max_position_embeddings": 128000, "bos_token_id": None, "eos_token_id": None}
-    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
     markers = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
-    transformers.Qwen2_5_VLConfig(
-        text_config=text,
-        vision_config={"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": sizes[0]},
-        tie_word_embeddings=is_tied,
-        dtype="bfloat16",
-        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{token}|>") for name, token in markers.items()},
-    ).save_pretrained(folder)
+    ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{token}|>") for name, token in markers.items()}
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(shape), **ids, dtype="bfloat16")
+    config.text_config.bos_token_id = config.text_config.eos_token_id = None
+    config.save_pretrained(folder)
     images = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 3136, "max_pixels": 12845056}
+    images["patch_size"] = config.vision_config.patch_size
     (folder / "preprocessor_config.json").write_text(json.dumps(images))
 
 
@@ -93,7 +84,8 @@ def write_weights(settings: Settings, folder: Path, most_layers: int | None) -> 
         if len(shape) == 1:
             shard[name] = torch.full(shape, float("bias" not in name), dtype=dtype)
         else:
-            values = (pool.roll(number * 7919) * shape[1:].numel() ** -0.5).to(dtype)
+            inputs = shape[-1] if ".experts." in name else shape[1:].numel()
+            values = (pool.roll(number * 7919) * inputs**-0.5).to(dtype)
             shard[name] = values.repeat(-(-shape.numel() // _POOL))[: shape.numel()].view(shape).clone()
         if number == len(shapes) or sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
             save_file(shard, folder / f"model-{number}.safetensors", {"format": "pt"})
@@ -107,3 +99,5 @@ def _cut_layers(config: Any, most: int) -> None:
         setattr(part, name, min(most, getattr(part, name)))
         if getattr(part, "layer_types", None):
             part.layer_types = part.layer_types[:most]
+        if taps := getattr(part, "deepstack_visual_indexes", None):
+            part.deepstack_visual_indexes = list(range(min(most, len(taps))))

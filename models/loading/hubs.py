@@ -1,9 +1,10 @@
 """Where a model that is not a folder comes from: the Hugging Face Hub, or ModelScope under vLLM's variable."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -107,7 +108,9 @@ class _ModelScope:
             return list(self._files)
 
     def download(self, file: str, shows_progress: bool = False) -> Path:
-        with self._errors():
+        # Its client has no switch for its bars.
+        bars = nullcontext() if shows_progress and sys.stderr.isatty() else redirect_stderr(io.StringIO())
+        with self._errors(), bars:
             listed = self._files[file]
             checks = {"expected_sha256": listed.sha256 or None, "file_size": listed.size or None}
             return Path(self._api.download_file(self._name, "model", file, revision=self.revision, **checks))

@@ -115,6 +115,8 @@ class PerImagePreprocessor:
 
     def _text_of(self, media: Media, prompt: FormattedPrompt) -> str:
         if self.videos and isinstance(clip := media.content, Clip):
+            for frame in clip.frames[1:]:
+                self._size(frame)  # to find any damage
             return self.videos.text(self._frame_size(media, clip, prompt), clip, self._markers)
         return self._text(media, self._size(media), self.options(media, prompt.overrides))
 

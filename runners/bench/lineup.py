@@ -55,15 +55,18 @@ def own_engine(settings: Settings, names: tuple[str, ...]) -> tuple[Entry, tuple
 
 
 def read_peer(text: str, settings: Settings) -> Entry:
-    """Reads NAME[:WORKLOADS]=PLACE, where transformers needs no place."""
+    """Reads NAME[:WORKLOADS]=PLACE, where transformers and our own slower routes need no place."""
     label, _, place = text.partition("=")
     name, _, only = label.partition(":")
+    workloads = workload_names([only] if only else [])
+    if not place and name in ("paged", "plain"):
+        return Entry(name, lambda: InProcess(open_client(replace(settings, route=name))), workloads)
     if not place and name != "transformers":
-        raise InputError(f"--beside takes transformers, NAME=URL or NAME=COMMAND, not '{text}'.")
+        raise InputError(f"--beside takes transformers, paged, plain, NAME=URL or NAME=COMMAND, not '{text}'.")
     if place:
         Server(place).close()  # a mistake should not wait for its turn
     make = partial(Server, place) if place else partial(Transformers, settings)
-    return Entry(name, make, workload_names([only] if only else []))
+    return Entry(name, make, workloads)
 
 
 @contextmanager

@@ -25,6 +25,12 @@ def test_bench_does_the_same_work_as_transformers(cli, tiny_smolvlm):
     assert 0 < gaps["median"] <= gaps["p99"]  # in process, each token is stamped on its own
 
 
+def test_our_slower_routes_as_peers(cli, tiny_text):
+    done = cli("bench", "-m", tiny_text, "-w", "single", "--beside", "paged", "--beside", "plain", "--json")
+    (row,) = json.loads(done.out)["workloads"]
+    assert {name: peer["same_answers"] for name, peer in row["peers"].items()} == {"paged": 1, "plain": 1}
+
+
 def test_bench_on_a_text_model(cli, tiny_text):
     assert [line.split()[0] for line in cli("bench", "-m", tiny_text).out.splitlines()[1:3]] == ["single", "rewrite"]
     assert "text model" in cli("bench", "-m", tiny_text, "-w", "caption").err

@@ -67,7 +67,7 @@ def test_two_hundred_at_once_with_malformed_requests_and_hang_ups(rigged):
     assert "Traceback" not in rigged.log
 
 
-def test_memory_is_flat_over_two_thousand_images(tiny_qwen):
+def test_memory_is_flat_over_a_thousand_images(tiny_qwen):
     """Each image is 108 KB as a file and 169 KB as patches, so keeping either would show."""
     with serving(tiny_qwen, "--encoder-cache-size", "1MiB", "--max-cache-size", "2MiB") as server:
         process = psutil.Process(server.process.pid)
@@ -81,9 +81,9 @@ def test_memory_is_flat_over_two_thousand_images(tiny_qwen):
                 )
             return process.memory_info().rss
 
-        # By then the bounded caches are full.
-        settled = memory_after(range(500))
-        assert memory_after(range(500, 2000)) - settled < 12 * 1024**2
+        # By then the bounded caches are full. The allocator alone moves the figure by 17 MB, and a leak would add 75.
+        settled = memory_after(range(300))
+        assert memory_after(range(300, 1000)) - settled < 35 * 1024**2
 
 
 def test_generated_requests_find_no_server_error(tiny_qwen, tmp_path):

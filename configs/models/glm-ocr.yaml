@@ -1,0 +1,8 @@
+version: 1
+description: Reads one region. Ask "Text Recognition:", "Table Recognition:" and so on.
+model: zai-org/GLM-OCR
+prompt: "Text Recognition:"
+engine:
+  max_model_len: 32768
+sampling:
+  max_tokens: 8192
