@@ -3,9 +3,11 @@
 import json
 import logging
 import os
+import sys
 import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -58,8 +60,8 @@ def folder_on_disk(name: str, revision: str | None) -> Path | None:
 
 
 def _download_all(source: Repository, names: Sequence[str]) -> Path:
-    folder = source.download(names[0]).parents[names[0].count("/")]
-    with ThreadPoolExecutor(4) as pool:
+    with source.without_bars(), ThreadPoolExecutor(4) as pool:
+        folder = source.download(names[0]).parents[names[0].count("/")]
         list(pool.map(source.download, names[1:]))
     return folder
 
@@ -111,7 +113,8 @@ class ModelFiles:
             raise SettingsError(f"'{self.name}' lacks {missing[0]}, which its index lists. Copy or download it again.")
         for number, name in enumerate(missing, start=1):
             logger.info("Downloading %s from %s (%d of %d).", name, self.name, number, len(missing))
-            self._source.download(name, shows_progress=True)
+            with nullcontext() if sys.stderr.isatty() else self._source.without_bars():
+                self._source.download(name)
         return [self.folder / name for name in names]
 
     def with_pooling_files(self) -> Path:

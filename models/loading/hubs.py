@@ -2,9 +2,8 @@
 
 import io
 import os
-import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr, suppress
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -25,7 +24,10 @@ class Repository(Protocol):
 
     def list_files(self) -> list[str]: ...
 
-    def download(self, file: str, shows_progress: bool = False) -> Path: ...
+    def download(self, file: str) -> Path: ...
+
+    def without_bars(self) -> AbstractContextManager[Any]:
+        """Hides the client's progress bars. That holds for the whole process, so enter it on one thread only."""
 
 
 def repository(name: str, revision: str | None, kind: str = "model") -> Repository:
@@ -61,13 +63,13 @@ class _HuggingFace:
         with self._errors():
             return huggingface_hub.list_repo_files(self._name, revision=self.revision)
 
-    def download(self, file: str, shows_progress: bool = False) -> Path:
+    def without_bars(self) -> AbstractContextManager[Any]:
         from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
-        bars: AbstractContextManager[Any] = (
-            nullcontext() if shows_progress and sys.stderr.isatty() else disable_progress_bars()
-        )
-        with self._errors(), bars:
+        return disable_progress_bars()
+
+    def download(self, file: str) -> Path:
+        with self._errors():
             # The first asks by the revision's name, which records its commit for a start without network.
             path = Path(huggingface_hub.hf_hub_download(self._name, file, revision=self.revision))
         self.revision = path.parents[file.count("/")].name
@@ -107,10 +109,11 @@ class _ModelScope:
         with self._errors():
             return list(self._files)
 
-    def download(self, file: str, shows_progress: bool = False) -> Path:
-        # Its client has no switch for its bars.
-        bars = nullcontext() if shows_progress and sys.stderr.isatty() else redirect_stderr(io.StringIO())
-        with self._errors(), bars:
+    def without_bars(self) -> AbstractContextManager[Any]:
+        return redirect_stderr(io.StringIO())  # its client has no switch
+
+    def download(self, file: str) -> Path:
+        with self._errors():
             listed = self._files[file]
             checks = {"expected_sha256": listed.sha256 or None, "file_size": listed.size or None}
             return Path(self._api.download_file(self._name, "model", file, revision=self.revision, **checks))

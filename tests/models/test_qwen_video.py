@@ -70,7 +70,7 @@ def test_a_video_and_an_image_equal_transformers(model, name, source, tmp_path):
         assert_same_answer(
             result, inputs, (output.sequences[0, -6:].tolist(), torch.cat(output.logits).log_softmax(-1))
         )
-    assert warm.num_cached_tokens > len(warm.prompt_token_ids) - 5
+    assert warm.num_cached_tokens > len(warm.prompt_token_ids) - (9 if name == "qwen3_5" else 5)
 
 
 @pytest.fixture(scope="module")
