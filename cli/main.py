@@ -19,7 +19,7 @@ from vlm.configs.flags import respell
 from vlm.core.errors import VlmError, summary
 
 _HELP = ["-h", "--help"]
-_COMMANDS = ("generate", "serve", "embed", "devices", "models", "pull", "verify", "bench", "stop")
+_COMMANDS = ("generate", "serve", "embed", "devices", "doctor", "models", "pull", "verify", "bench", "stop")
 _YOUNG_OBJECTS = 50_000  # between collections, of which start-up needs none
 
 

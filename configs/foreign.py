@@ -46,7 +46,7 @@ FOREIGN: dict[str, Foreign] = {
     **_each(
         """disable_custom_all_reduce disable_log_requests disable_log_stats disable_mm_preprocessor_cache
         disable_ttft_profiling enable_forward_interruption enable_graph enable_graph_mode_decode_no_padding enable_mla
-        enable_multi_stream_parallel enable_prefill_piecewise_graph enable_prefill_sp enable_schedule_overlap
+        enable_multi_stream_parallel enable_prefill_piecewise_graph enable_prefill_sp
         enable_sleep_mode is_local multimodal use_cpp_chat_template use_double_quant""",
         Foreign(_TUNING, (False,), is_switch=True),
     ),
@@ -67,7 +67,6 @@ FOREIGN: dict[str, Foreign] = {
     "node_rank": Foreign(_ON_RAY, (0,), refused=True),
     "load_in_8bit": Foreign("it sets quantization", is_switch=True, short="-8", sets={"quantization": "int8"}),
     "load_in_4bit": Foreign("it sets quantization", is_switch=True, short="-4", sets={"quantization": "int4"}),
-    "kv_cache_dtype": _refused("a quantised KV cache", "auto"),
     "cpu_offload_gb": _refused("offloading weights", 0),
     **_each(
         "task runner convert",

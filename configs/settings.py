@@ -79,6 +79,11 @@ class Settings:
         "auto",
         "auto, float32, float16 or bfloat16. On the CPU it applies to the weights; arithmetic is float32.",
     )
+    kv_cache_dtype: str = option(
+        choice("auto", "float32", "float16", "bfloat16", "fp8", fp8_e4m3="fp8"),
+        "auto",
+        "auto, float32, float16, bfloat16 or fp8: the type of the cached keys and values. auto follows dtype.",
+    )
     quantization: str | None = option(
         choice("int8", "int4", "checkpoint", bitsandbytes="int4", **_PREQUANTISED),
         None,
@@ -88,11 +93,11 @@ class Settings:
         choice("auto", "fused", "paged", "plain"), "auto", "auto, or the route to take: fused, paged or plain."
     )
     kernels: str = option(
-        choice("auto", "reference", "triton", "ascend", "sdpa", "avx512", "avx2", "neon", "portable"),
+        choice("auto", "reference", "triton", "ascend", "metal", "sdpa", "avx512", "avx2", "neon", "portable"),
         "auto",
-        "auto; reference (plain torch); triton, ascend or sdpa on a card; avx512, avx2, neon or portable on a CPU.",
+        "auto; reference (plain torch); triton, ascend, metal or sdpa on a card; avx512, avx2, neon or portable on a CPU.",
     )
-    enforce_eager: bool = option(BOOLEAN, False, "Do not record decode steps as CUDA graphs.")
+    enforce_eager: bool = option(BOOLEAN, False, "Do not record decode steps as graphs.")
     enable_shm: bool = option(BOOLEAN, False, "Run engines in worker processes, fed through shared memory.")
     input_shm_size: int = option(integer(1, 2**20), 1024, "The most MiB of shared memory for a worker's requests.")
     output_shm_size: int = option(integer(1, 2**20), 128, "The most MiB of shared memory for a worker's results.")
@@ -115,6 +120,9 @@ class Settings:
     enable_chunked_prefill: bool = option(BOOLEAN, True, "Spread long prompts over steps, so that streams keep going.")
     enable_speculation: bool | None = option(
         BOOLEAN, None, "Check several draft tokens in a step. Unset: on with the CPU's compiled kernels."
+    )
+    async_scheduling: bool | None = option(
+        BOOLEAN, None, "Start each step while the last one runs. Unset: on with CUDA and Ascend.", "enable_schedule_overlap"
     )
     enable_encoder_cache: bool = option(BOOLEAN, True, "Reuse the vision tower's work on pixels it has seen.")
     encoder_cache_size: int = option(SIZE, 128 * MIB, "The size of the encoder cache.")

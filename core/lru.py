@@ -30,6 +30,10 @@ class ByteCache(Generic[Value]):
         self.size += size - self._entries.pop(key, (value, 0))[1]
         self._entries[key] = (value, size)
 
+    def discard(self, key: Hashable) -> None:
+        if key in self._entries:
+            self.size -= self._entries.pop(key)[1]
+
     def trim(self, keep: Container[Hashable] = ()) -> list[Hashable]:
         """Evicts the oldest entries until the rest fit, and returns their keys."""
         excess, leaving = self.size - self.capacity, []

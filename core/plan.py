@@ -1,11 +1,11 @@
 """One step of a model, as plain data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Span(Struct, frozen=True):
     """Compute tokens [start, end) of a sequence whose keys and values live in `blocks`.
 
     Block 0 and state 0 belong to no sequence. They stand in for what is gone, and take the writes of padding.
@@ -13,8 +13,8 @@ class Span:
 
     start: int
     end: int
-    blocks: list[int]
-    window_blocks: list[int] = field(default_factory=list)  # the windowed layers' table, if they have a pool
+    blocks: Sequence[int]
+    window_blocks: Sequence[int] = ()  # the windowed layers' table, if they have a pool
     states: tuple[int, int] = (0, 0)  # the recurrent state to continue from, and where to leave the new one
     ahead: Sequence[range] = ()  # bidirectional spans that end within these tokens
     adapter: int = 0  # 0 is the base model

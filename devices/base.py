@@ -8,18 +8,26 @@ import torch
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError
-from vlm.devices import batched
+from vlm.devices import batched, top_p
 from vlm.devices.check import choose_operations
 from vlm.devices.host import Memory, usable_cores
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Shapes
 from vlm.devices.operations import Candidates
+from vlm.devices.paged import FP8
 from vlm.devices.products import multiply_packed
 from vlm.devices.ranks import Ranks
+
+_ADDITIONS = ("flashinfer", "flash_attn", "packed", "graphs")  # in the kernels' name, but not for --kernels
 
 
 class Missing(Exception):
     """There is no device of this kind. The message says why, and how to get one."""
+
+    def __init__(self, reason: str, has_hardware: bool = False) -> None:
+        """With `has_hardware`, the machine seems to have one, and only its set-up is at fault."""
+        super().__init__(reason)
+        self.has_hardware = has_hardware
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class Device(ABC):
     limits: ClassVar[StepLimits] = StepLimits(sequences=256, tokens=8192, image_tokens=4096)
     collectives: ClassVar[str | None] = None  # its torch.distributed back end
     needs_few_shapes: ClassVar[bool] = False
+    has_queue: ClassVar[bool] = False  # the host can upload and start a step while the one before runs
+    has_fp8_cache: ClassVar[bool] = False
     has_packed_products: ClassVar[bool] = False  # torch's int8 and int4 kernels
     # A rough guess, used only to share requests between replicas of different kinds. Their queues correct it.
     relative_speed: ClassVar[float] = 50
@@ -92,10 +102,19 @@ class Device(ABC):
         """Says why the kernels are slower than they could be."""
         return None
 
+    def faults(self) -> list[str]:
+        """Returns what is wrong with the set-up, each with its remedy."""
+        return [note] if (note := self.kernel_note()) else []
+
     def kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
         """Makes the device's kernels. They use the reference operations until `check_kernels` has chosen."""
         kernels = self._kernels(settings, checkpoint_dtype)
         kernels.bits = {"int8": 8, "int4": 4}.get(settings.quantization or "")
+        if (name := settings.kv_cache_dtype) != "auto":
+            if name not in (available := (*self.dtypes(), *["fp8"] * self.has_fp8_cache)):
+                raise SettingsError(f"{self} has no kv_cache_dtype {name}. Use one of {', '.join(available)}.")
+            cache_dtype = FP8 if name == "fp8" else getattr(torch, name)
+            kernels.cache_dtype = None if cache_dtype == kernels.dtype else cache_dtype
         return kernels
 
     def _kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
@@ -107,18 +126,18 @@ class Device(ABC):
         """Gives the kernels the fastest operations that work here."""
         names = self.kernel_names()
         allowed = names[names.index(self._kernel_name(settings.kernels)) :]
+        kernels.checked = shapes = replace(shapes, bits=kernels.bits, cache_dtype=kernels.cache_dtype)
         candidates = self._fused_operations(shapes, kernels.dtype) if allowed[0] not in ("sdpa", "reference") else {}
         if "sdpa" in allowed:
             candidates.setdefault("attention", []).append(("sdpa", batched.BatchedAttention))
             candidates.setdefault("vision_attention", []).append(("sdpa", batched.attend_within))
+            candidates.setdefault("top_p", []).append(("histograms", top_p.by_histograms))
             if self.has_packed_products:
                 candidates.setdefault("quantised_linear", []).append(("packed", multiply_packed))
-        # A collective inside a graph can hang, which no check could report.
-        if settings.enforce_eager or ranks.size > 1:
+        if settings.enforce_eager:
             candidates.pop("graphs", None)
-        kernels.checked = shapes = replace(shapes, bits=kernels.bits)
         kernels.operations, chosen = choose_operations(candidates, shapes, kernels.dtype, kernels.device, ranks.lowest)
-        kernels.name = " + ".join(name for name in (*names, "packed", "graphs") if name in chosen.values())
+        kernels.name = " + ".join(name for name in (*names, *_ADDITIONS) if name in chosen.values())
         kernels.operation_names = chosen
 
     def _fused_operations(self, shapes: Shapes, dtype: torch.dtype) -> Candidates:

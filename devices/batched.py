@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.core.plan import Span
-from vlm.devices.paged import Indices, slots_of
+from vlm.devices.paged import Indices, Placed, decodes_and_prompts, from_cache, slots_of
 from vlm.devices.transfer import upload
 
 _MOST_QUERIES = 512
@@ -37,7 +37,7 @@ class _Piece:
     rows: Indices
     slots: Indices
     newest: Indices  # for each query, the index in `slots` of the last key that it sees
-    own: Indices  # and of its own, from which a window reaches back
+    oldest: Indices | None = None  # and of the first, if that is not 0
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def _padded(columns: Sequence[Indices], count: int, length: int) -> Indices:
     return np.stack(filled + filled[-1:] * (count - len(filled)))
 
 
-def _plan(pieces: Sequence[_Piece], window: int | None, device: torch.device) -> list[_Call]:
+def _plan(pieces: Sequence[_Piece], device: torch.device) -> list[_Call]:
     alike: dict[tuple[int, int], list[_Piece]] = defaultdict(list)
     for piece in pieces:
         alike[bucket(len(piece.rows)), bucket(max(_FEWEST_KEYS, len(piece.slots)))].append(piece)
@@ -66,21 +66,21 @@ def _plan(pieces: Sequence[_Piece], window: int | None, device: torch.device) ->
             slots = _padded([piece.slots for piece in some], count, keys)
             newest = upload(_padded([piece.newest for piece in some], count, queries), device)
             visible = torch.arange(keys, device=device) <= newest[:, None, :, None]
-            if window:
-                own = upload(_padded([piece.own for piece in some], count, queries), device)
-                visible &= torch.arange(keys, device=device) > own[:, None, :, None] - window
+            if limits := [piece.oldest for piece in some if piece.oldest is not None]:
+                oldest = upload(_padded(limits, count, queries), device)
+                visible &= torch.arange(keys, device=device) >= oldest[:, None, :, None]
             calls.append(_Call(upload(rows.ravel(), device), upload(slots.ravel(), device), visible))
     return calls
 
 
-def _run(calls: Sequence[_Call], q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """keys and values are [slots, heads, size]."""
+def _run(calls: Sequence[_Call], q: Tensor, keys: Tensor, values: Tensor, scale: float, out: Tensor, softcap: float | None = None) -> Tensor:
+    """Fills the calls' rows of `out`. keys and values are [slots, heads, size]."""
     heads, kv_heads = q.shape[1], keys.shape[1]
-    out = q.new_empty(len(q), heads, values.shape[2])
     for call in calls:
         count, _, length, _ = call.visible.shape
         queries = q.index_select(0, call.rows).unflatten(0, (count, length)).transpose(1, 2)
-        k, v = (x.index_select(0, call.slots).unflatten(0, (count, -1)).transpose(1, 2) for x in (keys, values))
+        held = (from_cache(x.index_select(0, call.slots), q.dtype) for x in (keys, values))
+        k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in held)
         if length == 1:
             # The heads that share a key pose as its queries, so a decode step copies no key twice.
             queries = queries.reshape(count, kv_heads, heads // kv_heads, -1)
@@ -88,33 +88,52 @@ def _run(calls: Sequence[_Call], q: Tensor, keys: Tensor, values: Tensor, scale:
             k, v = (x.repeat_interleave(heads // kv_heads, dim=1) for x in (k, v))
         queries, k, v = (x.contiguous() for x in (queries, k, v))
         visible = call.visible.expand(-1, -1, queries.shape[2], -1).contiguous()
-        attended = functional.scaled_dot_product_attention(queries, k, v, visible, scale=scale)
+        if softcap:
+            scores = ((queries @ k.mT).float() * (scale / softcap)).tanh() * softcap
+            attended = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+        else:
+            attended = functional.scaled_dot_product_attention(queries, k, v, visible, scale=scale)
         out.index_copy_(0, call.rows, attended.reshape(count, heads, length, -1).transpose(1, 2).flatten(0, 1))
     return out
 
 
 class BatchedAttention:
-    """Paged attention for one step, as a few padded calls to SDPA."""
+    """Paged attention for one step, as a few padded calls to SDPA. A subclass may take the decodes to a kernel."""
 
-    def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
-        self._spans, self._block_size = spans, block_size
+    def __init__(
+        self, spans: Sequence[Span], block_size: int, device: torch.device,
+        reach: Indices | None = None, softcap: float | None = None,
+    ) -> None:  # fmt: skip
+        """`reach` is [tokens, 2]: the first and last position that each sees, in place of the causal window."""
+        self._block_size, self._reach, self._softcap = block_size, reach, softcap
+        self._decodes, self._prompts = decodes_and_prompts(spans)
         self._calls: dict[int | None, list[_Call]] = {}
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
-        if window not in self._calls:
-            self._calls[window] = _plan(self._pieces(window), window, q.device)
-        return _run(self._calls[window], q, keys.flatten(0, 1), values.flatten(0, 1), scale)
+        out = q.new_empty(q.shape)
+        self._by_sdpa([*self._decodes, *self._prompts], q, keys, values, scale, window, out)
+        return out
 
-    def _pieces(self, window: int | None) -> list[_Piece]:
+    def _by_sdpa(
+        self, placed: Placed, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, out: Tensor
+    ) -> None:
+        if window not in self._calls:
+            self._calls[window] = _plan(self._pieces(placed, window), q.device)
+        _run(self._calls[window], q, keys.flatten(0, 1), values.flatten(0, 1), scale, out, self._softcap)
+
+    def _pieces(self, placed: Placed, window: int | None) -> list[_Piece]:
         pieces = []
-        for span, end_row in zip(self._spans, accumulate(map(len, self._spans)), strict=True):
-            ends = np.array(span.visible_ends())
-            for start in range(span.start, span.end, _MOST_QUERIES):
-                positions = np.arange(start, min(span.end, start + _MOST_QUERIES))
-                oldest = max(0, start + 1 - window) if window else 0
-                newest = ends[positions - span.start] - 1
-                slots = slots_of(span, np.arange(oldest, newest[-1] + 1), self._block_size)
-                pieces.append(_Piece(positions + end_row - span.end, slots, newest - oldest, positions - oldest))
+        for row, span in placed:
+            positions = np.arange(span.start, span.end)
+            firsts, lasts = np.maximum(0, positions + 1 - (window or span.end)), np.array(span.visible_ends()) - 1
+            if self._reach is not None:
+                firsts, lasts = np.maximum(0, self._reach[row : row + len(span)]).T
+            for start in range(0, len(span), _MOST_QUERIES):
+                own = slice(start, start + _MOST_QUERIES)
+                first, rows = firsts[own].min(), positions[own] + row - span.start
+                slots = slots_of(span, np.arange(first, lasts[own].max() + 1), self._block_size)
+                is_limited = window or self._reach is not None
+                pieces.append(_Piece(rows, slots, lasts[own] - first, firsts[own] - first if is_limited else None))
         return pieces
 
 
@@ -124,9 +143,9 @@ def _plan_within(lengths: tuple[int, ...], device: torch.device) -> list[_Call]:
     for length, end in zip(lengths, accumulate(lengths), strict=True):
         own = np.arange(end - length, end)
         for rows in np.split(own, range(_MOST_QUERIES, length, _MOST_QUERIES)):
-            pieces.append(_Piece(rows, own, np.full(1, length - 1), rows - own[0]))
-    return _plan(pieces, None, device)
+            pieces.append(_Piece(rows, own, np.full(1, length - 1)))
+    return _plan(pieces, device)
 
 
 def attend_within(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
-    return _run(_plan_within(tuple(lengths), q.device), q, k, v, scale)
+    return _run(_plan_within(tuple(lengths), q.device), q, k, v, scale, q.new_empty(q.shape))

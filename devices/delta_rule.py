@@ -17,7 +17,7 @@ from torch.nn import functional
 from vlm.core.plan import Span
 from vlm.devices.layers import DeltaHeads, DeltaRule
 from vlm.devices.paged import grown
-from vlm.devices.transfer import upload
+from vlm.devices.transfer import overwrite, upload
 
 _CHUNK = 64
 
@@ -49,7 +49,8 @@ class ChunkedRecurrence:
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self._spans, self._device = spans, device
         self._firsts = firsts = list(accumulate(map(len, spans), initial=0))
-        self._sources, self._targets = upload([span.states for span in spans], device).unbind(1)
+        self._slots = upload([span.states for span in spans], device, np.int64)
+        self._sources, self._targets = self._slots.unbind(1)
         self._continues = upload([span.start > 0 for span in spans], device, np.bool_)
         self._taps: dict[int, tuple[Tensor, Tensor]] = {}
         # For each chunk in turn: the sequences that reach it, and their rows. Padding is one row past the last.
@@ -83,6 +84,11 @@ class ChunkedRecurrence:
             out.index_copy_(0, rows.flatten(), result.transpose(1, 2).flatten(0, 1))
         cache.matrices.index_copy_(0, self._targets, states)
         return out[:-1].to(qkv.dtype)
+
+    def refill(self, spans: Sequence[Span]) -> None:
+        """Takes another decode step of as many sequences."""
+        overwrite(self._slots, np.array([span.states for span in spans], np.int64))
+        overwrite(self._continues, np.array([span.start > 0 for span in spans]))
 
     def _convolved(self, qkv: Tensor, layer: DeltaRule, cache: StateCache) -> Tensor:
         windows, ends = self._windows(layer.heads.taps)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.core.errors import summary
+from vlm.devices import batched
 from vlm.devices.ceilings import Ceilings, by_torch
 from vlm.devices.compacted import Compacted
 from vlm.devices.layers import (
@@ -28,8 +29,9 @@ from vlm.devices.linear import JoinedLinear, PlainLinear, QuantisedLinear
 from vlm.devices.operations import Operations
 from vlm.devices.products import Matrices
 from vlm.devices.quantised import GROUP, Quantised, Weight, expanded, joined, quantise
+from vlm.devices.ranks import Ranks
 from vlm.devices.stack import TensorStack
-from vlm.devices.step import LayerStack, Reduce
+from vlm.devices.step import LayerStack
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +61,7 @@ class Kernels:
         self.device = device
         self.dtype = dtype  # of activations
         self.weight_dtype = weight_dtype  # weights are rounded to this first
+        self.cache_dtype: torch.dtype | None = None  # of keys and values, if it is not `dtype`
         self.bits: int | None = None  # of the language model's matrices, if they are quantised
         self.name, self.work = "reference", Work()
         self.operations, self.operation_names = Operations(), dict[str, str]()
@@ -80,6 +83,12 @@ class Kernels:
     @property
     def precision(self) -> str:
         return f"int{self.bits}" if self.bits else str(self.weight_dtype or self.dtype).removeprefix("torch.")
+
+    def in_float32(self) -> "Kernels":
+        """Returns kernels on the same device for a tower that would overflow in 16 bits."""
+        wide = Kernels(self.device, torch.float32, self.grows_cache, few_shapes=self._few_shapes)
+        wide.work, wide.operations = self.work, Operations(vision_attention=batched.attend_within)
+        return wide
 
     def place(self, weight: Tensor) -> Tensor:
         return self._rounded(weight).to(dtype=self.dtype).contiguous().to(self.device)
@@ -155,16 +164,16 @@ class Kernels:
 
     def block_bytes(self, heads: Heads, block_size: int) -> int:
         """Returns the size of one layer's keys and values for one block."""
-        return 2 * block_size * heads.kv * heads.size * self.dtype.itemsize
+        return 2 * block_size * heads.kv * heads.size * (self.cache_dtype or self.dtype).itemsize
 
     def state_bytes(self, heads: DeltaHeads) -> int:
         """Returns the size of one layer's recurrent state for one sequence."""
         tail = (heads.taps - 1) * heads.channels * self.dtype.itemsize
         return tail + 4 * heads.value * heads.key_size * heads.value_size
 
-    def layer_stack(self, layers: Sequence[DecoderLayer], pool: PoolShape, reduce: Reduce | None = None) -> LayerStack:
-        """Builds the decoder's layers and KV cache. With `reduce`, they are one rank's share, and give partial sums."""
-        stack = TensorStack(layers, pool, self.operations, reduce, self.grows_cache, self._few_shapes)
+    def layer_stack(self, layers: Sequence[DecoderLayer], pool: PoolShape, ranks: Ranks | None = None) -> LayerStack:
+        """Builds the decoder's layers and KV cache. With several ranks, they are this one's share."""
+        stack = TensorStack(layers, pool, self.operations, ranks, self.grows_cache, self._few_shapes, self.cache_dtype)
         try:
             stack.record_graphs()
         except Exception as error:
@@ -181,7 +190,9 @@ class Kernels:
         return self._quantised(weight, bits) if bits else self._rounded(weight)
 
     def _quantised(self, weight: Tensor, bits: int) -> Quantised:
-        return quantise(weight, bits, weight.shape[1] if bits == 8 else GROUP)
+        # A GPU does in seconds what takes the host minutes.
+        device = self.device if self.device.type == "cuda" else None
+        return quantise(weight, bits, weight.shape[1] if bits == 8 else GROUP, device)
 
     def _as_one(self, parts: Sequence[Weight]) -> Weight:
         weight = joined(parts)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+import torch
 from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
@@ -220,3 +221,4 @@ class Shapes:
     delta_heads: DeltaHeads | None = None
     has_stacks: bool = False  # experts or adapters
     is_prequantised: bool = False
+    cache_dtype: torch.dtype | None = None  # if it is not that of the activations

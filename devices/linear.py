@@ -1,6 +1,6 @@
 """Linear layers over torch tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch.nn import functional
 from vlm.devices.layers import Activation, Linear
 from vlm.devices.operations import Operations
 from vlm.devices.products import Multiply
+
+_ALIGNMENT = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,19 @@ class PlainLinear(_TensorLinear):
 
     def _product(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
+
+
+def with_padding(up: PlainLinear, down: PlainLinear) -> tuple[PlainLinear, PlainLinear]:
+    """Returns the same MLP, with an inner width that is a multiple of 8."""
+    if not (more := -up.outputs % _ALIGNMENT):
+        return up, down
+
+    def longer(rows: Tensor) -> Tensor:
+        parts = rows.split(up.outputs)
+        return torch.cat([piece for part in parts for piece in (part, part.new_zeros(more, *part.shape[1:]))])
+
+    up = replace(up, weight=longer(up.weight), bias=None if up.bias is None else longer(up.bias))
+    return up, replace(down, weight=functional.pad(down.weight, (0, more)))
 
 
 @dataclass(frozen=True)

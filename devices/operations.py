@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vlm.core.plan import Span
 from vlm.devices.delta_rule import ChunkedRecurrence, Recurrence
 from vlm.devices.layers import Activation, Norm
 from vlm.devices.paged import Attention, PlainAttention, write_kv
 from vlm.devices.products import GroupedProduct, Multiply, TiledProduct, expand_each_time
 from vlm.devices.quantised import Quantised
+from vlm.devices.top_p import CutOff, by_sorting
 
-# Runs a function once while recording its device work, and returns what replays that work.
-Recorder = Callable[[Callable[[], None]], Callable[[], None]]
+# Runs its first function to warm up, and records the second's device work. The result replays that for a step's spans.
+Recorder = Callable[[Callable[[], None], Callable[[], None]], Callable[[Sequence[Span]], None]]
 # For each operation, the versions to try before the reference: (name, implementation), fastest first.
 Candidates = dict[str, list[tuple[str, Any]]]
 
@@ -74,6 +76,7 @@ class Operations:
     quantised_linear: Callable[[Quantised, torch.dtype, torch.device], Multiply] = expand_each_time
     grouped_product: type[GroupedProduct] = TiledProduct
     delta_rule: type[Recurrence] = ChunkedRecurrence
+    top_p: CutOff = by_sorting
     graphs: Recorder | None = None
 
     def activated(self, y: Tensor, activation: Activation | None, gated: bool) -> Tensor:

@@ -105,9 +105,10 @@ def expanded(weight: Weight) -> Tensor:
     return weight.weights() if isinstance(weight, Quantised) else weight
 
 
-def quantise(weight: Tensor, bits: int, group: int = GROUP) -> Quantised:
-    parts = [_round(rows, bits, group + -group % GRANULE) for rows in weight.split(_ROWS_AT_ONCE)]
-    codes, scales, zeros = (torch.cat(column) for column in zip(*parts, strict=True))
+def quantise(weight: Tensor, bits: int, group: int = GROUP, device: torch.device | None = None) -> Quantised:
+    """Rounds a matrix, with the arithmetic on `device`. The result is where the matrix is."""
+    parts = [_round(rows.to(device), bits, group + -group % GRANULE) for rows in weight.split(_ROWS_AT_ONCE)]
+    codes, scales, zeros = (torch.cat(column).to(weight.device) for column in zip(*parts, strict=True))
     if bits == 8:
         return Quantised("int8", codes, scales.bfloat16(), None, weight.shape[1])
     return Quantised("int4", codes, scales.bfloat16(), zeros.bfloat16(), weight.shape[1])

@@ -45,7 +45,7 @@ class SplitRanks(Ranks):
         self.rank, self.size, self._links, self._device = rank, size, links, device
         self.reduce = distributed.all_reduce
         # Left alone, the store and the collectives would listen on the network.
-        for library in ("GLOO", "NCCL"):
+        for library in ("GLOO", "NCCL", "HCCL"):
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         if rank == 0:
             listener = socket.create_server((_LOOPBACK, 0))
@@ -63,25 +63,33 @@ class SplitRanks(Ranks):
         return int(polled)
 
     def lead(self, stack: LayerStack) -> LayerStack:
-        def run_everywhere(inputs: StepInputs, spans: Sequence[Span]) -> Tensor:
-            packed = torch.cat([rows.flatten(1) for rows in inputs.given().values()], dim=1)
-            shapes = {name: rows.shape for name, rows in inputs.given().items()}
-            try:
-                for link in self._links:
-                    link.send((packed.shape, packed.dtype, shapes, spans))
-                return self._run(stack, packed, shapes, spans)
-            except Exception as error:
-                raise RanksOutOfStep(summary(error)) from error
-
-        return run_everywhere
+        return _Leader(stack, self._links)
 
     @torch.inference_mode()
     def follow(self, stack: LayerStack) -> NoReturn:
         while True:
             shape, dtype, shapes, spans = self._links[0].recv()
-            self._run(stack, torch.empty(shape, dtype=dtype, device=self._device), shapes, spans)
+            _run(stack, torch.empty(shape, dtype=dtype, device=self._device), shapes, spans)
 
-    def _run(self, stack: LayerStack, packed: Tensor, shapes: dict[str, torch.Size], spans: Sequence[Span]) -> Tensor:
-        distributed.broadcast(packed, src=0)
-        parts = zip(shapes.items(), packed.split([shape[1:].numel() for shape in shapes.values()], dim=1), strict=True)
-        return stack(StepInputs(**{name: rows.contiguous().view(shape) for (name, shape), rows in parts}), spans)
+
+class _Leader(LayerStack):
+    """Rank 0's layers. It hands each step to the other ranks first."""
+
+    def __init__(self, stack: LayerStack, links: Sequence[Connection]) -> None:
+        self._stack, self._links = stack, links
+
+    def __call__(self, inputs: StepInputs, spans: Sequence[Span]) -> Tensor:
+        packed = torch.cat([rows.flatten(1) for rows in inputs.given().values()], dim=1)
+        shapes = {name: rows.shape for name, rows in inputs.given().items()}
+        try:
+            for link in self._links:
+                link.send((packed.shape, packed.dtype, shapes, spans))
+            return _run(self._stack, packed, shapes, spans)
+        except Exception as error:
+            raise RanksOutOfStep(summary(error)) from error
+
+
+def _run(stack: LayerStack, packed: Tensor, shapes: dict[str, torch.Size], spans: Sequence[Span]) -> Tensor:
+    distributed.broadcast(packed, src=0)
+    parts = zip(shapes.items(), packed.split([shape[1:].numel() for shape in shapes.values()], dim=1), strict=True)
+    return stack(StepInputs(**{name: rows.contiguous().view(shape) for (name, shape), rows in parts}), spans)

@@ -12,7 +12,7 @@ from vlm.devices.base import Device, Missing
 from vlm.devices.check import TYPICAL
 from vlm.devices.cpu.device import Cpu
 from vlm.devices.cuda.device import Cuda
-from vlm.devices.mps import Mps
+from vlm.devices.mps.device import Mps
 from vlm.devices.npu.device import Npu, import_torch_npu
 from vlm.devices.ranks import Ranks
 from vlm.devices.spec import DeviceSpec, wanted_devices
@@ -73,15 +73,21 @@ def _device(spec: DeviceSpec, cpu_shares: int) -> Device:
 
 
 def _first_present(cpu_fallback: bool) -> str:
-    for kind in (Cuda, Npu, Mps):
+    faults = []
+    for name, kind in KINDS.items():
         try:
             kind.count()
-        except Missing:
-            continue
-        return kind.kind
-    if not cpu_fallback:
-        raise DeviceError("No accelerator was found, and the CPU fallback is off. `vlm devices` says why.")
-    return "cpu"
+            break
+        except Missing as reason:
+            if reason.has_hardware:
+                faults.append(f"This machine has a {name} device that cannot be used: {reason}.")
+    if name == "cpu" and not cpu_fallback:
+        raise DeviceError(
+            " ".join(faults) or "No accelerator was found, and the CPU fallback is off. `vlm devices` says why."
+        )
+    for fault in faults:
+        logger.warning("%s Running on %s. To choose that, set --devices %s.", fault, name, name)
+    return name
 
 
 def survey() -> dict[str, Any]:

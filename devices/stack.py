@@ -1,6 +1,6 @@
 """Every decoder layer, over torch tensors and whichever operations the device has chosen."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,13 +30,16 @@ from vlm.devices.layers import (
 )
 from vlm.devices.operations import Operations
 from vlm.devices.paged import LayerCache
-from vlm.devices.step import Needs, Reduce, StepInputs, StepPlan, View, padded_spans
+from vlm.devices.ranks import Ranks
+from vlm.devices.transfer import one_upload
+from vlm.devices.step import LayerStack, Needs, Reduce, StepInputs, StepPlan, View, padded_spans
 
 
 @dataclass(frozen=True)
 class _Step:
     inputs: StepInputs
     plan: StepPlan
+    reduce: Reduce | None
     by_adapter: Any  # a GroupedProduct, if any row may have an adapter
 
     def project(self, matrix: Matrix, x: Tensor, activation: Activation | None = None) -> Tensor:
@@ -45,8 +48,13 @@ class _Step:
         change = self.by_adapter(self.by_adapter(x, matrix.down), matrix.up) if self.by_adapter else None
         return matrix.base(x, activation, change)
 
+    def summed(self, part: Tensor) -> Tensor:
+        if self.reduce:
+            self.reduce(part)
+        return part
 
-class TensorStack:
+
+class TensorStack(LayerStack):
     """Runs every decoder layer on a batch, operation by operation, and owns the KV cache and the recurrent states."""
 
     def __init__(
@@ -54,12 +62,13 @@ class TensorStack:
         layers: Sequence[DecoderLayer],
         pool: PoolShape,
         operations: Operations,
-        reduce: Reduce | None = None,
+        ranks: Ranks | None = None,
         grow_cache: bool = False,
         few_shapes: bool = False,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         self._layers, self._pool, self._operations = layers, pool, operations
-        self._reduce, self._few_shapes = reduce, few_shapes
+        self._ranks, self._few_shapes = ranks or Ranks(), few_shapes
         blocks = list(blocks_of(layers))
         self._like = like = next(block.norm.weight for _, block in blocks if block.norm)
         self._views: dict[int, View] = {}
@@ -73,7 +82,7 @@ class TensorStack:
                 self._views[index] = View(is_windowed, block.sees_ahead)
                 if block.reuses is None:
                     shape = (count, pool.block_size, block.heads.kv, block.heads.size)
-                    self._caches[index] = LayerCache(*shape, like.dtype, like.device, grow_cache)
+                    self._caches[index] = LayerCache(*shape, cache_dtype or like.dtype, like.device, grow_cache)
         adapted = (part for _, block in blocks for part in vars(block).values() if isinstance(part, Adapted))
         adapters = next((len(part.down) for part in adapted), 0)
         self._needs = Needs(frozenset(self._views.values()), bool(self._states), adapters)
@@ -86,29 +95,51 @@ class TensorStack:
         angles = max((max(b.angles) + b.heads.size for b in blocks if isinstance(b, SelfAttention)), default=0)
         own = next((new(1, len(self._layers), b.gate.outputs) for b in blocks if isinstance(b, LayerInput)), None)
         like = StepInputs(new(1, len(self._like)), new(1, angles), new(1, angles), layer_inputs=own)
-        self._graphs = DecodeGraphs(self._run, self._plan, self._operations.graphs, self._pool.sequences, like)
+        sizes = self._pool.sequences, self._fewest_blocks()
+        self._graphs = DecodeGraphs(self._run, self._plan, self._operations.graphs, self._ranks, *sizes, like)
 
     def __call__(self, inputs: StepInputs, spans: Sequence[Span]) -> Tensor:
-        tokens = len(inputs.hidden)
-        if self._graphs and inputs.additions is None and tokens == len(spans) <= self._graphs.largest:
-            return self._graphs.replay(inputs, spans)
-        if self._few_shapes and (size := bucket(tokens, per_doubling=4)) > tokens:
-            rows = torch.arange(size, device=inputs.hidden.device).clamp(max=tokens - 1)
-            inputs, spans = inputs.map(lambda x: x.index_select(0, rows)), padded_spans(spans, size - tokens)
-        plan = self._plan(spans, uses_adapters=any(span.adapter for span in spans))
+        with one_upload(self._like.device):
+            run = self.prepare(spans, inputs.additions is not None)
+        return run(inputs)
+
+    def prepare(self, spans: Sequence[Span], has_additions: bool) -> Callable[[StepInputs], Tensor]:
+        tokens = sum([span.end - span.start for span in spans])
+        is_decode = self._graphs and not has_additions and tokens == len(spans) <= self._graphs.largest
+        if self._graphs and is_decode and self._fits_one_call(padded := self._graphs.padded(spans)):
+            return self._graphs.prepare(padded)
+        size = bucket(tokens, per_doubling=4) if self._few_shapes else tokens
+        plan = self._plan(padded_spans(spans, size - tokens), uses_adapters=any(span.adapter for span in spans))
         for index, cache in self._caches.items():
             cache.reserve(plan.blocks_needed[self._views[index]])
         for states in self._states.values():
             states.reserve(max(max(span.states) for span in spans) + 1)
-        return self._run(inputs, plan)[:tokens]
+
+        def run(inputs: StepInputs) -> Tensor:
+            if size > tokens:
+                rows = torch.arange(size, device=inputs.hidden.device).clamp(max=tokens - 1)
+                inputs = inputs.map(lambda x: x.index_select(0, rows))
+            return self._run(inputs, plan, self._ranks.reduce)[:tokens]
+
+        return run
+
+    def _fits_one_call(self, spans: Sequence[Span]) -> bool:
+        """Ascend's attention refuses tables that add up to more than the pool, as shared prefixes can."""
+        if not getattr(self._operations.attention, "counts_shared_blocks", False):
+            return True
+        return sum([-(-span.end // self._pool.block_size) for span in spans]) <= self._fewest_blocks()
+
+    def _fewest_blocks(self) -> int:
+        return 1 + min(self._pool.blocks, self._pool.window_blocks or self._pool.blocks)
 
     def _plan(self, spans: Sequence[Span], uses_adapters: bool = True) -> StepPlan:
         needs = self._needs if uses_adapters else replace(self._needs, adapters=0)
         return StepPlan(spans, needs, self._pool, self._operations, self._like.device)
 
-    def _run(self, inputs: StepInputs, plan: StepPlan) -> Tensor:
+    def _run(self, inputs: StepInputs, plan: StepPlan, reduce: Reduce | None) -> Tensor:
         grouped, additions = self._operations.grouped_product, inputs.additions
-        step = _Step(inputs, plan, None if plan.adapters is None else grouped(plan.adapters, self._needs.adapters))
+        by_adapter = None if plan.adapters is None else grouped(plan.adapters, self._needs.adapters)
+        step = _Step(inputs, plan, reduce, by_adapter)
         # The stream is change + residual. The two are added by the norm that follows.
         change, residual = inputs.hidden, None
         for index, layer in enumerate(self._layers):
@@ -131,10 +162,10 @@ class TensorStack:
             for block in sublayer.blocks
         ]
         if sublayer.block_norms:
-            results = [self._norm(self._summed(y), norm) for y, norm in zip(results, sublayer.block_norms, strict=True)]
+            results = [self._norm(step.summed(y), norm) for y, norm in zip(results, sublayer.block_norms, strict=True)]
         total = sum(results[1:], results[0])
         is_whole = sublayer.block_norms or isinstance(first, LayerInput)
-        return self._norm(total if is_whole else self._summed(total), sublayer.post_norm)
+        return self._norm(total if is_whole else step.summed(total), sublayer.post_norm)
 
     def _block(self, block: Block, index: int, normed: Tensor, x: Tensor, step: _Step) -> Tensor:
         match block:
@@ -191,8 +222,3 @@ class TensorStack:
 
     def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         return self._operations.norm(x, None, norm)[0] if norm else x
-
-    def _summed(self, part: Tensor) -> Tensor:
-        if self._reduce:
-            self._reduce(part)
-        return part

@@ -1,11 +1,13 @@
 """What a decoder's layers get for one step, and the metadata that they share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from vlm.core.plan import Span
@@ -41,6 +43,10 @@ class LayerStack(Protocol):
     def __call__(self, inputs: StepInputs, spans: Sequence[Span]) -> Tensor:
         """Returns the hidden states. They last until the next call."""
 
+    def prepare(self, spans: Sequence[Span], has_additions: bool) -> Callable[[StepInputs], Tensor]:
+        """Uploads a step's metadata, and returns what runs the step. It computes nothing, so uploads can be joined."""
+        return partial(self, spans=spans)
+
 
 @dataclass(frozen=True)
 class View:
@@ -50,7 +56,7 @@ class View:
     sees_ahead: bool
 
     def of(self, spans: Sequence[Span]) -> Sequence[Span]:
-        if not (self.is_windowed or any(span.ahead for span in spans)):
+        if not (self.is_windowed or [span for span in spans if span.ahead]):
             return spans
         return [
             replace(

@@ -22,6 +22,7 @@ from vlm.devices.layers import (
 )
 from vlm.devices.linear import PlainLinear
 from vlm.devices.operations import Operations
+from vlm.devices.paged import from_cache, to_cache
 from vlm.devices.products import Matrices
 from vlm.devices.quantised import GROUP, Format, Quantised, Weight, quantise
 from vlm.devices.stack import TensorStack
@@ -29,6 +30,7 @@ from vlm.devices.step import StepInputs
 from vlm.devices.transfer import upload
 
 _LONG = 1100  # several back ends go wrong only past 1,024 keys
+_MANY = 48  # decodes. Libraries have other kernels for a large batch
 _WIDTH, _EXPERTS = 64, 5
 
 
@@ -46,7 +48,8 @@ class Trial:
         return torch.randn(shape, generator=self._generator)
 
     def _cache(self, blocks: int, heads: Heads) -> Tensor:
-        return self._random(blocks, self._shapes.block_size, heads.kv, heads.size)
+        values = self._host(blocks, self._shapes.block_size, heads.kv, heads.size).to(self._rounding)
+        return to_cache(values, self._shapes.cache_dtype or self._dtype).to(self._device)
 
     def norm(self, operations: Operations) -> list[Tensor]:
         width, size = self._shapes.width, self._shapes.heads.size
@@ -71,7 +74,7 @@ class Trial:
         keys, values = self._cache(4, heads), self._cache(4, heads)
         k, v = self._random(3, 2 * heads.kv, heads.size).chunk(2, dim=1)
         operations.kv_write(k, v, keys, values, upload([4 * block_size - 1, 0, block_size * 3 // 2], self._device))
-        return [keys, values]
+        return [from_cache(cache.cpu(), torch.float32) for cache in (keys, values)]
 
     def attention(self, operations: Operations) -> list[Tensor]:
         kinds = (self._shapes.heads, *self._shapes.other_heads)
@@ -86,8 +89,9 @@ class Trial:
         decodes = [Span(_LONG - 1, _LONG, one), Span(0, 1, other), Span(17, 18, other)]
         prompts = [Span(0, 37, one), Span(_LONG - 70, _LONG, other), Span(2, 5, other)]
         images = [decodes[2], Span(5, 90, one, ahead=[range(2, 9), range(12, 85)])]
+        many = [Span(at % _LONG, at % _LONG + 1, other if at % 2 else one) for at in range(0, 3 * _MANY, 3)]
         results = []
-        for spans in (decodes, prompts[:1], decodes + prompts, *[images] * self._shapes.sees_ahead):
+        for spans in (decodes, many, prompts[:1], decodes + prompts, *[images] * self._shapes.sees_ahead):
             attend = operations.attention(spans, block_size, self._device)
             q = self._random(sum(map(len, spans)), heads.query + 1, heads.size, spread=2)[:, 1:]
             for window in (None, 3, _LONG - 50) if self._shapes.has_windows else (None,):
@@ -103,7 +107,7 @@ class Trial:
         results = []
         for weight in self._quantised():
             multiply = operations.quantised_linear(weight, self._dtype, self._device)
-            results += [multiply(self._random(rows, 256)) for rows in (1, 5, 40)]
+            results += [multiply(self._random(rows, 256)) for rows in (1, 5, 40, 150)]
         return results
 
     def grouped_product(self, operations: Operations) -> list[Tensor]:
@@ -150,6 +154,13 @@ class Trial:
             results.append(operations.delta_rule(spans, self._device)(qkv[:, 1:], rates, layer, cache))
         return [*results, cache.tails, cache.matrices]
 
+    def top_p(self, operations: Operations) -> list[Tensor]:
+        """Returns the share of each row that stays, for rows from flat to sharp."""
+        logits = self._host(4, 5000) * torch.tensor([[0.5], [2.0], [4.0], [9.0]])
+        weights = (logits - logits.amax(1, keepdim=True)).exp()
+        cut_offs = operations.top_p(weights.to(self._device), upload([[0.3], [0.95], [0.7], [0.5]], self._device, "f4"))
+        return [(weights * (weights >= cut_offs.cpu())).sum(1) / weights.sum(1)]
+
     def graphs(self, operations: Operations) -> list[Tensor]:
         """Runs decode steps of a small decoder, with new inputs, tables and batch sizes each time."""
         shapes, heads, norm = self._shapes, self._shapes.heads, self._plain_norm(_WIDTH)
@@ -166,8 +177,8 @@ class Trial:
             blocks.append(Experts(norm, norm, self._linear(operations, 2), gate_up, down, 2, True))
         if shapes.delta_heads:
             blocks.append(self._delta_layer(operations, replace(shapes.delta_heads, key=1, value=1)))
-        pool = PoolShape(9, shapes.block_size, sequences=4, context=3, states=3)
-        stack = TensorStack([[Sublayer((block,)) for block in blocks]], pool, operations)
+        pool = PoolShape(9, shapes.block_size, sequences=4, context=3 * shapes.block_size, states=3)
+        stack = TensorStack([[Sublayer((block,)) for block in blocks]], pool, operations, cache_dtype=shapes.cache_dtype)
         stack.record_graphs()
         results = []
         for position, sequences in enumerate((3, 3, 1)):

@@ -49,6 +49,10 @@ class StepBudget:
             elif placed.start >= start:
                 self.encoder_cache_hits += 1
 
+    def add_decode(self, sequence: SequenceState) -> None:
+        self.ends[sequence] = sequence.computed + 1
+        self.tokens += 1
+
     def add_draft(self, sequence: SequenceState, token_id: int) -> None:
         self.drafts.setdefault(sequence, []).append(token_id)
         self.ends[sequence] += 1

@@ -63,7 +63,7 @@ class CacheManager:
         size, hashes = self._block_size, hit.hashes
         for other in running if len(hit.blocks) < len(hashes) else ():
             ends = [at // size for at in other.checkpoints if at // size > len(hit.blocks)]
-            if other.computed < (hit.matched + 1) * size <= len(other):
+            if other.computed < (hit.matched + 1) * size <= len(other.token_ids):
                 ends.append(hit.matched + 1)
             if any(end <= len(hashes) and other.block_hashes(size)[end - 1] == hashes[end - 1] for end in ends):
                 return True

@@ -49,6 +49,8 @@ class StopStrings:
 
     def add(self, text: str, may_stop: bool) -> tuple[str, str | None]:
         """Returns the text that is now final, and the stop string that ended it, if one did."""
+        if not self._stops:
+            return text, None
         searched, text = len(self._held), self._held + text
         if may_stop:
             found = ((text.find(stop, max(0, searched - len(stop) + 1)), stop) for stop in self._stops)

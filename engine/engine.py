@@ -14,12 +14,13 @@ from vlm.devices.base import Device
 from vlm.devices.ranks import Ranks
 from vlm.engine.cache_manager import CacheManager
 from vlm.engine.disk_cache import DiskCache
+from vlm.engine.pending import PendingResult
 from vlm.engine.runner import ModelRunner
 from vlm.engine.scheduler import Events, Scheduler
 from vlm.engine.sequence import SequenceState
 from vlm.engine.sizing import scheduler_limits, size_pool
 from vlm.engine.speculation import StepCost
-from vlm.engine.step import SampledToken
+from vlm.engine.step import SampledToken, SchedulerOutput
 from vlm.engine.stopping import StopChecker
 from vlm.models.batch import Model
 from vlm.models.prompts.processor import PreparedRequest, Processor
@@ -44,13 +45,18 @@ class Engine:
         limits, kernels = scheduler_limits(settings, devices[0]), model.kernels
         limits = replace(limits, sequences=model.most_sequences or limits.sequences)
         specs = model.cache_specs(limits.block_size)
-        size = size_pool(settings, devices, limits, specs, processor.context, ranks.lowest, model.deferred_bytes)
+        working = model.working_bytes(limits.sequences, limits.tokens, limits.image_tokens)
+        size = size_pool(
+            settings, devices, limits, specs, processor.context, ranks.lowest, model.deferred_bytes, working
+        )
         with torch.inference_mode():
             model.allocate_cache(size.shape)
         processor.context = size.shape.context
         prefix_cache = limits.prefix_cache and all(spec.is_shareable for spec in specs)
         cache = CacheManager(size.shape, size.idle_limit, prefix_cache, model.resumes_in_spans)
         step_cost = _step_cost(model, settings, bool(size.shape.states))
+        self._overlaps = _overlaps(model, devices[0], settings, speculates=step_cost is not None)
+        self._open: PendingResult | None = None
         self.scheduler = Scheduler(replace(limits, sequences=size.shape.sequences), cache, step_cost)
         self.runner = ModelRunner(model, processor.tokenizer, disk_cache, on_event)
         self._sequence_ids = itertools.count()
@@ -66,17 +72,38 @@ class Engine:
         )
 
     def step(self) -> None:
-        batch = self.scheduler.schedule()
+        """Starts a step and finishes it. Where steps overlap, it finishes the one before and leaves this one open."""
+        batch, earlier, self._open = self.scheduler.schedule(), self._open, None
         try:
-            result = self.runner.execute(batch).wait()
+            pending = self.runner.execute(batch, earlier)
         except Exception as error:
-            logger.debug("A step of %d sequences failed.", len(batch.scheduled), exc_info=True)
-            events = self.scheduler.recover(batch, VlmError(f"The model failed on this request: {summary(error)}."))
-            for device in self._devices:
-                device.release_memory()
+            if not earlier or self._finish(earlier, batch):
+                self._recover(error, batch)
+            return
+        if earlier and not self._finish(earlier, batch):
+            return
+        if self._overlaps and pending.leave_open():
+            self.scheduler.run_ahead(batch, pending.result)
+            self._open = pending
         else:
-            events = self.scheduler.update(batch, result)
-        self._report(events)
+            self._finish(pending)
+
+    def _finish(self, pending: PendingResult, later: SchedulerOutput | None = None) -> bool:
+        """Waits for a step, and says whether it succeeded. If not, the `later` one is lost with it."""
+        try:
+            result = pending.wait()
+        except Exception as error:
+            self._recover(error, pending.batch, later)
+            return False
+        self._report(self.scheduler.update(pending.batch, result))
+        return True
+
+    def _recover(self, error: Exception, batch: SchedulerOutput, later: SchedulerOutput | None = None) -> None:
+        logger.debug("A step of %d sequences failed.", len(batch.scheduled), exc_info=error)
+        failure = VlmError(f"The model failed on this request: {summary(error)}.")
+        self._report(self.scheduler.recover(batch, failure, later))
+        for device in self._devices:
+            device.release_memory()
 
     def add(self, request: PreparedRequest) -> None:
         self._on_event(request.id, Accepted(request.prompt.text, request.prompt.token_ids, request.sampling.n))
@@ -120,5 +147,15 @@ def _step_cost(model: Model, settings: Settings, has_states: bool) -> StepCost |
             where = "a model with recurrent layers" if has_states else f"the {model.route} route"
             logger.warning("enable_speculation has no effect on %s.", where)
         return None
-    is_on = model.kernels.is_batch_invariant if settings.enable_speculation is None else settings.enable_speculation
-    return StepCost() if is_on else None
+    is_usual = model.kernels.is_batch_invariant and not settings.async_scheduling
+    return StepCost() if (is_usual if settings.enable_speculation is None else settings.enable_speculation) else None
+
+
+def _overlaps(model: Model, device: Device, settings: Settings, speculates: bool) -> bool:
+    """Says whether each step is scheduled and started while the one before still runs."""
+    if model.route != "fused" or speculates:  # both need a step's tokens on the host
+        if settings.async_scheduling:
+            where = "with speculation" if speculates else f"on the {model.route} route"
+            logger.warning("async_scheduling has no effect %s.", where)
+        return False
+    return device.has_queue if settings.async_scheduling is None else settings.async_scheduling

@@ -1,31 +1,72 @@
 """From a step's hidden states to what each sequence gets: tokens, pooled states, or an error."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from vlm.core.errors import VlmError
 from vlm.core.events import Pooled
-from vlm.devices.transfer import upload
+from vlm.devices.top_p import CutOff
+from vlm.devices.transfer import download, upload
 from vlm.engine.persistent_batch import RunningSequence, TokenTable
-from vlm.engine.sampler import NOT_FINITE, failure, sample
+from vlm.engine.sampler import NOT_FINITE, Sampler, failure
 from vlm.engine.scores import read_scores, score_table
-from vlm.engine.step import Outcome, SampledToken, StepResult
+from vlm.engine.step import Outcome, SampledToken, SchedulerOutput, StepResult
 from vlm.models.batch import BatchEntry, Output
 from vlm.models.prompts.tokenizer import Tokenizer
 
 _SCORED_ROWS = 64  # prompt positions whose logits exist at once
 
 
-@dataclass(frozen=True, slots=True)
-class _Turn:
+class _Turn(Struct, frozen=True):
     """A sequence whose next token is to be sampled."""
 
     sequence: RunningSequence
     row: int  # of the logits
-    draft_token_ids: tuple[int, ...]  # those not checked yet
+    draft_token_ids: Sequence[int]  # those not checked yet
+
+
+class _Round:
+    """Samples one token for each turn. Making it uploads, `start` computes, and `wait` reads the outcomes."""
+
+    tokens: Tensor
+    _download: Callable[[], Tensor]
+
+    def __init__(self, turns: list[_Turn], token_table: TokenTable, cut_off: CutOff) -> None:
+        self.turns, sequences, device = turns, [turn.sequence for turn in turns], token_table.device
+        self._sampler = Sampler(sequences, token_table, cut_off)
+        is_dense = turns[-1].row - turns[0].row + 1 == len(turns)
+        self._rows = None if is_dense else upload([turn.row for turn in turns], device)
+        self._tops = {index: top for index, one in enumerate(sequences) if (top := one.sampling.logprobs) is not None}
+        self._scored = upload(list(self._tops), device) if self._tops else None
+
+    def start(self, logits: Tensor, awaited: Tensor | None = None) -> None:
+        first, last = self.turns[0].row, self.turns[-1].row
+        logits = logits[first : last + 1] if self._rows is None else logits.index_select(0, self._rows)
+        if self._scored is None:
+            sampled = self.tokens = self._sampler(logits, awaited)
+        else:
+            raw = logits.index_select(0, self._scored).log_softmax(-1)  # from before any penalty or temperature
+            self.tokens = self._sampler(logits, awaited)
+            table = score_table(raw, self.tokens.index_select(0, self._scored).clamp(min=0), list(self._tops.values()))
+            sampled = torch.cat((self.tokens.float(), table.flatten()))  # so that one copy brings all back
+        self._download = download(sampled)
+
+    def wait(self, tokenizer: Tokenizer) -> list[Outcome]:
+        sampled, tops = self._download(), self._tops
+        token_ids = sampled[: len(self.turns)].long().tolist()
+        outcomes: list[Outcome] = list(map(SampledToken, token_ids))
+        for index, scores in zip(tops, sampled[len(outcomes) :].view(len(tops), -1) if tops else (), strict=True):
+            if (token_id := token_ids[index]) >= 0:
+                outcomes[index] = SampledToken(token_id, read_scores(scores, token_id, tops[index], tokenizer))
+        if min(token_ids) < 0:
+            for index, code in enumerate(token_ids):
+                if code < 0:
+                    outcomes[index] = failure(code, self.turns[index].sequence)
+        return outcomes
 
 
 class PendingResult:
@@ -33,26 +74,49 @@ class PendingResult:
 
     _output: Output
     _logits: Tensor
-    _sampled: Tensor
 
-    def __init__(self, result: StepResult, started: float, token_table: TokenTable, tokenizer: Tokenizer) -> None:
-        self._result, self._started, self._token_table, self._tokenizer = result, started, token_table, tokenizer
+    def __init__(self, batch: SchedulerOutput, token_table: TokenTable, cut_off: CutOff, tokenizer: Tokenizer) -> None:
+        self.batch, self.result, self._started = batch, StepResult(), time.monotonic()
+        self._token_table, self._cut_off, self._tokenizer = token_table, cut_off, tokenizer
         self._whole_prompts: list[tuple[RunningSequence, BatchEntry]] = []
-        self._turns: list[_Turn] = []
+        self._rows: list[int] = []
+        self._round: _Round | None = None
+        self._is_open = False
 
-    def start(self, entries: list[tuple[RunningSequence, BatchEntry]], output: Output) -> None:
-        """Starts sampling a token for each sequence that the step brings to its end."""
-        self._output = output
-        rows: list[int] = []
-        for sequence, entry in entries:
+    def prepare(self, sequences: Sequence[RunningSequence], entries: Sequence[BatchEntry]) -> None:
+        """Uploads what it takes to sample a token for each sequence that the step brings to its end."""
+        turns, rows = [], self._rows
+        for sequence, entry in zip(sequences, entries, strict=True):
+            span, drafts = entry.span, entry.draft_token_ids
             if entry.is_pooled or entry.needs_every_position:
                 self._whole_prompts.append((sequence, entry))
-            if not entry.is_pooled and entry.span.end >= len(sequence.token_ids):
-                self._turns.append(_Turn(sequence, len(rows), tuple(entry.draft_token_ids)))
-                rows += range(entry.rows.stop - 1 - len(entry.draft_token_ids), entry.rows.stop)
-        if rows:
-            self._logits = output.logits(rows)
-            self._sampled = self._sample(self._turns)
+            if not entry.is_pooled and span.end >= len(sequence.token_ids):
+                turns.append(_Turn(sequence, len(rows), drafts))
+                end = entry.first_row + span.end - span.start
+                rows += range(end - 1 - len(drafts), end)
+        if turns:
+            self._round = _Round(turns, self._token_table, self._cut_off)
+
+    def start(self, output: Output, awaited: Tensor | None) -> None:
+        self._output = output
+        if self._round:
+            self._logits = output.logits(self._rows)
+            self._round.start(self._logits, awaited)
+
+    def leave_open(self) -> bool:
+        """Lets the next step start before this one's tokens are read, if nothing on the host needs them first."""
+        turns = self._round.turns if self._round else []
+        if not turns or self._whole_prompts or any([turn.sequence.reads_last_token for turn in turns]):  # noqa: C419
+            return False
+        for index, turn in enumerate(turns):
+            turn.sequence.token_ids.append(-1 - index)
+        self._is_open = True
+        return True
+
+    def awaited(self) -> Tensor:
+        """Returns the tokens of an open step, on the device. A sequence that failed gets 0, and is soon dropped."""
+        assert self._round
+        return self._round.tokens.clamp(min=0)
 
     @torch.inference_mode()
     def wait(self) -> StepResult:
@@ -61,51 +125,25 @@ class PendingResult:
         Draft tokens are checked from left to right, and the first mismatch discards the rest. Each token is sampled
         just as it would be in a step of its own.
         """
-        result, turns = self._result, self._turns
+        result, sampling = self.result, self._round
         for sequence, entry in self._whole_prompts:
             if whole := self._pool(sequence, entry) if entry.is_pooled else self._score_prompt(sequence, entry):
                 result.outcomes[sequence.id] = [whole]
-        sampled = self._sampled.cpu() if turns else None
-        result.seconds = time.monotonic() - self._started
-        while sampled is not None:
-            accepted: list[_Turn] = []
-            for turn, outcome in zip(turns, self._read(turns, sampled), strict=True):
-                result.outcomes.setdefault(turn.sequence.id, []).append(outcome)
+        while sampling:
+            accepted, outcomes = [], sampling.wait(self._tokenizer)
+            result.seconds = result.seconds or time.monotonic() - self._started
+            for turn, outcome in zip(sampling.turns, outcomes, strict=True):
+                sequence, drafts = turn.sequence, turn.draft_token_ids
+                result.outcomes.setdefault(sequence.id, []).append(outcome)
                 if isinstance(outcome, SampledToken):
-                    turn.sequence.append(outcome.token_id)
-                    if turn.draft_token_ids[:1] == (outcome.token_id,):
-                        accepted.append(_Turn(turn.sequence, turn.row + 1, turn.draft_token_ids[1:]))
-            turns, sampled = accepted, self._sample(accepted).cpu() if accepted else None
+                    if self._is_open:
+                        sequence.token_ids.pop()
+                    sequence.append(outcome.token_id)
+                    if drafts and drafts[0] == outcome.token_id:
+                        accepted.append(_Turn(sequence, turn.row + 1, drafts[1:]))
+            if sampling := _Round(accepted, self._token_table, self._cut_off) if accepted else None:
+                sampling.start(self._logits)
         return result
-
-    def _sample(self, turns: list[_Turn]) -> Tensor:
-        """Returns the tokens, then any table of log-probabilities, as one tensor: one copy brings all back."""
-        first, last, sequences = turns[0].row, turns[-1].row, [turn.sequence for turn in turns]
-        if last - first + 1 == len(turns):
-            logits = self._logits[first : last + 1]
-        else:
-            logits = self._logits.index_select(0, upload([turn.row for turn in turns], self._logits.device))
-        if not (tops := _wanted_logprobs(turns)):
-            return sample(logits, sequences, self._token_table)
-        rows = upload(list(tops), logits.device)
-        raw = logits.index_select(0, rows).log_softmax(-1)  # the model's own, from before any penalty or temperature
-        tokens = sample(logits, sequences, self._token_table)
-        table = score_table(raw, tokens.index_select(0, rows).clamp(min=0), list(tops.values()))
-        return torch.cat((tokens.float(), table.flatten()))
-
-    def _read(self, turns: list[_Turn], sampled: Tensor) -> list[Outcome]:
-        scores: dict[int, Tensor] = {}
-        if tops := _wanted_logprobs(turns):
-            sampled, table = sampled.tensor_split([len(turns)])
-            scores = dict(zip(tops, table.view(len(tops), -1), strict=True))
-        outcomes: list[Outcome] = []
-        for index, (turn, token) in enumerate(zip(turns, map(int, sampled.tolist()), strict=True)):
-            if token < 0:
-                outcomes.append(failure(token, turn.sequence))
-            else:
-                logprobs = read_scores(scores[index], token, tops[index], self._tokenizer) if index in tops else None
-                outcomes.append(SampledToken(token, logprobs))
-        return outcomes
 
     def _pool(self, sequence: RunningSequence, entry: BatchEntry) -> Pooled | VlmError | None:
         assert sequence.request.pooler
@@ -131,9 +169,5 @@ class PendingResult:
             table = score_table(logits.log_softmax(-1), upload(targets, logits.device), [top]).cpu()
             scored = zip(table, targets, strict=True)
             sequence.prompt_logprobs += [read_scores(row, token, top, self._tokenizer) for row, token in scored]
-        self._result.prompt_logprobs[sequence.id] = sequence.prompt_logprobs
+        self.result.prompt_logprobs[sequence.id] = sequence.prompt_logprobs
         return None
-
-
-def _wanted_logprobs(turns: list[_Turn]) -> dict[int, int]:
-    return {index: top for index, turn in enumerate(turns) if (top := turn.sequence.sampling.logprobs) is not None}

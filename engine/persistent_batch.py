@@ -1,7 +1,8 @@
 """The runner's state for each running sequence. It lasts from step to step, and changes only by difference."""
 
 import random
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch import Tensor
 from vlm.core.events import TokenLogprobs
 from vlm.devices.transfer import upload
 from vlm.engine.step import NewSequence, SchedulerOutput
+from vlm.models.batch import resolved
+from vlm.models.prepared import Array
 
 
 class RunningSequence:
@@ -24,8 +27,7 @@ class RunningSequence:
             new.ending_ids,
         )
         self.token_ids = list(new.request.prompt.token_ids)
-        self.blocks: list[int] = []
-        self.window_blocks: list[int] = []
+        self.blocks, self.window_blocks = array("i"), array("i")  # a step joins these without reading each number
         self.model_state: dict[str, Any] = {}  # what the model keeps for it outside the blocks
         # Its own stream of numbers, one a token, so that other requests cannot change what it draws.
         self.random = random.Random(new.seed)
@@ -36,6 +38,20 @@ class RunningSequence:
         self.needs_every_position = new.needs_every_position
         self.prompt_logprobs: list[TokenLogprobs | None] = [None]
         self.hidden_states: list[Tensor] = []  # for pooling, in chunks
+        self._read_settings()
+
+    def _read_settings(self) -> None:
+        """Works out once what the sampler would otherwise ask at every step."""
+        own, bad_runs = self.sampling, self.request.bad_token_runs
+        self.is_restricted = bool(self.grammar or own.allowed_token_ids or own.logit_bias or own.min_tokens or bad_runs)
+        self.is_penalised = bool(own.repetition_penalty != 1 or own.frequency_penalty or own.presence_penalty)
+        self.reads_last_token = bool(self.grammar or bad_runs)  # on the host, to choose the next
+        penalties = (own.repetition_penalty, own.frequency_penalty, own.presence_penalty)
+        self.penalties = array("f", (*penalties, len(self.request.prompt.token_ids)))
+        self.filters = array("f", (own.temperature, own.min_p, min(own.top_k, 2**24), own.top_p))
+        self.allowed_bits: Array | None = None
+        if own.allowed_token_ids:
+            self.allowed_bits = np.packbits(np.bincount(own.allowed_token_ids) > 0, bitorder="little")
 
     @property
     def generated(self) -> int:
@@ -52,6 +68,7 @@ class TokenTable:
     """The tokens of the sequences that have a penalty, on the device. Each step uploads only the new ones."""
 
     def __init__(self, device: torch.device) -> None:
+        self.device = device
         self._table = torch.zeros(0, 0, dtype=torch.int64, device=device)
         self._rows: dict[int, tuple[int, int]] = {}  # by sequence: its row, and how much of it is filled
         self._free: list[int] = []
@@ -60,20 +77,30 @@ class TokenTable:
         if sequence_id in self._rows:
             self._free.append(self._rows.pop(sequence_id)[0])
 
-    def tokens(self, sequences: Sequence[RunningSequence]) -> Tensor:
-        """Returns [sequences, longest length]. Whatever follows a sequence's end means nothing."""
+    def prepare(self, sequences: Sequence[RunningSequence]) -> Callable[[Tensor | None], Tensor]:
+        """Uploads the new tokens. The result takes any awaited ones, and returns [sequences, longest length].
+
+        Whatever follows a sequence's end means nothing.
+        """
         rows: list[int] = []
-        additions: list[tuple[int, int, int]] = []
+        row_of, column_of, token_of = additions = ([], [], [])  # type: ignore[var-annotated]
         for sequence in sequences:
             row, filled = self._rows.get(sequence.id) or (self._free.pop() if self._free else len(self._rows), 0)
-            additions += ((row, at, token) for at, token in enumerate(sequence.token_ids[filled:], start=filled))
-            self._rows[sequence.id] = (row, len(sequence.token_ids))
+            length = len(sequence.token_ids)
+            row_of += [row] * (length - filled)
+            column_of += range(filled, length)
+            token_of += sequence.token_ids[filled:]
+            self._rows[sequence.id] = (row, length)
             rows.append(row)
-        longest, device = max(len(sequence.token_ids) for sequence in sequences), self._table.device
+        longest = max(column_of) + 1
         self._grow(max(rows) + 1, longest)
-        row_of, column_of, token_of = upload(additions, device, np.int64).view(-1, 3).unbind(1)
-        self._table[row_of, column_of] = token_of
-        return self._table[:, :longest].index_select(0, upload(rows, device, np.int64))
+        new, wanted = upload(additions, self.device, np.int64), upload(rows, self.device, np.int64)
+
+        def tokens(awaited: Tensor | None) -> Tensor:
+            self._table[new[0], new[1]] = resolved(new[2], awaited)
+            return self._table[:, :longest].index_select(0, wanted)
+
+        return tokens
 
     def _grow(self, height: int, width: int) -> None:
         old_height, old_width = self._table.shape
@@ -101,6 +128,7 @@ class PersistentBatch:
         for new in batch.new:
             self._sequences[new.id] = RunningSequence(new)
         for scheduled in batch.scheduled:
-            sequence = self._sequences[scheduled.sequence_id]
-            sequence.blocks += scheduled.new_blocks
-            sequence.window_blocks += scheduled.new_window_blocks
+            if scheduled.new_blocks or scheduled.new_window_blocks:
+                sequence = self._sequences[scheduled.sequence_id]
+                sequence.blocks.extend(scheduled.new_blocks)
+                sequence.window_blocks.extend(scheduled.new_window_blocks)

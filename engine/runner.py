@@ -1,15 +1,16 @@
 """Executes the scheduler's steps on a model. With the sampler, it is all of the engine that touches tensors."""
 
-import time
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
+from torch import Tensor
 
 from vlm.core.events import Encoding, Event
 from vlm.core.plan import Span
+from vlm.devices.transfer import one_upload
 from vlm.engine.disk_cache import DiskCache
 from vlm.engine.pending import PendingResult
-from vlm.engine.persistent_batch import PersistentBatch
+from vlm.engine.persistent_batch import PersistentBatch, RunningSequence
 from vlm.engine.step import ScheduledEncode, ScheduledTokens, SchedulerOutput, StepResult
 from vlm.models.batch import Batch, BatchEntry, Features, Model
 from vlm.models.prompts.tokenizer import Tokenizer
@@ -29,18 +30,21 @@ class ModelRunner:
         self._features: dict[Hashable, Features] = {}
 
     @torch.inference_mode()
-    def execute(self, batch: SchedulerOutput) -> PendingResult:
-        """Starts the step's work on the device, and returns without waiting for it."""
-        started, result = time.monotonic(), StepResult()
+    def execute(self, batch: SchedulerOutput, earlier: PendingResult | None = None) -> PendingResult:
+        """Starts the step's work on the device, and returns without waiting. `earlier` is a step that was left open."""
+        kernels = self._model.kernels
+        pending = PendingResult(batch, self._persistent.token_table, kernels.operations.top_p, self._tokenizer)
         self._persistent.apply(batch)
         for key in batch.evicted:
             self._features.pop(key, None)
-        self._encode(batch.encodes, result)
-        inputs = self._model_inputs(batch.scheduled)
-        entries = [(self._persistent[s.sequence_id], e) for s, e in zip(batch.scheduled, inputs.entries, strict=True)]
-        pending = PendingResult(result, started, self._persistent.token_table, self._tokenizer)
-        if entries:
-            pending.start(entries, self._model.forward(inputs))
+        self._encode(batch.encodes, pending.result)
+        if batch.scheduled:
+            sequences = [self._persistent[one.sequence_id] for one in batch.scheduled]
+            inputs = self._model_inputs(batch.scheduled, sequences, earlier.awaited() if earlier else None)
+            with one_upload(kernels.device):
+                inputs = self._model.prepare(inputs)
+                pending.prepare(sequences, inputs.entries)
+            pending.start(self._model.forward(inputs), inputs.awaited)
         return pending
 
     def _encode(self, encodes: Sequence[ScheduledEncode], result: StepResult) -> None:
@@ -63,16 +67,15 @@ class ModelRunner:
             size = sum(rows.nbytes for rows in self._features[encode.key].values())
             result.feature_bytes[encode.key] = size or _EMPTY_FEATURE_BYTES
 
-    def _model_inputs(self, scheduled: Sequence[ScheduledTokens]) -> Batch:
+    def _model_inputs(self, scheduled: Sequence[ScheduledTokens], sequences: Sequence[RunningSequence], awaited: Tensor | None) -> Batch:
         entries, images, row = [], [], 0
-        for one in scheduled:
-            sequence, start, end = self._persistent[one.sequence_id], one.start, one.end
-            prompt = sequence.request.prompt
+        for one, sequence in zip(scheduled, sequences, strict=True):
+            start, end, prompt = one.start, one.end, sequence.request.prompt
             entries.append(
                 BatchEntry(
                     prompt,
                     sequence.token_ids,
-                    Span(start, end, sequence.blocks, sequence.window_blocks, one.states, adapter=prompt.adapter),
+                    Span(start, end, sequence.blocks, sequence.window_blocks, one.states, (), prompt.adapter),
                     row,
                     sequence.model_state,
                     sequence.needs_every_position,
@@ -80,10 +83,11 @@ class ModelRunner:
                     one.draft_token_ids,
                 )
             )
-            for key, placed in zip(one.encoder_keys, prompt.inputs_in(start, end), strict=True):
+            inputs = zip(one.encoder_keys, prompt.inputs_in(start, end), strict=True) if one.encoder_keys else ()
+            for key, placed in inputs:
                 first, last = max(start, placed.start), min(end, placed.end)
                 own = slice(first - placed.start, last - placed.start)
                 features = {name: rows[own] for name, rows in self._features[key].items()}
                 images.append((slice(row + first - start, row + last - start), features))
             row += end - start
-        return Batch(entries, images)
+        return Batch(entries, images, awaited)

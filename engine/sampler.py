@@ -1,71 +1,112 @@
 """Chooses the next tokens, in vLLM's order: masks and bias, penalties, temperature, min_p, top_k, top_p."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vlm.core.errors import InputError, VlmError
-from vlm.core.sampling import Sampling
+from vlm.devices.top_p import CutOff
 from vlm.devices.transfer import is_free_to_read, upload
+from vlm.engine.penalties import Penalties
 from vlm.engine.persistent_batch import RunningSequence, TokenTable
+from vlm.engine.restrictions import Restrictions
 
-_CANDIDATES = 512  # sorting a whole vocabulary can cost more than the model's step, and is seldom needed
 _BELOW_ONE = 1 - 2**-24
 _NOT_FINITE, _DEAD_END = -1, -2
 
 NOT_FINITE = "The model's logits are not finite. In float16 they may have overflowed: try bfloat16 or float32."
 
 
-def sample(logits: Tensor, sequences: Sequence[RunningSequence], token_table: TokenTable) -> Tensor:
-    """Returns a token id for each row, or a negative code for `failure`. It changes `logits`, and does not wait."""
-    if is_free_to_read(logits) and not any(sequence.sampling.temperature for sequence in sequences):
-        return _choose_on_host(logits, sequences, token_table)
-    finite = logits.sum(-1).isfinite()
-    _adjust(logits, sequences, token_table)
-    best, tokens = _likeliest(logits)
-    if drawn := [index for index, sequence in enumerate(sequences) if sequence.sampling.temperature]:
-        rows = _indices(drawn, logits)
-        likeliest = tokens.index_select(0, rows)
-        tokens.index_copy_(
-            0, rows, _draw((logits - best[:, None]).index_select(0, rows), likeliest, [sequences[i] for i in drawn])
-        )
-    return tokens.masked_fill_(~best.isfinite(), _DEAD_END).masked_fill_(~finite, _NOT_FINITE)
+class Sampler:
+    """One batch's sampling. Making it uploads all that it needs, and calling it neither uploads nor waits."""
+
+    def __init__(self, sequences: Sequence[RunningSequence], token_table: TokenTable, cut_off: CutOff) -> None:
+        self.sequences, device = sequences, token_table.device
+        self._restrictions = Restrictions(sequences, device)
+
+        def some(rows: list[int]) -> tuple[Tensor | None, Sequence[RunningSequence]]:
+            if len(rows) in (0, len(sequences)):
+                return None, sequences if rows else ()
+            return upload(rows, device, np.int64), [sequences[row] for row in rows]
+
+        self._penalised_rows, penalised = some([row for row, one in enumerate(sequences) if one.is_penalised])
+        self._penalties = Penalties(penalised, token_table) if penalised else None
+        self._drawn_rows, drawn = some([row for row, one in enumerate(sequences) if one.sampling.temperature])
+        self._draw = Draw(drawn, device, cut_off) if drawn else None
+
+    def __call__(self, logits: Tensor, awaited: Tensor | None = None) -> Tensor:
+        """Returns a token id for each row, or a negative code for `failure`. It changes `logits`."""
+        if is_free_to_read(logits) and not self._draw:
+            return self._choose_on_host(logits, awaited)
+        finite = logits.sum(-1).isfinite()
+        self._adjust(logits, awaited)
+        best, tokens = _likeliest(logits)
+        if self._draw and (rows := self._drawn_rows) is not None:
+            drawn = self._draw((logits - best[:, None]).index_select(0, rows), tokens.index_select(0, rows))
+            tokens.index_copy_(0, rows, drawn)
+        elif self._draw:
+            tokens = self._draw(logits - best[:, None], tokens)
+        return tokens.masked_fill_(~best.isfinite(), _DEAD_END).masked_fill_(~finite, _NOT_FINITE)
+
+    def _choose_on_host(self, logits: Tensor, awaited: Tensor | None) -> Tensor:
+        """Picks the likeliest tokens with NumPy, whose small operations cost a fraction of torch's."""
+        values = logits.numpy()
+        with np.errstate(all="ignore"):
+            finite = np.isfinite(values.sum(-1))
+        self._adjust(logits, awaited)
+        tokens = values.argmax(-1)
+        tokens[~np.isfinite(values[np.arange(len(values)), tokens])] = _DEAD_END
+        tokens[~finite] = _NOT_FINITE
+        return torch.from_numpy(tokens)
+
+    def _adjust(self, logits: Tensor, awaited: Tensor | None) -> None:
+        self._restrictions(logits)
+        if self._penalties and (rows := self._penalised_rows) is not None:
+            self._penalties(own := logits.index_select(0, rows), awaited)
+            logits.index_copy_(0, rows, own)
+        elif self._penalties:
+            self._penalties(logits, awaited)
+
+
+class Draw:
+    """Draws a token for each row, with the next number of that row's own random stream."""
+
+    def __init__(self, sequences: Sequence[RunningSequence], device: torch.device, cut_off: CutOff) -> None:
+        numbers = np.frombuffer(b"".join([one.filters for one in sequences]), np.float32).reshape(len(sequences), -1)
+        uniforms = np.minimum([one.random.random() for one in sequences], _BELOW_ONE)
+        _, min_p, top_k, top_p = numbers.T
+        self._has_min_p, self._most_top_k, self._has_top_p = min_p.any(), int(top_k.max()), (top_p < 1).any()
+        self._numbers, self._cut_off = upload(np.column_stack((numbers, uniforms)), device, np.float32), cut_off
+
+    def __call__(self, logits: Tensor, likeliest: Tensor) -> Tensor:
+        """The best logit of each row must be 0. It changes `logits`."""
+        (temperature, min_p, top_k, top_p, uniform), size = self._numbers.split(1, dim=1), logits.shape[1]
+        weights = logits.div_(temperature).exp_()
+        # Ties with a cut-off stay.
+        if self._has_min_p:
+            weights.masked_fill_(weights < min_p, 0)
+        if self._most_top_k > 0:
+            best = weights.topk(most := min(size, self._most_top_k)).values
+            last = best.gather(1, (top_k.clamp(1, most) - 1).long())
+            weights.masked_fill_(weights < torch.where(top_k > 0, last, 0), 0)
+        if self._has_top_p:
+            weights.masked_fill_(weights < torch.where(top_p < 1, self._cut_off(weights, top_p), 0), 0)
+        # Walking the vocabulary in its own order makes the token a function of this row and one uniform number.
+        cumulative = weights.cumsum(-1)
+        drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True).clamp_(max=size - 1)
+        # A parallel sum can round upwards across a token of weight 0.
+        return torch.where(weights.gather(1, drawn)[:, 0] > 0, drawn[:, 0], likeliest)
 
 
 def failure(code: int, sequence: RunningSequence) -> VlmError:
-    return VlmError(NOT_FINITE) if code == _NOT_FINITE else _dead_end(sequence)
-
-
-def _choose_on_host(logits: Tensor, sequences: Sequence[RunningSequence], token_table: TokenTable) -> Tensor:
-    """Picks the likeliest tokens with NumPy, whose small operations cost a fraction of torch's."""
-    values = logits.numpy()
-    with np.errstate(all="ignore"):
-        finite = np.isfinite(values.sum(-1))
-    _adjust(logits, sequences, token_table)
-    tokens = values.argmax(-1)
-    tokens[~np.isfinite(values[np.arange(len(values)), tokens])] = _DEAD_END
-    tokens[~finite] = _NOT_FINITE
-    return torch.from_numpy(tokens)
-
-
-def _adjust(logits: Tensor, sequences: Sequence[RunningSequence], token_table: TokenTable) -> None:
-    penalised = []
-    for index, sequence in enumerate(sequences):
-        sampling = sequence.sampling
-        has_bans = sampling.min_tokens or sequence.request.bad_token_runs
-        if has_bans or sequence.grammar or sampling.allowed_token_ids or sampling.logit_bias:
-            _restrict(logits[index], sequence)
-        if sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty:
-            penalised.append(index)
-    if len(penalised) == len(sequences):
-        _penalise(logits, sequences, token_table)
-    elif penalised:
-        rows = _indices(penalised, logits)
-        _penalise(own := logits.index_select(0, rows), [sequences[index] for index in penalised], token_table)
-        logits.index_copy_(0, rows, own)
+    if code == _NOT_FINITE:
+        return VlmError(NOT_FINITE)
+    if sequence.grammar and (problem := sequence.grammar.problem()):
+        constraint = sequence.sampling.constraint
+        return InputError(f"The {constraint} could not be followed: {problem}", constraint)
+    return InputError("The request rules out every token.")
 
 
 def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,101 +114,3 @@ def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
         return logits.max(-1)
     tokens = torch.from_numpy(logits.numpy().argmax(-1))  # many times faster than torch
     return logits.gather(1, tokens[:, None])[:, 0], tokens
-
-
-def _dead_end(sequence: RunningSequence) -> InputError:
-    if sequence.grammar and (problem := sequence.grammar.problem()):
-        return InputError(
-            f"The {sequence.sampling.constraint} could not be followed: {problem}", sequence.sampling.constraint
-        )
-    return InputError("The request rules out every token.")
-
-
-def _restrict(row: Tensor, sequence: RunningSequence) -> None:
-    sampling = sequence.sampling
-    if sampling.allowed_token_ids:
-        allowed = _indices(sampling.allowed_token_ids, row)
-        kept = row[allowed]
-        row.fill_(-math.inf)[allowed] = kept
-    if sequence.grammar:
-        row.masked_fill_(upload(sequence.grammar.forbidden(len(row)), row.device), -math.inf)
-    if sampling.logit_bias:
-        row[_indices(list(sampling.logit_bias), row)] += _numbers(sampling.logit_bias.values(), row)
-    banned = list(sequence.ending_ids) if sequence.generated < sampling.min_tokens else []
-    for *opening, last in sequence.request.bad_token_runs:
-        if (
-            len(opening) <= sequence.generated
-            and sequence.token_ids[len(sequence.token_ids) - len(opening) :] == opening
-        ):
-            banned.append(last)
-    if banned:
-        row.index_fill_(0, _indices(banned, row), -math.inf)
-
-
-def _penalise(logits: Tensor, sequences: Sequence[RunningSequence], token_table: TokenTable) -> None:
-    """Applies the penalties of all these rows at once."""
-    settings, token_ids = [sequence.sampling for sequence in sequences], token_table.tokens(sequences)
-    bounds = [(len(sequence.request.prompt.token_ids), len(sequence.token_ids)) for sequence in sequences]
-    prompt_length, length = upload(bounds, logits.device, np.int64).split(1, dim=1)
-    positions = torch.arange(token_ids.shape[1], device=logits.device)
-    # Padding repeats a real token. Every copy of a token then writes the same value.
-    token_ids = torch.where(positions < length, token_ids, token_ids[:, :1])
-    values, penalty = logits.gather(1, token_ids), _column([s.repetition_penalty for s in settings], logits)
-    values = torch.where(values > 0, values / penalty, values * penalty)
-    if any(s.frequency_penalty or s.presence_penalty for s in settings):
-        is_generated = ((prompt_length <= positions) & (positions < length)).to(logits.dtype)
-        counts = torch.zeros_like(logits).scatter_add_(1, token_ids, is_generated).gather(1, token_ids)
-        frequency = _column([s.frequency_penalty for s in settings], logits)
-        values -= frequency * counts + _column([s.presence_penalty for s in settings], logits) * (counts > 0)
-    logits.scatter_(1, token_ids, values)
-
-
-def _indices(token_ids: Sequence[int], like: Tensor) -> Tensor:
-    return upload(token_ids, like.device, np.int64)
-
-
-def _numbers(values: Iterable[float], like: Tensor) -> Tensor:
-    return upload(list(values), like.device, np.float32)
-
-
-def _draw(logits: Tensor, likeliest: Tensor, sequences: Sequence[RunningSequence]) -> Tensor:
-    """Draws a token for each row. The best logit of each must be 0."""
-    settings = [sequence.sampling for sequence in sequences]
-    weights = (logits / _column([s.temperature for s in settings], logits)).exp_()
-    if any(s.min_p for s in settings):
-        weights.masked_fill_(weights < _column([s.min_p for s in settings], logits), 0)
-    if any(s.top_k > 0 or s.top_p < 1 for s in settings):
-        # Finding out whether the candidates were enough for top_p would mean waiting for the device.
-        may_retry = is_free_to_read(weights) or all(s.top_p == 1 or s.top_k > 0 for s in settings)
-        weights.masked_fill_(
-            weights < _smallest_kept(weights, settings, _CANDIDATES if may_retry else weights.shape[1]), 0
-        )
-    # Walking the vocabulary in its own order makes the token a function of this row and one uniform number.
-    cumulative = weights.cumsum(-1)
-    targets = (
-        _column([min(sequence.random.random(), _BELOW_ONE) for sequence in sequences], logits) * cumulative[:, -1:]
-    )
-    drawn = torch.searchsorted(cumulative, targets, right=True).clamp_(max=weights.shape[1] - 1)
-    # A parallel sum can round upwards across a token of weight 0.
-    return torch.where(weights.gather(1, drawn)[:, 0] > 0, drawn[:, 0], likeliest)
-
-
-def _smallest_kept(weights: Tensor, settings: Sequence[Sampling], candidates: int) -> Tensor:
-    """Returns each row's cut-off under top_k and top_p. Ties with it stay."""
-    size = weights.shape[1]
-    top_ks = [s.top_k if 0 < s.top_k < size else 0 for s in settings]
-    candidates = min(size, max(candidates, *top_ks))
-    best = weights.topk(candidates).values
-    top_k = _indices(top_ks, weights)[:, None]
-    by_top_k = torch.where(top_k > 0, best.gather(1, (top_k - 1).clamp(min=0)), 0)
-    top_p = _column([s.top_p for s in settings], weights)
-    wanted = top_p * weights.masked_fill(weights < by_top_k, 0).cumsum(-1)[:, -1:]
-    reached = best.cumsum(-1) >= wanted
-    if candidates < size and is_free_to_read(weights) and bool((~reached[:, -1:] & (top_p < 1)).any()):
-        return _smallest_kept(weights, settings, size)
-    by_top_p = best.gather(1, (~reached).sum(-1, keepdim=True).clamp(max=candidates - 1))
-    return torch.maximum(by_top_k, torch.where(top_p < 1, by_top_p, 0))
-
-
-def _column(values: list[float], like: Tensor) -> Tensor:
-    return _numbers(values, like)[:, None]

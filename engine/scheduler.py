@@ -33,6 +33,7 @@ class Scheduler:
         self._max_running = limits.sequences  # lowered after a step fails
         self._released: list[int] = []
         self._evicted: list[Hashable] = []
+        self._ahead: SchedulerOutput | None = None
 
     @property
     def has_work(self) -> bool:
@@ -55,12 +56,20 @@ class Scheduler:
         return [(request_id, ending)] if sequences else []
 
     def schedule(self) -> SchedulerOutput:
-        step, preemptions = StepBudget(self.limits, self.encoder_cache), self.stats.preemptions
+        step, preemptions, block_size = StepBudget(self.limits, self.encoder_cache), self.stats.preemptions, self.limits.block_size
+        in_prompts = []
         for sequence in list(self.running.values()):
-            if sequence.is_decoding and not step.is_full and self._make_room(sequence):
-                self._add(step, sequence, len(sequence))
-        for sequence in list(self.running.values()):
-            if not sequence.is_decoding and sequence.id in self.running:
+            end = sequence.computed + 1
+            if not sequence.is_decoding:
+                in_prompts.append(sequence)
+            elif step.is_full or end >= sequence.stop_checker.max_length:  # an awaited token may be its last
+                continue
+            elif end % block_size > 1:  # it neither starts a block nor completes one
+                step.add_decode(sequence)
+            elif self._make_room(sequence):
+                self._add(step, sequence, end)
+        for sequence in in_prompts:
+            if sequence.id in self.running:
                 self._continue_prompt(step, sequence)
         if preemptions == self.stats.preemptions:
             self._admit(step)
@@ -73,35 +82,62 @@ class Scheduler:
         encodes = tuple(step.encodes.values())
         return SchedulerOutput(tuple(released), tuple(evicted), new, encodes, scheduled, not step.prompts)
 
+    def run_ahead(self, batch: SchedulerOutput, result: StepResult) -> None:
+        """Takes a started step as done, so that the next can be scheduled. `update` brings its tokens later."""
+        self._ahead = batch
+        self._keep_features(result)
+        for scheduled in batch.scheduled:
+            if sequence := self.running.get(scheduled.sequence_id):
+                self._take_as_computed(sequence, scheduled)
+                sequence.awaited = int(scheduled.end == len(sequence.token_ids))
+                self.cache.advance(sequence)
+
     def update(self, batch: SchedulerOutput, result: StepResult) -> Events:
         """Advances the batch's sequences, and returns what their requests should be told."""
         if not batch.scheduled:
             return []
         self._count(batch, result)
-        for key, size in result.feature_bytes.items():
-            self.encoder_cache.put(key, None, size)
+        if is_new := batch is not self._ahead:
+            self._keep_features(result)
         events: Events = []
         for scheduled in batch.scheduled:
-            if sequence := self.running.get(scheduled.sequence_id):  # unless another of its request has failed
-                sequence.computed = scheduled.end - len(scheduled.draft_token_ids)
-                events += ((sequence.request.id, event) for event in self._advance(sequence, result))
-                if sequence.id in self.running:
+            if sequence := self.running.get(scheduled.sequence_id):  # unless it has ended or was preempted since
+                sequence.awaited = 0
+                if is_new:
+                    self._take_as_computed(sequence, scheduled)
+                events += [(sequence.request.id, event) for event in self._advance(sequence, result)]
+                if is_new and sequence.id in self.running:
                     self.cache.advance(sequence)
+        self._ahead = None
         self._trim_encoder_cache()
         return events
 
-    def recover(self, batch: SchedulerOutput, error: VlmError) -> Events:
-        """Handles a step that failed: halves the batch, as running out of memory needs, until one request is left."""
-        suspects = [self.running[scheduled.sequence_id] for scheduled in batch.scheduled]
+    def recover(self, batch: SchedulerOutput, error: VlmError, later: SchedulerOutput | None = None) -> Events:
+        """Handles a step that failed: halves the batch, as running out of memory needs, until one request is left.
+
+        `later` is a step that was scheduled on top of it.
+        """
+        suspects = [self.running[one.sequence_id] for one in batch.scheduled if one.sequence_id in self.running]
         while self.running:
             self._requeue(self._youngest())
         self.cache.forget_prefixes()  # the step's blocks were published but never filled
-        self._evicted += (encode.key for encode in batch.encodes)
-        if len(suspects) > 1:
-            self._max_running = len(suspects) // 2
+        for encode in (*batch.encodes, *(later.encodes if later else ())):
+            self.encoder_cache.discard(encode.key)
+            self._evicted.append(encode.key)
+        if len(suspects) != 1:
+            self._max_running = len(suspects) // 2 or self._max_running
             return []
         self._max_running = self.limits.sequences
         return self.end(suspects[0].request.id, Finished(error))
+
+    def _keep_features(self, result: StepResult) -> None:
+        for key, size in result.feature_bytes.items():
+            self.encoder_cache.put(key, None, size)
+
+    def _take_as_computed(self, sequence: SequenceState, scheduled: ScheduledTokens) -> None:
+        sequence.computed = end = scheduled.end - len(scheduled.draft_token_ids)
+        if end % self.limits.block_size == 0:  # its last token may have been awaited, when the step was scheduled
+            self.cache.publish(sequence, end - 1, end)
 
     def _describe(self, step: StepBudget, sequence: SequenceState) -> ScheduledTokens:
         start, end = sequence.computed, step.ends[sequence]
@@ -109,7 +145,7 @@ class Scheduler:
         new_window_blocks = tuple(sequence.window_blocks[sequence.window_blocks_sent :])
         sequence.blocks_sent, sequence.window_blocks_sent = len(sequence.blocks), len(sequence.window_blocks)
         states, drafts = (sequence.restored_state or sequence.state, sequence.state), step.drafts.get(sequence, ())
-        keys = tuple(self._encoder_keys(sequence, start, end))
+        keys = tuple(self._encoder_keys(sequence, start, end)) if start < len(sequence.prompt.token_ids) else ()
         for key in keys:
             self.encoder_cache.touch(key)
         return ScheduledTokens(sequence.id, start, end, new_blocks, new_window_blocks, states, tuple(drafts), keys)
@@ -225,7 +261,7 @@ class Scheduler:
         step.add(sequence, end)
         # Published before they are filled: a layer writes all its keys before it reads any, so prompts that arrive
         # together can share a prefix within one step.
-        self.cache.publish(sequence, sequence.computed, end)
+        self.cache.publish(sequence, sequence.computed, end - sequence.awaited)
 
     def _encoder_keys(self, sequence: SequenceState, start: int, end: int) -> Iterator[Hashable]:
         return (sequence.encoder_key(one, self.limits.encoder_cache) for one in sequence.prompt.inputs_in(start, end))

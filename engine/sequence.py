@@ -45,6 +45,7 @@ class SequenceState:
         """Forgets what was computed, and where."""
         # Prefill, chunks, prefix hits and decode all just move this counter.
         self.computed = 0
+        self.awaited = 0  # 1 while the device has a next token that the host has not read. It counts in the length
         self.blocks: list[int] = []
         self.window_blocks: list[int] = []
         self.window_start = 0  # the windowed blocks before this one are released
@@ -57,15 +58,15 @@ class SequenceState:
         return next((span for span in self._bidirectional_spans if span.start < position < span.stop), None)
 
     def __len__(self) -> int:
-        return len(self.token_ids)
+        return len(self.token_ids) + self.awaited
 
     @property
     def generated(self) -> int:
-        return len(self) - len(self.prompt.token_ids)
+        return len(self.token_ids) + self.awaited - len(self.prompt.token_ids)
 
     @property
     def is_decoding(self) -> bool:
-        return self.generated > 0 and self.computed == len(self) - 1
+        return len(self.prompt.token_ids) <= self.computed == len(self.token_ids) + self.awaited - 1
 
     @property
     def needs_every_position(self) -> bool:

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _IDLE_TOKENS = 4096  # of finished requests' prefixes, in memory that the rest of the machine could use
 _MOST_FOR_STATES = 0.5  # of the budget. Beyond that, fewer sequences run at once
+_USEFUL_CONTEXT = 16384
 _CHECKPOINTS = 8  # recurrent states beyond the running sequences', for the prefix cache
 
 
@@ -47,6 +48,18 @@ def _budget(settings: Settings, device: Device, reserved: int) -> int:
     return max(0, min(budget, settings.max_cache_size or budget))
 
 
+def _leaving_room(settings: Settings, device: Device, budget: int, working_bytes: int, token_bytes: int, context: int) -> int:
+    """Cuts the budget until the largest step has room to run, but not below what one long sequence needs."""
+    if device.shares_host_memory or settings.max_cache_size:
+        return budget
+    left = device.memory().free - working_bytes - settings.encoder_cache_size
+    least = min(budget, token_bytes * (settings.max_model_len or min(context, _USEFUL_CONTEXT)))
+    if left < least:
+        remedy = "Lower max_pixels in mm_processor_kwargs, or max_tokens_per_batch."
+        logger.warning("The largest step needs %s, which %s may not have. %s", format_size(working_bytes), device, remedy)
+    return min(budget, max(left, least))
+
+
 def size_pool(
     settings: Settings,
     devices: Sequence[Device],
@@ -55,14 +68,18 @@ def size_pool(
     context: int,
     lowest: Callable[[int], int] = int,
     deferred_bytes: int = 0,
+    working_bytes: int = 0,
 ) -> PoolSize:
     """Shares each device's free memory between the recurrent states and the blocks that its layers declare.
 
     `lowest` polls the ranks of a split model, which must all have the same blocks. `deferred_bytes` of weights have
-    yet to be loaded onto the first device.
+    yet to be loaded onto the first device, and a step may take `working_bytes` there.
     """
     block_size, idle_blocks = limits.block_size, -(-_IDLE_TOKENS // limits.block_size)
     budgets = [_budget(settings, device, 0 if index else deferred_bytes) for index, device in enumerate(devices)]
+    if working_bytes:
+        token_bytes = sum(spec.block_bytes for spec in specs) // block_size
+        budgets[0] = _leaving_room(settings, devices[0], budgets[0], working_bytes, token_bytes, context)
     # A whole prompt in one step needs all its blocks at once.
     window = max(spec.window or 0 for spec in specs) if limits.chunked_prefill else 0
     if not 0 < window < context:

@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from vlm.core.errors import VlmError
 from vlm.core.events import Pooled, TokenLogprobs
 from vlm.models.prepared import EncoderInput
@@ -21,8 +23,7 @@ class NewSequence:
     needs_every_position: bool
 
 
-@dataclass(frozen=True, slots=True)
-class ScheduledTokens:
+class ScheduledTokens(Struct, frozen=True):
     """Asks for the tokens [start, end) of a sequence. The draft tokens are the last of them."""
 
     sequence_id: int
@@ -62,8 +63,7 @@ class SchedulerOutput:
         return sum(one.end - one.start for one in self.scheduled)
 
 
-@dataclass(frozen=True, slots=True)
-class SampledToken:
+class SampledToken(Struct, frozen=True):
     """A token that the sampler chose."""
 
     token_id: int

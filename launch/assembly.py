@@ -21,7 +21,11 @@ logger = logging.getLogger(__name__)
 
 def _place(loader: ModelLoader, settings: Settings, devices: Sequence[Device], device: Device, ranks: Ranks) -> Place:
     device.make_current()
-    kernels = device.kernels(settings, loader.architecture.checkpoint_dtype)
+    kernels = loader.kernels(device, settings)
+    if settings.dtype == "auto" and loader.architecture.overflows_float16 and "bfloat16" not in device.dtypes():
+        logger.warning("Slow path: this model overflows in float16 and %s has no bfloat16, so it runs in float32.", device)
+    if settings.kv_cache_dtype != "auto" and loader.architecture.route == "plain":
+        logger.warning("kv_cache_dtype has no effect on the plain route.")
     if loader.architecture.is_prequantised:
         kernels.bits = None
     if settings.kernels == "auto" and (note := device.kernel_note()):

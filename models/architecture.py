@@ -10,6 +10,7 @@ from vlm.devices.layers import Heads
 
 Route = Literal["fused", "paged", "plain"]
 _MODEL_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Architecture:
     @property
     def is_prequantised(self) -> bool:
         return bool(self.stored_bits)
+
+    @property
+    def overflows_float16(self) -> bool:
+        """Says whether the decoder's activations are known to pass 65,504."""
+        return self.model_type in _OVERFLOW_FLOAT16
 
 
 @dataclass(frozen=True)

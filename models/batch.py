@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
+from msgspec import Struct
 from torch import Tensor
 
 from vlm.core.plan import Span
@@ -20,8 +21,7 @@ DEEPSTACK = "deepstack"  # [tokens, layers, width], added after the first layers
 IS_TEXT = "is_text"  # [tokens, 1], true for a marker within an image, which keeps its own embedding
 
 
-@dataclass(frozen=True, slots=True)
-class BatchEntry:
+class BatchEntry(Struct, frozen=True):
     """One sequence's part of a step."""
 
     prompt: PreparedPrompt
@@ -44,20 +44,38 @@ class Batch:
 
     entries: list[BatchEntry]
     images: list[tuple[slice, Features]]  # the step's rows that image features fill
+    awaited: Tensor | None = None  # the last step's tokens, if the host has not seen them. See `resolved`
+    prepared: Any = None  # the model's own
 
     @property
     def spans(self) -> list[Span]:
         return [entry.span for entry in self.entries]
 
     def token_ids(self) -> list[int]:
-        own = ((*e.token_ids[e.span.start : e.span.end], *e.draft_token_ids) for e in self.entries)
-        return [token_id for token_ids in own for token_id in token_ids]
+        token_ids: list[int] = []
+        for entry in self.entries:
+            token_ids += entry.token_ids[entry.span.start : entry.span.end]
+            token_ids += entry.draft_token_ids
+        return token_ids
 
     def positions(self, has_axes: bool) -> Array:
         """Returns each row's position: [1, tokens], or [3, 1, tokens] under M-RoPE."""
-        if has_axes:
-            return np.concatenate([_on_axes(entry) for entry in self.entries], axis=1)[:, None]
-        return np.concatenate([np.arange(span.start, span.end) for span in self.spans])[None]
+        counted: list[int] = []
+        in_prompts = []
+        for entry in self.entries:
+            span, shift = entry.span, 0
+            if has_axes and (known := entry.prompt.rope_positions) is not None:
+                shift = entry.prompt.answer_shift
+                if span.start < known.shape[1]:
+                    in_prompts.append((entry.first_row, known[:, span.start : span.end]))
+            counted += range(span.start + shift, span.end + shift)
+        positions = np.array([counted], np.int64)
+        if not has_axes:
+            return positions
+        positions = positions.repeat(3, axis=0)
+        for row, own in in_prompts:
+            positions[:, row : row + own.shape[1]] = own
+        return positions[:, None]
 
     def place_images(self, hidden: Tensor) -> Tensor | None:
         """Writes the images' embeddings into `hidden`, and returns any deepstack rows, as [tokens, layers, width]."""
@@ -72,14 +90,11 @@ class Batch:
         return deepstack
 
 
-def _on_axes(entry: BatchEntry) -> Array:
-    known, span = entry.prompt.rope_positions, entry.span
-    if known is None:
-        return np.tile(np.arange(span.start, span.end), (3, 1))
-    # An answer counts on from the prompt's largest position, which its last token has on one of the axes.
-    length = known.shape[1]
-    later = np.arange(max(span.start, length), span.end) + (known[:, -1].max() + 1 - length)
-    return np.concatenate((known[:, span.start : span.end], np.tile(later, (3, 1))), axis=1)
+def resolved(token_ids: Tensor, awaited: Tensor | None) -> Tensor:
+    """Fills in the tokens that only the device knows yet. The id -1 stands for `awaited[0]`, -2 for the next."""
+    if awaited is None:
+        return token_ids
+    return token_ids.where(token_ids >= 0, awaited.index_select(0, (-1 - token_ids).clamp(min=0)))
 
 
 class Output(Protocol):
@@ -122,4 +137,13 @@ class Model(Protocol):
     def encode(self, inputs: Sequence[EncoderInput]) -> list[Features]:
         """Runs the vision tower on at most `inputs_at_once` inputs."""
 
-    def forward(self, batch: Batch) -> Output: ...
+    def working_bytes(self, sequences: int, tokens: int, image_tokens: int) -> int:
+        """Returns the most memory that a step of this size takes while it runs, or 0 if that is unknown."""
+        return 0
+
+    def prepare(self, batch: Batch) -> Batch:
+        """Uploads what `forward` needs. It computes nothing, so that a step's uploads can be joined."""
+        return batch
+
+    def forward(self, batch: Batch) -> Output:
+        """Runs a batch that `prepare` has returned."""

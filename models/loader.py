@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +60,18 @@ class ModelLoader:
 
         return load_transformers_tokenizer(folder, self._settings.trust_remote_code)
 
+    def kernels(self, device: Device, settings: Settings) -> Kernels:
+        """Makes the device's kernels, in a dtype that suits this model."""
+        if settings.dtype == "auto" and self.architecture.overflows_float16:
+            if "bfloat16" in device.dtypes():
+                return device.kernels(settings, "bfloat16")
+            settings = replace(settings, dtype="float32")
+        return device.kernels(settings, self.architecture.checkpoint_dtype)
+
     def weight_bytes(self, device: Device, rank: int = 0, ranks: int = 1, bits: int | None = None) -> int:
         """Estimates the memory that one rank's share of the weights takes on this device, or would in `bits`."""
         architecture, heads, counts = self.architecture, self.architecture.heads, self.source.weight_counts()
-        kernels = device.kernels(self._settings.for_device(device.kind), architecture.checkpoint_dtype)
+        kernels = self.kernels(device, self._settings.for_device(device.kind))
         each = kernels.weight_bytes(getattr(torch, architecture.checkpoint_dtype or "float32"))
         bits = bits or architecture.stored_bits or kernels.bits or 0
         packed = counts.quantisable if bits else 0

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from functools import cached_property
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -80,6 +81,12 @@ class PreparedPrompt:
 
         inputs = tuple(PlacedInput(own(placed.input), placed.start) for placed in self.encoder_inputs)
         return replace(self, adapter=adapter, encoder_inputs=inputs)
+
+    @cached_property
+    def answer_shift(self) -> int:
+        """Under M-RoPE an answer counts on from the prompt's largest position, which its last token has on one axis."""
+        known = self.rope_positions
+        return 0 if known is None else int(known[:, -1].max()) + 1 - known.shape[1]
 
     def inputs_in(self, start: int, end: int) -> Iterator[PlacedInput]:
         """Yields the encoder inputs that overlap the tokens [start, end)."""

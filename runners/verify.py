@@ -1,8 +1,7 @@
 """Compares this model on these devices with plain transformers in float32 on the CPU."""
 
 import logging
-import platform
-from importlib import metadata
+from statistics import median
 from typing import Any
 
 from vlm.configs.settings import Settings
@@ -11,6 +10,7 @@ from vlm.core.events import ModelFacts
 from vlm.core.outputs import RequestOutput
 from vlm.core.requests import ChatPrompt, Media, Message, Prompt, RawPrompt, Request
 from vlm.core.sampling import SamplingParams
+from vlm.core.version import versions
 from vlm.inputs.samples import SAMPLE_PHOTOS
 from vlm.launch.client import EngineClient, open_client
 from vlm.runners.generate.drive import run_all
@@ -27,7 +27,6 @@ _INPUTS = {
     "one image": (("cat",), "Describe this photo."),
     "two images": (("coffee", "rocket"), "What do these two photos show?"),
 }
-_PACKAGES = ("vlm-launcher", "torch", "transformers", "triton", "torch-npu")
 
 
 def _prompt(photos: tuple[str, ...], text: str, facts: ModelFacts) -> Prompt:
@@ -58,6 +57,7 @@ def _requests(client: EngineClient) -> tuple[list[Request], dict[str, str]]:
 def _compare(result: RequestOutput, expected: Any) -> dict[str, Any]:
     (output,) = result.outputs
     steps = list(zip(output.logprobs or (), expected, strict=True))
+    gaps = [max(abs(entry.logprob - float(theirs[i])) for i, entry in ours.items()) for ours, theirs in steps]
     return {
         "name": result.request_id,
         "prompt_tokens": len(result.prompt_token_ids),
@@ -65,7 +65,8 @@ def _compare(result: RequestOutput, expected: Any) -> dict[str, Any]:
         "agreeing": sum(
             ours == theirs for ours, theirs in zip(output.token_ids, expected.argmax(-1).tolist(), strict=True)
         ),
-        "largest_gap": max(abs(e.logprob - float(theirs[i])) for ours, theirs in steps for i, e in ours.items()),
+        "largest_gap": max(gaps),
+        "median_gap": median(gaps),
     }
 
 
@@ -90,7 +91,6 @@ def verify(settings: Settings, tolerance: float | None) -> dict[str, Any]:
     plain.load()
     rows = [_compare(r, plain.logprobs((r, q.prompt.media))) for r, q in zip(results, requests, strict=True)]
     tolerance = max(TOLERANCES[engine.precision] for engine in engines) if tolerance is None else tolerance
-    installed = {package.name: package.version for name in _PACKAGES for package in metadata.distributions(name=name)}
     return {
         "passed": all(row["largest_gap"] <= tolerance for row in rows),
         "top1_agreement": sum(row["agreeing"] for row in rows) / sum(row["steps"] for row in rows),
@@ -100,5 +100,5 @@ def verify(settings: Settings, tolerance: float | None) -> dict[str, Any]:
         "skipped": skipped,
         "engine": client.describe(),
         "devices": [{"name": engine.hardware, "operations": engine.operations} for engine in engines],
-        "versions": installed | {"python": platform.python_version(), "system": platform.platform()},
+        "versions": versions(),
     }

@@ -62,7 +62,7 @@ class PackedBatch:
         }
         if spans[0].window_blocks:
             for span in spans:
-                columns["window_blocks"] += span.window_blocks + [0] * (len(span.blocks) - len(span.window_blocks))
+                columns["window_blocks"] += [*span.window_blocks, *[0] * (len(span.blocks) - len(span.window_blocks))]
         if any(span.ahead for span in spans):
             columns["ends"] = list(chain.from_iterable(span.visible_ends() for span in spans))
         self._numbers = torch.from_numpy(np.fromiter(chain.from_iterable(columns.values()), np.int64))

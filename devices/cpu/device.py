@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from vlm.configs.settings import Settings
+from vlm.core.errors import SettingsError
 from vlm.devices.base import Device, StepLimits
 from vlm.devices.cpu.kernels import CompiledKernels
 from vlm.devices.cpu.library import Library, compiled_versions, openmp_fork
@@ -22,6 +23,7 @@ class Cpu(Device):
     shares_host_memory = True
     limits = StepLimits(sequences=32, tokens=512, image_tokens=64)
     collectives = "gloo"
+    has_fp8_cache = True
     relative_speed = 1
 
     def __init__(self, index: int = 0, shares: int = 1) -> None:
@@ -77,6 +79,9 @@ class Cpu(Device):
         weight_dtype = None if dtype in ("auto", "float32") else getattr(torch, dtype)
         if name == "reference":
             return Kernels(self.torch_device, torch.float32, grow_cache=True, weight_dtype=weight_dtype)
+        if settings.kv_cache_dtype not in ("auto", "float32"):
+            remedy = "Leave it out, or set --kernels reference, which is slow."
+            raise SettingsError(f"The CPU's compiled kernels have no kv_cache_dtype {settings.kv_cache_dtype}. {remedy}")
         return CompiledKernels(Library(name), weight_dtype)
 
     def check_kernels(self, kernels: Kernels, settings: Settings, shapes: Shapes, ranks: Ranks) -> None:

@@ -19,7 +19,8 @@ from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Activation, DecoderLayer, DeltaHeads, Heads, Linear, Norm, PoolShape, Rotation, Table
 from vlm.devices.operations import Operations
 from vlm.devices.quantised import Quantised, Weight, quantise
-from vlm.devices.step import LayerStack, Reduce
+from vlm.devices.ranks import Ranks
+from vlm.devices.step import LayerStack
 
 _PROBE_OPERATIONS = 6 * 10**9  # for each thread
 
@@ -122,8 +123,8 @@ class CompiledKernels(Kernels):
     def state_bytes(self, heads: DeltaHeads) -> int:
         return 4 * state_floats(heads)
 
-    def layer_stack(self, layers: Sequence[DecoderLayer], pool: PoolShape, reduce: Reduce | None = None) -> LayerStack:
-        return CompiledStack(self._library, layers, pool, reduce)
+    def layer_stack(self, layers: Sequence[DecoderLayer], pool: PoolShape, ranks: Ranks | None = None) -> LayerStack:
+        return CompiledStack(self._library, layers, pool, ranks.reduce if ranks else None)
 
     def _quantised(self, weight: Tensor, bits: int) -> Quantised:
         return quantise(weight, bits)

@@ -11,12 +11,12 @@ from vlm.devices.cpu.cache import Caches, PackedBatch
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.program import Program
 from vlm.devices.layers import Adapted, DecoderLayer, PoolShape, SelfAttention, blocks_of
-from vlm.devices.step import Reduce, StepInputs
+from vlm.devices.step import LayerStack, Reduce, StepInputs
 
 _FEWEST_ROWS = 512  # of the buffers, whose memory is taken only as far as it is used
 
 
-class CompiledStack:
+class CompiledStack(LayerStack):
     """Runs every decoder layer on a batch, and owns the KV cache and the recurrent states."""
 
     def __init__(

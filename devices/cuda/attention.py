@@ -15,15 +15,15 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.core.plan import Span
-from vlm.devices.cuda.elementwise import dense_heads
-from vlm.devices.paged import Indices
+from vlm.devices.batched import BatchedAttention
+from vlm.devices.cuda.elementwise import dense_heads, from_fp8
+from vlm.devices.paged import FP8, TILE_FIELDS, Indices, Placed, decode_plan
 from vlm.devices.transfer import overwrite, upload
 
-# First row of q, tokens, first position, keys, the table's or first key's offset, and how far a token sees ahead.
-_TILE_FIELDS = tl.constexpr(6)
+_TILE_FIELDS = tl.constexpr(TILE_FIELDS)
 _DECODE_ROWS, _PROMPT_ROWS = 16, 64  # 16 is the least that tl.dot takes
 _BUSY_PROGRAMS = 512  # with fewer, a large GPU is idle in part, so decode splits the keys
-_MOST_SPLITS = 32
+_FEWEST_SPLITS, _MOST_SPLITS = 2, 32  # a large batch splits too, or its longest sequence would finish alone
 _NO_WINDOW = 2**30
 
 
@@ -31,7 +31,7 @@ _NO_WINDOW = 2**30
 def _attend(
     q, keys, values, out, log_totals, plan, q_stride, k_stride, v_stride, scale, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr, IS_FP8: tl.constexpr,
 ):  # fmt: skip
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     fields = plan + tile * _TILE_FIELDS
@@ -62,8 +62,11 @@ def _attend(
             slot = (offset + key).to(tl.int64)
             visible = inside[None, :]
         wanted = inside[:, None] & (columns < SIZE)
-        k = tl.load(keys + (slot * k_stride + kv_head * SIZE)[:, None] + columns, mask=wanted, other=0.0)
-        v = tl.load(values + (slot * v_stride + kv_head * SIZE)[:, None] + columns, mask=wanted, other=0.0)
+        k = tl.load(keys + (slot * k_stride + kv_head * SIZE)[:, None] + columns, mask=wanted, other=0)
+        v = tl.load(values + (slot * v_stride + kv_head * SIZE)[:, None] + columns, mask=wanted, other=0)
+        if IS_FP8:
+            k, v = from_fp8(k), from_fp8(v)
+        k, v = k.to(queries.dtype), v.to(queries.dtype)
         scores = tl.where(visible, tl.dot(queries, tl.trans(k), input_precision="ieee") * scale, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, axis=1))
         weights, fading = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
@@ -115,11 +118,11 @@ def _launch(
         parts = q.new_empty(tiles, heads, splits, size, dtype=torch.float32)
         log_totals = q.new_empty(tiles, heads, splits, dtype=torch.float32)
     # Within the 99 KiB of shared memory that consumer cards have.
-    keys_at_once = max(16, min(64, 16384 // (padded * q.itemsize)))
+    keys_at_once = max(16, min(64, 16384 // (padded * max(q.itemsize, keys.itemsize))))
     _attend[(tiles, kv_heads, splits)](
         q, keys, values, parts, log_totals, plan, q.stride(0), keys.stride(0), values.stride(0), scale,
         window or _NO_WINDOW, heads, heads // kv_heads, size, padded, block_size, rows, keys_at_once, splits > 1,
-        num_stages=2,
+        keys.dtype == FP8, num_warps=8 if rows * padded > 8192 else 4, num_stages=2,
     )  # fmt: skip
     if splits > 1:
         _join_splits[(tiles, heads)](parts, log_totals, plan, out, splits, heads, size, padded, _MOST_SPLITS)
@@ -137,7 +140,7 @@ def _tiles(span: Span, size: int) -> list[tuple[int, int, int, int]]:
     return tiles
 
 
-def _plan(spans: Sequence[tuple[int, Span]], tokens_per_tile: int, block_size: int) -> tuple[int, Indices]:
+def _plan(spans: Placed, tokens_per_tile: int, block_size: int) -> tuple[int, Indices]:
     """The number of tiles; and their fields, then the block tables. Each span comes with its first row."""
     pieces = [_tiles(span, tokens_per_tile) for _, span in spans]
     tiles = sum(map(len, pieces))
@@ -151,40 +154,59 @@ def _plan(spans: Sequence[tuple[int, Span]], tokens_per_tile: int, block_size: i
     return tiles, np.fromiter(chain(fields, tables), np.int32)
 
 
-class TritonAttention:
-    """Paged attention for one step, in one Triton kernel."""
+class TritonDecodes(BatchedAttention):
+    """Paged attention for one step: decodes in Triton, and prompts through SDPA.
+
+    This is for float32, and for cards before Ampere. Triton would use no tensor cores for their prompts.
+    """
 
     def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
-        self._block_size = block_size
-        placed = list(zip(accumulate(map(len, spans), initial=0), spans, strict=False))
-        self._prompts = [(row, span) for row, span in placed if len(span) > 1]
-        self._prompt_plans: dict[int, tuple[int, Tensor]] = {}
-        self._decodes, plan = _plan([(row, span) for row, span in placed if len(span) == 1], 1, block_size)
-        self._decode_plan = upload(plan, device)
+        super().__init__(spans, block_size, device)
+        if self._decodes:
+            self._decode_plan = upload(decode_plan(self._decodes), device)
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
-        out, group = q.new_empty(q.shape), q.shape[1] // keys.shape[2]
-        tensors = dense_heads(q), keys.flatten(0, 1), values.flatten(0, 1), out
-        if self._decodes:
-            rows = max(_DECODE_ROWS, triton.next_power_of_2(group))
-            splits = max(1, min(_MOST_SPLITS, _BUSY_PROGRAMS // (self._decodes * keys.shape[2])))
-            _launch(*tensors, self._decode_plan, self._decodes, scale, window, self._block_size, rows, splits)
+        out, q = q.new_empty(q.shape), dense_heads(q)
+        if count := len(self._decodes):
+            rows = max(_DECODE_ROWS, triton.next_power_of_2(q.shape[1] // keys.shape[2]))
+            splits = max(_FEWEST_SPLITS, min(_MOST_SPLITS, _BUSY_PROGRAMS // (count * keys.shape[2])))
+            tensors = q, keys.flatten(0, 1), values.flatten(0, 1), out, self._decode_plan
+            _launch(*tensors, count, scale, window, self._block_size, rows, splits)
         if self._prompts:
-            rows = max(_prompt_rows(q), triton.next_power_of_2(group))
-            if (tokens := rows // group) not in self._prompt_plans:
-                tiles, fields = _plan(self._prompts, tokens, self._block_size)
-                self._prompt_plans[tokens] = tiles, upload(fields, q.device)
-            tiles, plan = self._prompt_plans[tokens]
-            _launch(*tensors, plan, tiles, scale, window, self._block_size, rows)
+            self._attend_prompts(q, keys, values, scale, window, out)
         return out
 
     def make_room(self, context: int) -> None:
         """Grows the buffer to hold any later step's tables, before a graph records this decode step."""
-        size = self._decodes * (_TILE_FIELDS.value + -(-context // self._block_size))
+        size = len(self._decodes) * (TILE_FIELDS + -(-context // self._block_size))
         self._decode_plan = torch.cat((self._decode_plan, self._decode_plan.new_zeros(size - len(self._decode_plan))))
 
     def refill(self, spans: Sequence[Span]) -> None:
-        overwrite(self._decode_plan, _plan(list(enumerate(spans)), 1, self._block_size)[1])
+        overwrite(self._decode_plan, decode_plan(list(enumerate(spans))))
+
+    def _attend_prompts(
+        self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, out: Tensor
+    ) -> None:
+        self._by_sdpa(self._prompts, q, keys, values, scale, window, out)
+
+
+class TritonAttention(TritonDecodes):
+    """Paged attention for one step, all in Triton."""
+
+    def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
+        super().__init__(spans, block_size, device)
+        self._prompt_plans: dict[int, tuple[int, Tensor]] = {}
+
+    def _attend_prompts(
+        self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, out: Tensor
+    ) -> None:
+        group = q.shape[1] // keys.shape[2]
+        rows = max(_prompt_rows(q), triton.next_power_of_2(group))
+        if (tokens := rows // group) not in self._prompt_plans:
+            tiles, fields = _plan(self._prompts, tokens, self._block_size)
+            self._prompt_plans[tokens] = tiles, upload(fields, q.device)
+        tiles, plan = self._prompt_plans[tokens]
+        _launch(q, keys.flatten(0, 1), values.flatten(0, 1), out, plan, tiles, scale, window, self._block_size, rows)
 
 
 def _prompt_rows(q: Tensor) -> int:

@@ -3,40 +3,33 @@
 import importlib.util
 import logging
 import os
+import shutil
+import sysconfig
 import warnings
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 
 from vlm.core.errors import summary
+from vlm.core.plan import Span
+from vlm.devices import hardware
 from vlm.devices.base import Device, Missing
+from vlm.devices.graphs import StreamRecorder
 from vlm.devices.host import Memory
 from vlm.devices.layers import Shapes
 from vlm.devices.operations import Candidates, Recorder
 
 logger = logging.getLogger(__name__)
 
+_AMPERE = (8, 0)  # the first with bfloat16, and the first whose tensor cores Triton uses
+_OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
 
-class _GraphRecorder:
-    """The graphs share one memory pool, since only one runs at a time. It lasts as long as any of them."""
 
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
-        self._latest: weakref.ref[torch.cuda.CUDAGraph] | None = None
-
-    def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
-        # Triton compiles and cuBLAS allocates on the first run, which a recording could not hold.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            work()
-        torch.cuda.current_stream().wait_stream(self._stream)
-        graph, earlier = torch.cuda.CUDAGraph(), self._latest and self._latest()
-        pool = earlier.pool() if earlier else None
-        with torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
-            work()
-        self._latest = weakref.ref(graph)
-        return graph.replay
+class _GraphRecorder(StreamRecorder):
+    def __call__(self, warm_up: Callable[[], None], work: Callable[[], None]) -> Callable[[Sequence[Span]], None]:
+        self.capture(graph := torch.cuda.CUDAGraph(), warm_up, work)
+        return lambda _: graph.replay()
 
 
 class Cuda(Device):
@@ -44,21 +37,28 @@ class Cuda(Device):
 
     kind = "cuda"
     collectives = "nccl"
-    has_packed_products = True
+    has_queue = has_fp8_cache = has_packed_products = True
 
     @classmethod
     def count(cls) -> int:
-        if not torch.backends.cuda.is_built():
-            raise Missing(f"torch {torch.__version__} is built without CUDA; install a CUDA build of torch")
         # torch gives the reason, such as an old driver, as a warning.
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            if torch.cuda.is_available():
+            if torch.backends.cuda.is_built() and torch.cuda.is_available():
                 return torch.cuda.device_count()
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        has_hardware = visible not in ("", "-1") and hardware.has_nvidia()  # those two hide the cards on purpose
+        if not torch.backends.cuda.is_built():
+            raise Missing(f"torch {torch.__version__} is built without CUDA; install a CUDA build of torch", has_hardware)
+        major = str(torch.version.cuda).partition(".")[0]
+        remedy = f"this torch is built for CUDA {major}, which needs driver {_OLDEST_DRIVERS.get(major, 580)}"
+        remedy += " or later; check nvidia-smi, then update the driver or install a torch for its CUDA"
         if caught:
-            raise Missing(summary(Warning(caught[0].message)))
-        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-            raise Missing(f"no GPU is visible with CUDA_VISIBLE_DEVICES='{visible}'")
+            raise Missing(f"{summary(Warning(caught[0].message))}; {remedy}", has_hardware)
+        if visible is not None:
+            raise Missing(f"no GPU is visible with CUDA_VISIBLE_DEVICES='{visible}'", has_hardware)
+        if has_hardware:
+            raise Missing(f"its driver does not answer, or the container was started without --gpus; {remedy}", True)
         raise Missing("no NVIDIA GPU or driver was found; check nvidia-smi")
 
     def name(self) -> str:
@@ -68,8 +68,10 @@ class Cuda(Device):
         return Memory(*torch.cuda.mem_get_info(self.index))
 
     def dtypes(self) -> tuple[str, ...]:
-        native_bfloat16 = torch.cuda.get_device_capability(self.index) >= (8, 0)
-        return ("float32", "float16", "bfloat16") if native_bfloat16 else ("float32", "float16")
+        return ("float32", "float16", "bfloat16") if self.capability() >= _AMPERE else ("float32", "float16")
+
+    def capability(self) -> tuple[int, int]:
+        return torch.cuda.get_device_capability(self.index)
 
     def capacity(self) -> int:
         return int(torch.cuda.get_device_properties(self.index).total_memory)
@@ -87,24 +89,50 @@ class Cuda(Device):
     def kernel_note(self) -> str | None:
         return None if "triton" in self.kernel_names() else "Triton is missing; install the version that torch asks for"
 
+    def faults(self) -> list[str]:
+        faults, (major, minor) = super().faults(), self.capability()
+        # A card runs code for its own major version up to its minor one, and compiles any older PTX.
+        built = [(kind, int(n.rstrip("af"))) for kind, _, n in (a.partition("_") for a in torch.cuda.get_arch_list())]
+        if built and not any(n <= 10 * major + minor and (kind != "sm" or n // 10 == major) for kind, n in built):
+            faults.append(f"this torch has no code for sm_{major}{minor}; install one that is built for another CUDA")
+        if not any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
+            faults.append("Triton needs a C compiler; install gcc")
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            faults.append("Triton needs Python.h; install Python's headers, such as Debian's python3-dev")
+        return faults
+
     def _fused_operations(self, shapes: Shapes, dtype: torch.dtype) -> Candidates:
         try:
-            from vlm.devices.cuda import attention, delta_rule, elementwise, products
+            from vlm.devices.cuda import attention, delta_rule, elementwise, libraries, products, top_p
         except Exception as error:
             logger.warning("Slow path: Triton does not load (%s).", summary(error))
             return {}
-        return {
+        candidates: Candidates = {
             "norm": [("triton", elementwise.add_and_norm)],
             "rotary": [("triton", elementwise.rotate)],
             "swiglu": [("triton", elementwise.swiglu)],
             "kv_write": [("triton", elementwise.write_kv)],
+            "delta_rule": [("triton", delta_rule.TritonRecurrence)],
+            "top_p": [("triton", top_p.cut_off)],
+            "graphs": [("graphs", self._recorder())],
+        }
+        if dtype == torch.float32 or self.capability() < _AMPERE:
+            return candidates | {
+                "attention": [("triton", attention.TritonDecodes)],
+                "quantised_linear": [("triton", products.multiply_few_rows)],
+                "grouped_product": [("triton", products.SmallTileProduct)],
+            }
+        candidates |= {
             "attention": [("triton", attention.TritonAttention)],
             "vision_attention": [("triton", attention.attend_within)],
             "quantised_linear": [("triton", products.multiply_quantised)],
             "grouped_product": [("triton", products.TritonProduct)],
-            "delta_rule": [("triton", delta_rule.TritonRecurrence)],
-            "graphs": [("graphs", self._recorder())],
         }
+        if libraries.suits_flashinfer(shapes):
+            candidates["attention"].insert(0, ("flashinfer", libraries.FlashInferPrompts))
+        if libraries.suits_flash_attn(shapes):
+            candidates["vision_attention"].insert(0, ("flash_attn", libraries.attend_within))
+        return candidates
 
     def _recorder(self) -> Recorder:
-        return _GraphRecorder()
+        return _GraphRecorder(torch.cuda)

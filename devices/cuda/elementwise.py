@@ -6,8 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.devices.layers import Norm
+from vlm.devices.paged import FP8, FP8_LARGEST
 
 _GATE_COLUMNS = 1024
+_FP8_LARGEST = tl.constexpr(FP8_LARGEST)
 
 
 def dense_heads(x: Tensor) -> Tensor:
@@ -88,13 +90,35 @@ def swiglu(x: Tensor) -> Tensor:
 
 
 @triton.jit
-def _write_kv(k, v, keys, values, slots, k_stride, v_stride, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+def from_fp8(codes):
+    """Reads e4m3 bytes as float16. With its bits in a float16's places, such a number is a 256th of its value."""
+    bits = codes.to(tl.int32)
+    return (((bits & 127) << 7) | ((bits & 128) << 8)).to(tl.uint16).to(tl.float16, bitcast=True) * 256
+
+
+@triton.jit
+def _to_fp8(x):
+    """Rounds to the nearest e4m3 number, or to the even one of two."""
+    wide = x.to(tl.float32)
+    size = tl.minimum(tl.abs(wide), _FP8_LARGEST)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15  # the sum's last place is worth 2**-9
+    return tl.where(size < 0.015625, subnormal, normal) | ((wide.to(tl.int32, bitcast=True) >> 24) & 128)
+
+
+@triton.jit
+def _write_kv(k, v, keys, values, slots, k_stride, v_stride, WIDTH: tl.constexpr, PADDED: tl.constexpr, IS_FP8: tl.constexpr):
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     inside, target = columns < WIDTH, tl.load(slots + token) * WIDTH + columns
-    tl.store(keys + target, tl.load(k + token * k_stride + columns, mask=inside), mask=inside)
-    tl.store(values + target, tl.load(v + token * v_stride + columns, mask=inside), mask=inside)
+    key = tl.load(k + token * k_stride + columns, mask=inside, other=0.0)
+    value = tl.load(v + token * v_stride + columns, mask=inside, other=0.0)
+    if IS_FP8:
+        key, value = _to_fp8(key), _to_fp8(value)
+    tl.store(keys + target, key, mask=inside)
+    tl.store(values + target, value, mask=inside)
 
 
 def write_kv(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     k, v, width = dense_heads(k), dense_heads(v), k.shape[1] * k.shape[2]
-    _write_kv[(len(k),)](k, v, keys, values, slots, k.stride(0), v.stride(0), width, triton.next_power_of_2(width))
+    _write_kv[(len(k),)](k, v, keys, values, slots, k.stride(0), v.stride(0), width, triton.next_power_of_2(width), keys.dtype == FP8)

@@ -1,24 +1,30 @@
-"""Probes and memory, through torch-npu."""
+"""Probes, memory and graphs, through torch-npu."""
 
 import importlib
 import importlib.util
 import logging
+import os
 import sys
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from vlm.core.errors import summary
+from vlm.core.plan import Span
+from vlm.devices import hardware
+from vlm.devices.graphs import StreamRecorder
 from vlm.devices.base import Device, Missing, StepLimits
 from vlm.devices.host import Memory
 from vlm.devices.layers import Shapes
-from vlm.devices.npu import operations
+from vlm.devices.npu import attention, operations
 from vlm.devices.operations import Candidates
 
 logger = logging.getLogger(__name__)
 
-_A2 = 220  # the first SoC version with bfloat16 and fused attention; the 310P and the first 910 are below it
+# SoC versions. From the A2 on, chips have bfloat16 and the general fused attention, apart from the small 310B.
+_310P, _A2, _310B = range(200, 220), 220, range(240, 250)
 
 
 @cache
@@ -39,23 +45,47 @@ def _npu() -> Any:
     return torch.npu  # type: ignore[attr-defined]
 
 
+def _is_a2_or_later() -> bool:
+    version: int = _npu().get_soc_version()
+    return version >= _A2 and version not in _310B
+
+
+class _GraphRecorder(StreamRecorder):
+    def __call__(self, warm_up: Callable[[], None], work: Callable[[], None]) -> Callable[[Sequence[Span]], None]:
+        graph, done = _npu().NPUGraph(), _npu().Event()
+        self.capture(graph, warm_up, work, auto_dispatch_capture=True)
+        done.record()
+
+        def replay(spans: Sequence[Span]) -> None:
+            # Attention's lengths are host values. Changing them rewrites the graph, so it must not be running.
+            done.synchronize()
+            graph.update(cpu_update_input=[{"actual_seq_lengths_kv": [span.end for span in spans]}])
+            graph.replay()
+            done.record()
+
+        return replay
+
+
 class Npu(Device):
     """An Ascend card."""
 
     kind = "npu"
     collectives = "hccl"
+    has_queue = True
     limits = StepLimits(sequences=256, tokens=8192, image_tokens=4096, block_size=128)
 
     @classmethod
     def count(cls) -> int:
+        is_hidden = os.environ.get("ASCEND_RT_VISIBLE_DEVICES") == ""  # on purpose
         if problem := import_torch_npu():
-            raise Missing(problem)
+            raise Missing(problem, not is_hidden and hardware.has_ascend())
         try:
             found = int(_npu().device_count())
         except Exception as error:
-            raise Missing(f"the Ascend driver does not answer ({summary(error)}); check npu-smi info") from error
+            reason = f"the Ascend driver does not answer ({summary(error)}); check npu-smi info"
+            raise Missing(reason, not is_hidden) from error
         if not found:
-            raise Missing("no Ascend card is visible; check npu-smi info and ASCEND_RT_VISIBLE_DEVICES")
+            raise Missing("no Ascend card is visible; check npu-smi info and ASCEND_RT_VISIBLE_DEVICES", not is_hidden)
         return found
 
     def name(self) -> str:
@@ -65,7 +95,7 @@ class Npu(Device):
         return Memory(*_npu().mem_get_info(self.index))
 
     def dtypes(self) -> tuple[str, ...]:
-        return ("float32", "float16", "bfloat16") if _npu().get_soc_version() >= _A2 else ("float32", "float16")
+        return ("float32", "float16", "bfloat16") if _is_a2_or_later() else ("float32", "float16")
 
     def capacity(self) -> int:
         return int(_npu().get_device_properties(self.index).total_memory)
@@ -81,25 +111,41 @@ class Npu(Device):
         _npu().empty_cache()
 
     def kernel_names(self) -> tuple[str, ...]:
-        return ("ascend", *super().kernel_names()) if _npu().get_soc_version() >= _A2 else ("reference",)
+        simpler = super().kernel_names()
+        return ("ascend", *simpler) if _is_a2_or_later() or _npu().get_soc_version() in _310P else simpler
+
+    def faults(self) -> list[str]:
+        faults = super().faults()
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            faults.append("graphs cannot be recorded with TASK_QUEUE_ENABLE=2; unset it")
+        return faults
 
     def _fused_operations(self, shapes: Shapes, dtype: torch.dtype) -> Candidates:
-        candidates: Candidates = {
-            "norm": [("ascend", operations.add_and_norm)],
-            "rotary": [("ascend", operations.rotate)],
-            "swiglu": [("ascend", operations.swiglu)],
-        }
+        is_a2 = _is_a2_or_later()
+        candidates: Candidates = {"norm": [("ascend", operations.add_and_norm)]}
+        if is_a2:  # the 310P has these two only at some sizes
+            candidates |= {"rotary": [("ascend", operations.rotate)], "swiglu": [("ascend", operations.swiglu)]}
         if dtype == torch.float32:
             logger.warning("Slow path: Ascend's fused attention has no float32.")
             return candidates
-        if (shapes.vision_head_size or 0) <= max(operations.HEAD_SIZES):
-            candidates["vision_attention"] = [("ascend", operations.attend_within)]
-        candidates["kv_write"] = [("ascend", operations.write_kv)]
-        candidates["grouped_product"] = [("ascend", operations.GroupedMatmul)]
-        if odd := {heads.size for heads in (shapes.heads, *shapes.other_heads)} - set(operations.HEAD_SIZES):
-            logger.warning("Slow path: Ascend's fused attention has no heads of size %d.", max(odd))
-        elif shapes.block_size not in operations.BLOCK_SIZES:
-            logger.warning("Slow path: Ascend's fused attention needs block_size 128, not %d.", shapes.block_size)
+        candidates["quantised_linear"] = [("ascend", partial(operations.multiply_quantised, has_groups=is_a2))]
+        if reason := _why_not_fused(shapes):
+            logger.warning("Slow path: Ascend's fused attention %s.", reason)
         else:
-            candidates["attention"] = [("ascend", operations.FusedAttention)]
-        return candidates
+            candidates["attention"] = [("ascend", attention.FusedAttention if is_a2 else attention.IncrementalAttention)]
+        if not is_a2:
+            return candidates
+        if (shapes.vision_head_size or 0) <= max(attention.HEAD_SIZES):
+            candidates["vision_attention"] = [("ascend", attention.attend_within)]
+        if not shapes.cache_dtype:
+            candidates["kv_write"] = [("ascend", operations.write_kv)]
+        candidates["grouped_product"] = [("ascend", operations.GroupedMatmul)]
+        return candidates | {"graphs": [("graphs", _GraphRecorder(_npu()))]}
+
+
+def _why_not_fused(shapes: Shapes) -> str | None:
+    if odd := {heads.size for heads in (shapes.heads, *shapes.other_heads)} - set(attention.HEAD_SIZES):
+        return f"has no heads of size {max(odd)}"
+    if shapes.block_size not in attention.BLOCK_SIZES:
+        return f"needs block_size 128, not {shapes.block_size}"
+    return "needs kv_cache_dtype to be the same as dtype" if shapes.cache_dtype else None

@@ -4,15 +4,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, DynamicCache
 
+from vlm.devices.batched import BatchedAttention
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import CacheSpec, Heads, PoolShape
 from vlm.devices.operations import Operations
-from vlm.devices.paged import LayerCache, PlainAttention, new_slots
+from vlm.devices.paged import Indices, LayerCache, new_slots
 from vlm.devices.transfer import upload
 from vlm.models.batch import Batch
 from vlm.models.fallback.capture import REACH, UnknownMechanism
@@ -112,13 +114,15 @@ class PagedAttentionAdapter:
         operations = kernels.operations if kernels.is_checked_for(heads, bool(window)) else Operations()
         cache.reserve(int(self._slots.max()) // self._pool.block_size + 1)
         slots = self._once(("slots", q.device), lambda: upload(self._slots, q.device))
-        operations.kv_write(k.to(cache.keys.dtype), v.to(cache.keys.dtype), cache.keys, cache.values, slots)
-        reach = self._once((layer_type, window, q.device), lambda: self._reach(layer_type, window, q.device))
-        kind: Any = PlainAttention if softcap or reach is not None else operations.attention
-        attention = self._once((kind, q.device), lambda: kind(self._batch.spans, self._pool.block_size, q.device))
-        extras = (reach, softcap) if kind is PlainAttention else ()
+        operations.kv_write(k.to(kernels.dtype), v.to(kernels.dtype), cache.keys, cache.values, slots)
+        layout = (self._batch.spans, self._pool.block_size, q.device)
+        reach = self._once((layer_type, window), lambda: self._reach(layer_type, window))
+        if softcap or reach is not None:
+            attention = self._once((layer_type, window, softcap, q.device), lambda: BatchedAttention(*layout, reach, softcap))
+        else:
+            attention = self._once((operations.attention, q.device), lambda: operations.attention(*layout))
         scale = heads.size**-0.5 if scaling is None else scaling
-        return attention(q.to(cache.keys.dtype), cache.keys, cache.values, scale, window, *extras)  # type: ignore[no-any-return]
+        return attention(q.to(kernels.dtype), cache.keys, cache.values, scale, window)  # type: ignore[no-any-return]
 
     def _window(self, layer_type: str, given: int | None) -> int | None:
         """Some layers leave their window to the mask, and do not name it."""
@@ -136,12 +140,12 @@ class PagedAttentionAdapter:
             self._pool.block_size,
             shape.heads.kv,
             shape.heads.size,
-            kernels.dtype,
+            kernels.cache_dtype or kernels.dtype,
             kernels.device,
             kernels.grows_cache,
         )
 
-    def _reach(self, layer_type: str, window: int | None, device: torch.device) -> Tensor | None:
+    def _reach(self, layer_type: str, window: int | None) -> Indices | None:
         """Returns the first and last position that each row sees, if some image's tokens see each other."""
         names = (REACH + layer_type, REACH + "any layer")
         special = [
@@ -149,11 +153,11 @@ class PagedAttentionAdapter:
         ]
         if not special:
             return None
-        last = torch.from_numpy(self._batch.positions(has_axes=False)[0])
-        reach = torch.stack((last - window + 1 if window else torch.zeros_like(last), last), dim=1)
+        last = self._batch.positions(has_axes=False)[0]
+        reach = np.stack((last - window + 1 if window else np.zeros_like(last), last), axis=1)
         for rows, own in special:
-            reach[rows] = own.cpu()
-        return reach.to(device)
+            reach[rows] = own.cpu().numpy()
+        return reach
 
     def _mix(
         self, forward: Any, hidden_states: Tensor, cache: None = None, attention_mask: None = None, **_: Any

@@ -56,7 +56,7 @@ class LayerShare:
         return specs
 
     def stack(self, pool: PoolShape) -> LayerStack:
-        return self.kernels.layer_stack(self.layers, pool, self.ranks.reduce)
+        return self.kernels.layer_stack(self.layers, pool, self.ranks)
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,6 +32,8 @@ class Parts:
     images: ImagePreprocessor | None = None
     renames: Renames = ()
     idle: tuple[str, ...] = ()  # prefixes of tensors that the checkpoint has, and that no answer depends on
+    patches_per_token: int = 4  # in the tower, for planning memory
+    tower_overflows_float16: bool = False
 
     @cached_property
     def tower_survey(self) -> tuple[Tower | None, Survey]:

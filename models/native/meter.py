@@ -37,11 +37,14 @@ class Meter:
         work.bytes_read += int((self._dense_weights + experts) * self._weight_bytes + self._head_bytes)
         work.bytes_read += self._state_bytes * len(batch.entries)
         work.operations += 2 * tokens * (self._dense_weights + self._chosen_experts + self._state_bytes * 3 // 4)
-        for entry in batch.entries:
-            span = entry.span
-            work.operations += 2 * max(0, span.end + 1 - len(entry.token_ids)) * self._head_weights
-            for window, (operations, token_bytes) in self._attention.items():
-                work.operations += (
-                    operations * len(span) * min(2 * (window or span.end), span.start + span.end + 1) // 2
-                )
-                work.bytes_read += token_bytes * min(span.end, (window or span.end) + len(span))
+        bounds = [(entry.span.start, entry.span.end, len(entry.token_ids)) for entry in batch.entries]
+        work.operations += 2 * sum([end + 1 - known for _, end, known in bounds if end >= known]) * self._head_weights
+        for window, (operations, token_bytes) in self._attention.items():
+            if window:
+                pairs = sum([(end - start) * min(2 * window, start + end + 1) for start, end, _ in bounds])
+                keys = sum([min(end, window + end - start) for start, end, _ in bounds])
+            else:
+                pairs = sum([(end - start) * (start + end + 1) for start, end, _ in bounds])
+                keys = sum([end for _, end, _ in bounds])
+            work.operations += operations * pairs // 2
+            work.bytes_read += token_bytes * keys

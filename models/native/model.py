@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from vlm.core.plan import Span
@@ -13,10 +14,11 @@ from vlm.devices.ranks import Ranks
 from vlm.devices.step import LayerStack, StepInputs
 from vlm.devices.transfer import upload
 from vlm.models.architecture import Architecture
-from vlm.models.batch import Batch, BatchEntry, Features, Model
+from vlm.models.batch import DEEPSTACK, Batch, BatchEntry, Features, Model, resolved
 from vlm.models.native.decoder import Decoder, DecoderEnds
 from vlm.models.native.meter import Meter
 from vlm.models.native.weights import Weights
+from vlm.models.native.working_memory import TowerSize, step_bytes
 from vlm.models.prepared import EncoderInput, PreparedPrompt
 
 Encoder = Callable[[Sequence[EncoderInput]], list[Features]]
@@ -66,6 +68,7 @@ class NativeModel(Model):
 
     route = "fused"
     resumes_in_spans = True  # a span is one image, and the hash of its first block covers all of it
+    tower_size: TowerSize | None = None
     _stack: LayerStack
 
     def __init__(self, decoder: Decoder, weights: Weights, ranks: Ranks, architecture: Architecture) -> None:
@@ -99,9 +102,22 @@ class NativeModel(Model):
         assert self._encoder, "a text model's prompts have no encoder inputs"
         return self._encoder(inputs)
 
-    def forward(self, batch: Batch) -> _Output:
+    def working_bytes(self, sequences: int, tokens: int, image_tokens: int) -> int:
+        return step_bytes(self._decoder, self.tower_size, self.kernels.dtype.itemsize, sequences, tokens, image_tokens)
+
+    def prepare(self, batch: Batch) -> Batch:
         self._meter.count(batch)
-        token_ids, ends = upload(batch.token_ids(), self.kernels.device), self._row_ends(batch)
+        token_ids, positions = upload(batch.token_ids(), self.kernels.device), []
+        if self._rotaries:  # unless every layer is recurrent
+            on_host = batch.positions(self._rotaries[0].has_axes).reshape(-1, len(token_ids))
+            positions = [rotary.upload(on_host) for rotary in self._rotaries]
+        spans = list(map(self._with_lookahead, batch.entries)) if self._decoder.longest_span else batch.spans
+        run_layers = self._stack.prepare(spans, any(DEEPSTACK in features for _, features in batch.images))
+        return replace(batch, prepared=(token_ids, positions, run_layers))
+
+    def forward(self, batch: Batch) -> _Output:
+        token_ids, positions, run_layers = batch.prepared
+        token_ids, ends = resolved(token_ids, batch.awaited), self._row_ends(batch)
         hidden = ends.apply(lambda own, ids: own.embedding.rows(ids), token_ids)
         if self._decoder.embedding_scale != 1:
             hidden *= self._decoder.embedding_scale
@@ -110,19 +126,18 @@ class NativeModel(Model):
             for rows, _ in batch.images:
                 token_ids[rows] = -1
             layer_inputs = ends.apply(lambda own, *rows: own.layer_inputs(*rows), token_ids, hidden)
-        inputs = StepInputs(hidden, *self._angles(batch, hidden), deepstack, layer_inputs)
-        spans = list(map(self._with_lookahead, batch.entries)) if self._decoder.longest_span else batch.spans
-        return _Output(self._stack(inputs, spans), self.kernels, ends, self._decoder.logit_cap)
+        inputs = StepInputs(hidden, *self._angles(positions, hidden), deepstack, layer_inputs)
+        return _Output(run_layers(inputs), self.kernels, ends, self._decoder.logit_cap)
 
-    def _angles(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        if not self._rotaries:  # every layer is recurrent
-            return hidden[:, :0], hidden[:, :0]
-        positions = batch.positions(self._rotaries[0].has_axes).reshape(-1, len(hidden))
-        if len(each := [rotary(positions) for rotary in self._rotaries]) == 1:
-            return each[0]
+    def _angles(self, positions: Sequence[Tensor], hidden: Tensor) -> tuple[Tensor, Tensor]:
+        each = [rotary.lookup(own) for rotary, own in zip(self._rotaries, positions, strict=True)]
+        if len(each) <= 1:
+            return each[0] if each else (hidden[:, :0], hidden[:, :0])
         return torch.cat([cos for cos, _ in each], dim=1), torch.cat([sin for _, sin in each], dim=1)
 
     def _row_ends(self, batch: Batch) -> _RowEnds:
+        if len(self._ends) == 1:
+            return _RowEnds(self._ends)
         each = [self._ends[entry.span.adapter] for entry in batch.entries]
         if len(set(each)) == 1:
             return _RowEnds(each[:1])
@@ -132,4 +147,4 @@ class NativeModel(Model):
     def _with_lookahead(entry: BatchEntry) -> Span:
         span = entry.span
         ahead = [range(one.start, one.end) for one in entry.prompt.inputs_in(span.start, span.end)]
-        return replace(span, ahead=ahead) if ahead else span
+        return structs.replace(span, ahead=ahead) if ahead else span

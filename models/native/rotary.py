@@ -154,14 +154,19 @@ class RotaryEmbedding:
         return self._axes is not None
 
     def __call__(self, positions: Array) -> Rotation:
-        """Takes positions as [axes, tokens]."""
+        return self.lookup(self.upload(positions))
+
+    def upload(self, positions: Array) -> Tensor:
+        """Takes positions as [axes, tokens], and returns them as `lookup` needs them."""
         if (last := int(positions.max())) >= self._length:
             self._grow(max(_FIRST_POSITIONS, 1 << last.bit_length()))
+        return upload(positions[0] if self._axes is None else np.ascontiguousarray(positions.T), self._kernels.device)
+
+    def lookup(self, rows: Tensor) -> Rotation:
         cos, sin = self._tables
         if self._axes is None:
-            rows = upload(positions[0], cos.device)
             return cos.index_select(0, rows), sin.index_select(0, rows)
-        rows = upload(np.ascontiguousarray(positions.T), cos.device).index_select(1, self._axes)
+        rows = rows.index_select(1, self._axes)
         return cos.gather(0, rows), sin.gather(0, rows)
 
     def _grow(self, length: int) -> None:

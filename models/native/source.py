@@ -25,6 +25,7 @@ from vlm.models.native.families import FAMILIES
 from vlm.models.native.model import NativeModel
 from vlm.models.native.vit import Tower
 from vlm.models.native.weights import Weights
+from vlm.models.native.working_memory import TowerSize
 from vlm.models.prepared import EncoderInput
 from vlm.models.prompts.per_image import PerImagePreprocessor
 from vlm.models.prompts.preprocessor import Preprocessor
@@ -99,6 +100,10 @@ class NativeSource:
         if not (build := self._parts.tower):
             return model
 
+        if self._widens_tower(place.kernels):
+            weights = Weights(checkpoint, place.kernels.in_float32(), self.adapters)
+        model.tower_size = self._tower_size(weights.kernels)
+
         @cache
         def tower(adapter: int) -> Tower:
             checkpoint.check_unchanged()
@@ -109,11 +114,24 @@ class NativeSource:
             # Where memory is taken only as it is used, so is the tower's: a run with no image never reads it.
             for name, shape in self._tower_shapes.items():
                 checkpoint.check(name, shape)
-            deferred_bytes = self._tower_weights * place.kernels.weight_bytes(getattr(torch, dtype or "float32"))
+            deferred_bytes = self._tower_weights * weights.kernels.weight_bytes(getattr(torch, dtype or "float32"))
         else:
             tower = {adapter: tower(adapter) for adapter in (0, *self.tower_adapters())}.__getitem__  # type: ignore[assignment]
-        model.attach_tower(partial(_encode_by_adapter, tower), _INPUTS_AT_ONCE, deferred_bytes)
+        model.attach_tower(partial(_encode_by_adapter, tower, place.kernels.dtype), _INPUTS_AT_ONCE, deferred_bytes)
         return model
+
+    def _widens_tower(self, kernels: Kernels) -> bool:
+        is_asked_for = self._settings.for_device(kernels.device.type).dtype == "float16"
+        return self._parts.tower_overflows_float16 and kernels.dtype == torch.float16 and not is_asked_for
+
+    def _tower_size(self, kernels: Kernels) -> TowerSize:
+        images, options = self._parts.images, self._settings.mm_processor_kwargs or {}
+        assert images
+        checked = {name: kind.parse(options[name]) for name, kind in images.known_options.items() if name in options}
+        most_tokens = min(self.architecture.context, images.most_tokens(checked))
+        return TowerSize.of(
+            self._tower_shapes.values(), kernels.dtype.itemsize, self._parts.patches_per_token, most_tokens
+        )
 
     def _checkpoint(self) -> Checkpoint:
         return Checkpoint(self._files.weights(), self._parts.rename, self._preload, self._scheme)
@@ -128,20 +146,20 @@ class NativeSource:
         return adapter
 
 
-def _encode_by_adapter(tower: Callable[[int], Tower], inputs: Sequence[EncoderInput]) -> list[Features]:
+def _encode_by_adapter(tower: Callable[[int], Tower], dtype: torch.dtype, inputs: Sequence[EncoderInput]) -> list[Features]:
     features: dict[EncoderInput, Features] = {}
     for adapter in {one.adapter for one in inputs}:
         own = [one for one in inputs if one.adapter == adapter]
-        features.update(zip(own, _encode(tower(adapter), own), strict=True))
+        features.update(zip(own, _encode(tower(adapter), dtype, own), strict=True))
     return [features[one] for one in inputs]
 
 
-def _encode(tower: Tower, inputs: Sequence[EncoderInput]) -> list[Features]:
+def _encode(tower: Tower, dtype: torch.dtype, inputs: Sequence[EncoderInput]) -> list[Features]:
     """Encodes the inputs in one pass, whichever requests they belong to."""
     tokens, parts = [one.tokens for one in inputs], {}
     for name, rows in tower(inputs).items():
         if len(rows) != sum(tokens):
             raise ValueError(f"the vision tower gave {len(rows)} rows where the processor placed {sum(tokens)}")
-        parts[name] = rows.split(tokens)
+        parts[name] = (rows.to(dtype) if rows.is_floating_point() else rows).split(tokens)
     # Copies, so that the cache can free each on its own.
     return [{name: rows[index].clone() for name, rows in parts.items()} for index in range(len(inputs))]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Activation, Norm, Rotation
+from vlm.devices.linear import PlainLinear, with_padding
 from vlm.devices.transfer import upload
 from vlm.models.batch import Features
 from vlm.models.loading.configs import Unsupported
@@ -55,6 +56,15 @@ class VisionLayer:
             return x.addcmul_(self.down(self.up(x, self.mlp_norm, self.activation)), self.scales[1])
         x = self.out(attended, residual=x)
         return self.down(self.up(x, self.mlp_norm, self.activation), residual=x)
+
+
+def aligned(up: Projection, down: Projection) -> tuple[Projection, Projection]:
+    """Widens an MLP with zeros, if its width would keep a card's matrix units from their fastest kernels."""
+    first, second = up.linear, down.linear
+    if up.low_rank or down.low_rank or not (isinstance(first, PlainLinear) and isinstance(second, PlainLinear)):
+        return up, down
+    first, second = with_padding(first, second)
+    return replace(up, linear=first), replace(down, linear=second)
 
 
 def attend(

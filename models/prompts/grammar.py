@@ -26,11 +26,10 @@ class Grammar:
     def copy(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy())
 
-    def forbidden(self, size: int) -> Array:
-        """Returns a mask over the vocabulary. If the grammar has broken down, it forbids everything."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(bits, count=size, bitorder="little").view(bool)
-        return np.ones(size, bool) if self._matcher.is_error() else ~allowed
+    def allowed(self) -> bytes:
+        """Returns a bit for each token, lowest first. If the grammar has broken down, it allows nothing."""
+        bits = self._matcher.compute_bitmask()
+        return b"\0" if self._matcher.is_error() else bits
 
     def advance(self, token_id: int) -> bool:
         """Takes a token, and says whether the answer is now complete, with nothing that could follow."""
@@ -64,7 +63,7 @@ class GrammarCompiler:
                 self._vocabulary = LLTokenizer(definition, n_vocab=max(size, self._vocab_size), eos_token=eos)
         try:
             grammar = Grammar(LLMatcher(self._vocabulary, _source(sampling), log_level=0))
-            grammar.forbidden(1)  # some faults show only when the first mask is made
+            grammar.allowed()  # some faults show only when the first mask is made
             problem = grammar.problem()
         except Exception as error:  # the GBNF converter raises plain exceptions
             problem = shorten(error, 300)

@@ -84,6 +84,10 @@ class GridPreprocessor(ImagePreprocessor):
         low = self._frames * LOW_DETAIL_TOKENS * self.token_side**2
         return pixel_range(options, self._size, low if detail == "low" else None)
 
+    def most_tokens(self, options: Options) -> int:
+        most: int = pixel_range(options, self._size, None)["size"]["longest_edge"]
+        return most // (self._frames * self.token_side**2)
+
     def text(self, width: int, height: int, options: Options, markers: Markers) -> str:
         return markers.image * math.prod(self._tokens(width, height, options))
 

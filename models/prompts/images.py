@@ -145,6 +145,10 @@ class ImagePreprocessor(ABC):
     def _option(self, options: Options, name: str) -> Any:
         return options.get(name, getattr(self._config, name))
 
+    def most_tokens(self, options: Options) -> int:
+        """Returns the size of the largest encoder input, where an image is one input however large it is."""
+        return 0
+
     def _input(
         self, picture: PIL.Image.Image, size: tuple[int, int], options: Options, tokens: int, grid: Grid | None = None
     ) -> EncoderInput:

@@ -28,6 +28,8 @@ def engine_recipe(settings: Settings) -> dict[str, Any]:
     if settings.chat_template and os.path.isfile(settings.chat_template):  # noqa: PTH113 (it may be too long for a path)
         recipe["chat_template"] = Path(settings.chat_template).read_text(errors="replace")
     recipe |= {name: value for name in FRAME_SETTINGS if (value := getattr(settings, name)) != getattr(Settings, name)}
+    if settings.kv_cache_dtype != "auto":
+        recipe["kv_cache_dtype"] = settings.kv_cache_dtype
     if settings.lora:
         recipe["lora"] = _model(settings.lora)
     if settings.lora_modules:

@@ -7,9 +7,16 @@ import torch
 import torch_npu
 from torch_npu.device import calls
 
+from torch_npu.graphs import NPUGraph
+
+from tests.devices.test_accelerators import CONVERSATIONS, assert_near_the_cpu
 from tests.support import tiny
+from tests.support.arrivals import arriving_together
+from tests.support.counting import decode_operations
 from tests.support.helpers import greedy
 from vlm import LLM
+from vlm.devices.npu import operations
+from vlm.devices.quantised import quantise
 
 
 @pytest.fixture(scope="module")
@@ -32,24 +39,61 @@ def test_the_simulation_is_strict():
     [
         {},
         {"temperature": 1, "top_p": 0.9, "top_k": 20, "logprobs": 3, "repetition_penalty": 1.1, "presence_penalty": 1},
-        {"temperature": 1, "top_p": 0.9, "regex": "[a-z]*"},
+        {"temperature": 1, "top_p": 0.9, "regex": "[a-z]*", "logit_bias": {70: 2}},
     ],
 )
-def test_a_step_waits_for_the_device_once(folder, fields):
-    with LLM(folder, devices="npu:0") as llm:
-        calls.clear()
-        llm.generate(["a", "bc", "def"], greedy(12, min_tokens=12, seed=0, **fields))
-        steps = llm.stats().steps
-    assert calls["read"] == steps >= 12
-    assert calls["npu_fused_infer_attention_score"] == calls["npu_scatter_pa_kv_cache"] == 2 * steps
+def test_a_decode_step_has_one_upload_and_one_download_and_never_waits(folder, fields):
+    with LLM(folder, devices="npu:0", max_seqs_per_batch=4, enforce_eager=True, enable_prefix_cache=False) as llm:
+        counts = []
+        for tokens in (2, 2, 12):  # the first run also uploads tables that last
+            calls.clear()
+            with arriving_together(3):
+                llm.generate(["a", "bc", "def"], greedy(tokens, min_tokens=tokens, seed=0, **fields))
+            counts.append(calls.copy())
+    more = counts[2] - counts[1]
+    assert [more[name] for name in ("upload", "download", "event", "read")] == [10, 10, 10, 0]
+    assert more["npu_fused_infer_attention_score"] == more["npu_scatter_pa_kv_cache"] == 20
     assert torch_npu.state.jit_compile is False
 
 
-def test_a_310p_gets_float16_and_the_reference(folder, monkeypatch, cli):
+def test_decode_steps_are_graphs_even_with_a_long_shared_prefix(folder):
+    prompts, params = ["A shared opening. " * 22 + ending for ending in "abcd"], greedy(6, logprobs=0)
+    outputs, replays = [], []
+    for settings in ({"enforce_eager": True}, {}, {"max_cache_size": 10 * 128 * 1024}):
+        with LLM(folder, devices="npu:0", max_seqs_per_batch=4, **settings) as llm, arriving_together(4):
+            before = NPUGraph.replays
+            outputs.append([result.outputs[0].token_ids for result in llm.generate(prompts, params)])
+            replays.append(NPUGraph.replays - before)
+    assert outputs[0] == outputs[1] == outputs[2]
+    assert replays == [0, 5, 0], "the last pool is smaller than its sequences' tables together"
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_310p_gets_float16_and_its_own_attention(folder, monkeypatch, caplog, quantization):
     monkeypatch.setattr(torch_npu.state, "soc", 202)
+    with LLM(folder, devices="npu:0", max_seqs_per_batch=4, quantization=quantization) as llm:
+        calls.clear()
+        results = llm.chat(CONVERSATIONS, greedy(4, logprobs=5))
+        assert "float16" in llm._client.describe()
+    assert (caplog.text, calls["npu_incre_flash_attention"] >= 6) == ("", True)
+    assert bool(calls["npu_weight_quant_batchmatmul"]) == bool(quantization)
+    assert_near_the_cpu(folder, CONVERSATIONS, results, 0.3 if quantization else 0.06)
+
+
+@pytest.mark.parametrize(("soc", "most"), [(221, 450), (202, 700)])
+def test_the_budget_of_operations(tmp_path, monkeypatch, soc, most):
+    monkeypatch.setattr(torch_npu.state, "soc", soc)
+    few, many = decode_operations(tmp_path, "npu:0")
+    assert few == many <= most
+
+
+def test_a_long_quantised_matrix_goes_in_parts(monkeypatch):
+    monkeypatch.setattr(operations, "_MOST_SIDE", 128)
+    weight, x = quantise(torch.randn(200, 128), 4), torch.randn(3, 128).half()
     calls.clear()
-    assert "reference kernels, float16" in cli("generate", "Hi", "-m", folder, "-d", "npu", "--max-tokens", 2).err
-    assert not [name for name in calls if name.startswith("npu_")]
+    product = operations.multiply_quantised(weight, torch.float16, torch.device("npu:0"))(x.to("npu:0"))
+    assert calls["npu_weight_quant_batchmatmul"] == 2
+    torch.testing.assert_close(product.cpu().float(), x.float() @ weight.weights().T, atol=0.05, rtol=0)
 
 
 def test_what_cannot_be_fused_says_so(folder, cli):
@@ -59,7 +103,7 @@ def test_what_cannot_be_fused_says_so(folder, cli):
 
 def test_devices_lists_the_kernels_in_use(cli):
     npu = json.loads(cli("devices", "--json").out)["devices"][0]
-    assert (npu["device"], npu["kernels"], set(npu["operations"].values())) == ("npu:0", "ascend", {"ascend"})
+    assert (npu["device"], npu["kernels"], set(npu["operations"].values())) == ("npu:0", "ascend + graphs", {"ascend", "histograms", "graphs"})
 
 
 def test_a_worker_runs_on_the_npu(folder):

@@ -5,6 +5,7 @@ test_ascend.py runs this file once more, on a simulated NPU.
 
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import tiny
 from tests.support.helpers import greedy, noise, user
 from tests.support.recipes import RECIPES
-from tests.support.simulated import Recording, SimulatedCuda, SimulatedMps
+from tests.support.simulated import Recording, SimulatedCuda, simulate
 from tests.support.sweep import Case
 from vlm import LLM, DeviceError, SamplingParams
 from vlm.configs.settings import Settings
@@ -23,6 +24,7 @@ from vlm.devices import check, select, trials
 from vlm.devices.layers import DeltaHeads, Heads, Shapes
 from vlm.devices.quantised import GROUP, quantise
 from vlm.devices.ranks import Ranks
+from vlm.models.fallback import tiny_models
 
 REAL = os.environ.get("TEST_DEVICE")
 WIDE_HEADS = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}  # of 64, which every device fuses
@@ -37,12 +39,13 @@ CONVERSATIONS = [
 @pytest.fixture(params=[REAL] if REAL else ["cuda", "mps"])
 def accelerator(request, monkeypatch):
     if not REAL:
-        monkeypatch.setattr(select, "KINDS", select.KINDS | {"cuda": SimulatedCuda, "mps": SimulatedMps})
+        simulate(monkeypatch)
+        # Both simulations take their time. test_triton.py and test_metal.py have the long sequences.
+        monkeypatch.setattr(trials, "_LONG", 80)
+        monkeypatch.setattr(trials, "_MANY", 2)
         if request.param == "cuda":
             pytest.importorskip("triton")
-            # The interpreter takes its time. test_triton.py has the long sequences.
             monkeypatch.setattr("vlm.devices.cuda.attention._BUSY_PROGRAMS", 8)
-            monkeypatch.setattr(trials, "_LONG", 80)
     (device,) = select.select_devices(Settings(devices=request.param, cpu_fallback=False)).devices
     device.activate(None)
     return device
@@ -206,3 +209,32 @@ def test_quantisation(accelerator, folder, bits, tmp_path):
     if bits == 4:
         with pytest.raises(AssertionError):  # or it was never quantised
             assert_near_the_cpu(folder, CONVERSATIONS, results, 0.06)
+
+
+@pytest.mark.parametrize("accelerator", [REAL or "cuda"], indirect=True)
+def test_an_fp8_cache_holds_twice_the_tokens(accelerator, tmp_path):
+    if not accelerator.has_fp8_cache:
+        pytest.skip(f"{accelerator} has no FP8 cache")
+    folder, prompts = tiny.make_text_model(tmp_path, "qwen2", **WIDE_HEADS), [[user(OPENING)]]
+    with on(accelerator, folder, kv_cache_dtype="fp8", enforce_eager=True) as llm:
+        results, blocks = llm.chat(prompts, greedy(3, logprobs=5)), llm.stats().kv_blocks
+    assert blocks == 2**23 // (2 * 2 * 128 * accelerator.limits.block_size)
+    assert_near_the_cpu(folder, prompts, results, 0.5)
+    with pytest.raises(AssertionError):  # or it was never rounded
+        assert_near_the_cpu(folder, prompts, results, 0.02)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("qwen2_5_vl", "float16"), ("gemma3", "float32")])
+@pytest.mark.parametrize("accelerator", [REAL or "mps"], indirect=True)
+def test_auto_keeps_out_of_float16_what_would_overflow_in_it(accelerator, tmp_path, monkeypatch, name, dtype):
+    monkeypatch.setattr(type(accelerator), "dtypes", lambda _: ("float32", "float16"))
+    tiny_models.make(tmp_path, name, RECIPES[name])
+    weights = load_file(tmp_path / "model.safetensors")
+    for key in [key for key in weights if re.search(r"(visual.blocks|language_model.*layers).1.mlp.down_proj.w", key)]:
+        weights[key] *= 1e5 if ("visual" in key) == (name == "qwen2_5_vl") else 1
+    save_file(weights, tmp_path / "model.safetensors")
+    with on(accelerator, tmp_path, dtype="auto") as auto, on(accelerator, tmp_path) as half:
+        results, described = auto.chat(CONVERSATIONS[1:], greedy(2, logprobs=5)), auto._client.describe()
+        assert all("not finite" in str(result.error) for result in half.chat(CONVERSATIONS[1:], greedy(2)))
+    assert dtype in described.rpartition("kernels")[2]
+    assert_near_the_cpu(tmp_path, CONVERSATIONS[1:], results, 0.06)

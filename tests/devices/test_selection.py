@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -11,12 +12,12 @@ import torch
 from tests.support.helpers import VLM, greedy, run_process
 from vlm import LLM, DeviceError, SettingsError
 from vlm.configs.settings import Settings
-from vlm.devices import host
+from vlm.devices import hardware, host
 from vlm.devices.cpu import library
 from vlm.devices.cpu.device import Cpu
 from vlm.devices.cuda.device import Cuda
 from vlm.devices.host import Memory
-from vlm.devices.mps import Mps
+from vlm.devices.mps.device import Mps
 from vlm.devices.npu import device as npu
 from vlm.devices.select import select_devices, survey
 from vlm.devices.spec import DeviceSpec, parse_devices
@@ -28,7 +29,9 @@ def choose(text, cpu_fallback=True):
 
 
 @pytest.fixture(autouse=True)
-def no_accelerators(monkeypatch):
+def no_accelerators(monkeypatch, tmp_path):
+    monkeypatch.setattr(hardware, "ROOT", tmp_path)
+    monkeypatch.setattr(hardware, "has_apple_silicon", lambda: False)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.setattr(npu, "import_torch_npu", lambda: "torch-npu is not installed")
@@ -72,6 +75,56 @@ def test_auto_takes_the_first_kind_that_is_present(monkeypatch):
     assert str(choose("auto")) == "npu:0"
     add_gpu(monkeypatch)
     assert str(choose("auto")) == "cuda:0"
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"dev/nvidia0": ""}, "built without CUDA"),
+        ({"sys/bus/pci/devices/1/vendor": "0x10de\n", "sys/bus/pci/devices/1/class": "0x030200\n"}, "without CUDA"),
+        ({"dev/davinci3": ""}, "torch-npu is not installed"),
+        ({"sys/bus/pci/devices/1/vendor": "0x19e5\n", "sys/bus/pci/devices/1/class": "0x020000\n"}, None),
+    ],
+)
+def test_auto_says_so_when_an_accelerator_is_there_but_not_set_up(tmp_path, caplog, files, cause):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert str(choose("cpu")) == "cpu" and not caplog.text
+    assert str(choose("auto")) == "cpu"
+    assert [cause in record.message for record in caplog.records] == [True] * bool(cause)
+    with pytest.raises(DeviceError, match=cause or "No accelerator"):
+        choose("auto", cpu_fallback=False)
+
+
+def test_an_old_driver_is_named_unless_the_cards_are_hidden_on_purpose(monkeypatch, caplog):
+    monkeypatch.setattr(hardware, "has_nvidia", lambda: True)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn("The driver is too old.", stacklevel=1))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert (str(choose("auto")), caplog.text) == ("cpu", "")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert str(choose("auto")) == "cpu"
+    assert "too old; this torch is built for CUDA 13, which needs driver 580" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "is_faulty"),
+    [((8, 9), "sm_80 sm_90", False), ((12, 0), "sm_80 sm_90a", True), ((12, 0), "compute_90", False), ((7, 0), "sm_75", True)],
+)
+def test_a_torch_without_code_for_the_card_is_a_fault(monkeypatch, capability, built, is_faulty):
+    add_gpu(monkeypatch, capability)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", built.split)
+    monkeypatch.setenv("PATH", "")
+    faults = " ".join(Cuda().faults())
+    assert ("no code for sm_" in faults, "needs a C compiler" in faults) == (is_faulty, True)
+
+
+@pytest.mark.parametrize(("soc", "has_bfloat16"), [(104, False), (202, False), (221, True), (241, False), (253, True)])
+def test_which_ascend_chips_have_bfloat16(monkeypatch, soc, has_bfloat16):
+    add_npus(monkeypatch, soc=soc)
+    assert ("bfloat16" in choose("npu").dtypes()) == has_bfloat16
 
 
 def test_a_missing_kind_falls_back_and_a_wrong_index_never_does(monkeypatch, caplog):
@@ -152,6 +205,8 @@ def test_what_a_device_lacks_is_refused(monkeypatch):
         Cuda().kernels(Settings(dtype="bfloat16"), None)
     with pytest.raises(SettingsError, match="'avx2' cannot run on mps:0"):
         Mps().kernels(Settings(kernels="avx2"), None)
+    with pytest.raises(SettingsError, match="has no kv_cache_dtype fp8"):
+        Mps().kernels(Settings(kv_cache_dtype="fp8"), None)
 
 
 def test_without_compiled_kernels_the_reference_runs_and_says_so(tiny_text, text_llm, monkeypatch, caplog):

@@ -7,10 +7,16 @@ import sys
 import pytest
 import torch
 
+from tests.support import counting
 from tests.support.helpers import ROOT, run_process
 from tests.support.simulated import Recording, SimulatedCuda
 from vlm.devices.check import choose_operations
-from vlm.devices.layers import DeltaHeads, Heads, Shapes
+from vlm.core.plan import Span
+from vlm.devices.kernels import Kernels
+from vlm.devices.paged import FP8, from_cache, write_kv
+from vlm.devices.ranks import Ranks
+from vlm.devices.step import StepInputs
+from vlm.devices.layers import DeltaHeads, Heads, Norm, PoolShape, SelfAttention, Shapes, Sublayer
 from vlm.devices.operations import Operations
 from vlm.devices.trials import Trial
 
@@ -19,10 +25,10 @@ CPU = torch.device("cpu")
 
 
 def candidates():
-    return SimulatedCuda()._fused_operations(None, None)
+    return SimulatedCuda()._fused_operations(Shapes(8, Heads(1, 1, 8), 4), torch.float16)
 
 
-@pytest.mark.parametrize("operation", ["norm", "rotary", "swiglu", "kv_write", "attention", "vision_attention"])
+@pytest.mark.parametrize("operation", ["norm", "rotary", "swiglu", "kv_write", "attention", "vision_attention", "top_p"])
 @pytest.mark.parametrize(
     ("shapes", "programs"),
     [
@@ -31,7 +37,8 @@ def candidates():
     ],
 )
 def test_float32_equals_the_reference(operation, shapes, programs, monkeypatch):
-    monkeypatch.setattr("vlm.devices.cuda.attention._BUSY_PROGRAMS", programs)  # with and without split keys
+    monkeypatch.setattr("vlm.devices.cuda.attention._BUSY_PROGRAMS", programs)  # many splits, and the fewest
+    monkeypatch.setattr("vlm.devices.trials._MANY", 3)
     assert_equals_the_reference(operation, shapes)
 
 
@@ -52,21 +59,59 @@ def assert_equals_the_reference(operation, shapes, tolerance=2e-5):
 @pytest.mark.parametrize("fault", ["stale tables", "cannot record"])
 def test_the_check_catches_a_bad_graph(fault, monkeypatch, caplog):
     monkeypatch.setattr("vlm.devices.cuda.attention._BUSY_PROGRAMS", 1)
+    monkeypatch.setattr("vlm.devices.trials._MANY", 3)
     if fault == "stale tables":
         monkeypatch.setattr("vlm.devices.cuda.attention.TritonAttention.refill", lambda *_: None)
     else:
-        monkeypatch.setattr(Recording, "of", lambda work: 1 / 0)
+        monkeypatch.setattr(Recording, "of", lambda *_: 1 / 0)
     operations, names = choose_operations(candidates(), Shapes(8, Heads(1, 1, 16), 16), torch.float32, CPU, int)
     assert (operations.graphs, names["attention"]) == (None, "triton")
     assert "graphs (graphs) failed" in caplog.text
 
 
-def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = run_process(sys.executable, ROOT / "tests/support/compile_triton.py", env=environment)
+def test_an_fp8_cache_holds_what_torch_would_round_to():
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int32).short().view(torch.float16)
+    values = every[~every.isnan()].repeat(2)[: 2**16].view(16, 2, 2048)
+    ours, theirs = torch.zeros(2, 2, 1, 16, 2, 2048, dtype=FP8)
+    for write, caches in ((candidates()["kv_write"][0][1], ours), (write_kv, theirs)):
+        write(values, values.flip(0), *caches, torch.arange(16))
+    assert torch.equal(ours, theirs)
+    assert from_cache(ours, torch.float32).abs().max() == 448
+    assert_equals_the_reference("attention", Shapes(8, Heads(2, 1, 16), 16, cache_dtype=FP8))
+
+
+@pytest.mark.parametrize("fault", [None, "here", "on another rank"])
+def test_a_split_model_records_its_collectives_or_all_ranks_fall_back(fault, monkeypatch, caplog):
+    class Twins(Ranks):
+        """Two ranks with the same weights."""
+
+        reduce = staticmethod(lambda part: part.mul_(2))
+
+        def lowest(self, value):
+            return value and fault != "on another rank"
+
+    if fault == "here":
+        monkeypatch.setattr(Recording, "of", lambda *_: 1 / 0)
+    weights, norm, results, replays = torch.randn(64, 16), Norm(torch.ones(16), 1e-5), [], Recording.replays
+    for operations in (Operations(), counting.first_candidates(candidates())[0]):
+        kernels = Kernels(CPU, torch.float32, grow_cache=False)
+        kernels.operations = operations
+        block = SelfAttention(norm, kernels.linear(weights[:48]), kernels.linear(weights[48:]), Heads(1, 1, 16), 0.25)
+        stack = kernels.layer_stack([[Sublayer((block,))]], PoolShape(4, 4, 2, 8), Twins())
+        steps = (StepInputs(weights[at : at + 1], torch.ones(1, 16), torch.zeros(1, 16)) for at in range(3))
+        results.append([stack(inputs, [Span(at, at + 1, [2])]).clone() for at, inputs in enumerate(steps)])
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
+    assert (Recording.replays - replays, len(caplog.records)) == ((0, 1) if fault else (3, 0))
+
+
+@pytest.mark.parametrize("sm", [80, *(pytest.param(sm, marks=pytest.mark.full) for sm in (75, 89, 90, 100, 120))])
+def test_every_kernel_compiles(sm):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(ROOT / "build/triton")}
+    done = run_process(sys.executable, ROOT / "tests/support/compile_triton.py", str(sm), env=environment)
     assert done.returncode == 0, done.stderr[-3000:]
     built = json.loads(done.stdout)
-    kernels = {"_norm", "_rotary", "_swiglu", "_write_kv", "_attend", "_join_splits"}
-    kernels |= {"_multiply", "_convolve", "_keep_tail", "_advance"}
-    assert {(name, sm) for name, sm, size, _ in built if size} == {(name, sm) for name in kernels for sm in (80, 90)}
-    assert max(shared for _, sm, _, shared in built if sm == 80) <= 99 * 1024
+    kernels = {"_norm", "_rotary", "_swiglu", "_write_kv", "_attend", "_join_splits", "_cut_off"}
+    assert {one["name"] for one in built} == kernels | {"_multiply", "_convolve", "_keep_tail", "_advance"}
+    assert max(one["shared"] for one in built) <= {75: 64, 90: 227, 100: 227}.get(sm, 99) * 1024
+    assert [one for one in built if one["spills"]] == []
+    assert sm < 80 or all(one["mma"] for one in built if one["name"] in ("_attend", "_multiply"))

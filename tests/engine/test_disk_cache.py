@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.support import shrink
+from vlm.models.fallback import tiny_models
 from tests.support.helpers import greedy, noise, user
 from tests.support.recipes import RECIPES
 from vlm import LLM
@@ -20,7 +20,7 @@ def run(model, folder, **settings):
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
 def test_a_later_run_skips_the_tower_and_a_damaged_entry_is_made_again(name, tmp_path):
     model, folder = tmp_path / "model", tmp_path / "cache"
-    shrink.make(model, name, RECIPES[name])
+    tiny_models.make(model, name, RECIPES[name])
     answers, encoded = run(model, folder)
     assert (encoded, run(model, folder)) == (4, (answers, 0))
     first, second, third, _ = folder.iterdir()

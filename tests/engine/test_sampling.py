@@ -2,6 +2,7 @@
 
 import math
 import random
+from array import array
 from collections import Counter
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from tests.support.helpers import greedy
 from tests.support.reference import reference
 from vlm import LLM, InputError, SamplingParams
 from vlm.core.sampling import resolve_sampling
+from vlm.devices.top_p import by_histograms, by_sorting
 from vlm.engine import sampler
 
 PROMPT = "Once upon a time"
@@ -38,20 +40,19 @@ def expected_distribution(logits, temperature, min_p=0, top_k=0, top_p=1):
     st.sampled_from([0, 0.001, 0.1]),
     st.sampled_from([0, 1, 7, 700]),
     st.sampled_from([1, 0.95, 0.5, 0.001]),
+    st.sampled_from([by_sorting, by_histograms]),
 )
-def test_a_uniform_number_maps_to_the_filtered_distribution(seed, temperature, min_p, top_k, top_p):
+def test_a_uniform_number_maps_to_the_filtered_distribution(seed, temperature, min_p, top_k, top_p, cut_off):
     logits = 2 * torch.randn(1500, generator=torch.Generator().manual_seed(seed))
     fields = {"temperature": temperature, "min_p": min_p, "top_k": top_k, "top_p": top_p}
     sampling, uniforms = (
         resolve_sampling(SamplingParams(**fields), {}, {}),
         [0, 1 - 1e-12, *torch.linspace(0, 1, 41)[1:-1]],
     )
-    answers = [
-        SimpleNamespace(sampling=sampling, random=SimpleNamespace(random=lambda u=u: float(u))) for u in uniforms
-    ]
-    tokens = sampler._draw(
-        (logits - logits.max()).repeat(len(answers), 1), logits.argmax().repeat(len(answers)), answers
-    )
+    filters = array("f", (sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p))
+    answers = [SimpleNamespace(filters=filters, random=SimpleNamespace(random=lambda u=u: float(u))) for u in uniforms]
+    draw = sampler.Draw(answers, logits.device, cut_off)
+    tokens = draw((logits - logits.max()).repeat(len(answers), 1), logits.argmax().repeat(len(answers)))
     expected = expected_distribution(logits, **fields)
     for uniform, token in zip(uniforms, tokens, strict=True):
         assert expected[token] > 0

@@ -28,6 +28,7 @@ actions = st.one_of(
             "chunked_prefill": st.booleans(),
             "encoder_cache": st.booleans(),
             "drafts": st.booleans(),
+            "overlaps": st.booleans(),
             "encoder_cache_bytes": st.integers(0, 20),
             "idle_limit": st.none() | st.integers(1, 4),
             "sees_ahead": st.booleans(),
@@ -54,7 +55,7 @@ def test_every_sequence_reads_its_own_history_and_finishes(script, options, spar
         elif verb == "abort" and (ids := list(simulation.unfinished)):
             simulation.on_events(simulation.scheduler.end(ids[arguments[0] % len(ids)], Finished(aborted=True)))
         elif verb == "fail" and simulation.unfinished:
-            simulation.fail()
+            simulation.fail(arguments[0] % 2)
     simulation.finish()
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support import shrink
+from vlm.models.fallback import tiny_models
 from tests.support.helpers import VLM, greedy, noise, run_process, user
 from tests.support.recipes import RECIPES
 from tests.support.reference import reference
@@ -40,7 +40,7 @@ def edited(source, folder, **changes):
 
 
 def tiny(folder, name):
-    shrink.make(folder, name, RECIPES[name])
+    tiny_models.make(folder, name, RECIPES[name])
     return folder
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import shrink
+from vlm.models.fallback import tiny_models
 from tests.support.adapters import make_adapter
 from tests.support.helpers import ROOT, SMOLVLM, greedy, noise, user
 from tests.support.quantising import gptq, packed
@@ -80,7 +80,7 @@ def test_vllms_lora_request_names_its_path(tiny_qwen, adapters):
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_vl", "gemma3", "glm_ocr", "internvl", "llava", "paddleocr_vl"])
 def test_every_linear_layer_of_a_family_over_quantised_weights(name, tmp_path, cli):
-    shrink.make(tmp_path / "whole", name, RECIPES[name])
+    tiny_models.make(tmp_path / "whole", name, RECIPES[name])
     quantised, exact = packed(tmp_path / "whole", tmp_path, gptq(desc_act=True))
     make_adapter(exact, tmp_path / "adapter")
     done = cli("verify", "-m", quantised, "--lora", tmp_path / "adapter", "--max-model-len", 1000, "--json")

@@ -10,7 +10,8 @@ import pytest
 import torch
 import transformers
 
-from tests.support import shrink, tiny
+from tests.support import tiny
+from vlm.models.fallback import tiny_models
 from tests.support.helpers import greedy, noise, run_process, user
 from tests.support.media import numbered, write_video
 from tests.support.recipes import RECIPES
@@ -38,7 +39,7 @@ def test_no_family_needs_transformers(tmp_path):
     commands = []
     for name in (name for name in FAMILIES if name in RECIPES and not RECIPES[name].get("needs_torchvision")):
         recipe = RECIPES[name] | {"tokens": [*RECIPES[name].get("tokens", ()), "<|endoftext|>"]}  # as Qwen's have
-        sees = hasattr(shrink.make(tmp_path / name, name, recipe), "image_processor")
+        sees = hasattr(tiny_models.make(tmp_path / name, name, recipe), "image_processor")
         for more in [[flag, path] for flag, path in media.items()] if sees else [["--regex", "[a-z]+"]]:
             commands.append(list(map(str, ["generate", "Hi", "-m", tmp_path / name, "--max-tokens", 2, *more])))
     done = run_process(sys.executable, "-c", WITHOUT_TRANSFORMERS, json.dumps(commands))
@@ -95,7 +96,7 @@ def test_a_key_that_changes_the_arithmetic_sends_the_model_to_the_fallback(llama
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
 def test_a_tower_takes_several_frames_beside_a_still_image(tmp_path, name):
-    shrink.make(tmp_path, name, RECIPES[name])
+    tiny_models.make(tmp_path, name, RECIPES[name])
     visual = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32).model.visual
     side, normalisation = visual.config.patch_size, np.array([[1 / 100] * 3, [-1] * 3], np.float32)
     inputs, patches = [], []

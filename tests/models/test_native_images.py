@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import shrink
+from vlm.models.fallback import tiny_models
 from tests.support.helpers import noise, user
 from tests.support.recipes import RECIPES
 from vlm.configs.settings import Settings
@@ -41,7 +41,7 @@ OPTIONS = {
 def processors(tmp_path_factory):
     @cache
     def both(name):
-        theirs = shrink.make(folder := tmp_path_factory.mktemp("images"), name.split()[0], RECIPES[name])
+        theirs = tiny_models.make(folder := tmp_path_factory.mktemp("images"), name.split()[0], RECIPES[name])
         loader = ModelLoader(Settings(model=str(folder)))
         assert loader.source.implementation == "native"
         return loader.processor(), theirs

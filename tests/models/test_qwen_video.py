@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support import shrink
+from vlm.models.fallback import tiny_models
 from tests.support.helpers import encoded, greedy, noise
 from tests.support.media import all_frames, write_video
 from tests.support.recipes import RECIPES
@@ -29,7 +29,7 @@ def model(tmp_path_factory):
     @cache
     def make(name):
         folder = tmp_path_factory.mktemp(name)
-        processor = shrink.make(folder, name, RECIPES[name] | {"template": TEMPLATE})
+        processor = tiny_models.make(folder, name, RECIPES[name] | {"template": TEMPLATE})
         side = 2 * processor.image_processor.patch_size
         stored = {"size": {"shortest_edge": 4 * side**2, "longest_edge": 40 * side**2}, "patch_size": side // 2}
         (folder / "video_preprocessor_config.json").write_text(json.dumps(stored))

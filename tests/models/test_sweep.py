@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.helpers import ROOT, noise
 from tests.support.recipes import CONFIGS, RECIPES
-from tests.support.shrink import HAS_TORCHVISION
+from vlm.models.fallback.tiny_models import HAS_TORCHVISION
 from tests.support.sweep import LIMIT, Case
 from vlm import VlmError
 from vlm.configs.model_config import shipped_configs

@@ -1,10 +1,15 @@
-"""Compiles every launch that the start-up check makes, for real GPUs but without one. Prints what it built.
+"""Compiles the launches that the start-up check makes, for real GPUs but without one. Prints what it built.
 
-It needs a process of its own, since a kernel defined for the interpreter cannot be compiled.
+Run it with the capabilities, such as 80 90. It needs a process of its own, since a kernel that is defined for the
+interpreter cannot be compiled.
 """
 
 import json
+import re
+import subprocess
+import sys
 from dataclasses import replace
+from tempfile import NamedTemporaryFile
 
 import torch
 import triton
@@ -13,9 +18,10 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from vlm.devices.check import TYPICAL
-from vlm.devices.cuda import attention, delta_rule, elementwise, products
+from vlm.devices.cuda.device import Cuda
 from vlm.devices.layers import DeltaHeads, Heads
 from vlm.devices.operations import Operations
+from vlm.devices.paged import FP8
 from vlm.devices.trials import Trial
 
 launches = {}
@@ -32,23 +38,32 @@ def note(kernel, *args, grid, warmup, **options):
     launches[repr((kernel.__name__, signature, constants))] = ASTSource(kernel, signature, constants, hints), options
 
 
+def try_out(capability, dtype, shapes, *names):
+    card = Cuda()
+    card.capability, card._recorder = lambda: divmod(capability, 10), lambda: None
+    chosen = Operations(**{name: own[-1][1] for name, own in card._fused_operations(shapes, dtype).items()})
+    for name in names:
+        getattr(Trial(shapes, dtype, dtype, torch.device("cpu")), name)(chosen)
+
+
+def described(source, options, capability, constants):
+    kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    with NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    facts = {"name": source.name, "sm": capability, "shared": kernel.metadata.shared, "launch": constants}
+    return facts | {"mma": "mma" in kernel.asm["ptx"], "spills": int(re.search(r"STACK:(\d+)", usage)[1])}
+
+
 JITFunction.run = note
-fused = Operations(
-    elementwise.add_and_norm, elementwise.rotate, elementwise.swiglu, elementwise.write_kv,
-    attention.TritonAttention, attention.attend_within, quantised_linear=products.multiply_quantised,
-    grouped_product=products.TritonProduct, delta_rule=delta_rule.TritonRecurrence,
-)  # fmt: skip
-attention._BUSY_PROGRAMS = 24
-for name in ("norm", "rotary", "swiglu", "kv_write", "attention", "vision_attention"):
-    getattr(Trial(TYPICAL, torch.bfloat16, torch.bfloat16, torch.device("cpu")), name)(fused)
-for dtype, heads in [(torch.float16, Heads(8, 1, 256)), (torch.float32, Heads(9, 3, 64))]:
-    Trial(replace(TYPICAL, heads=heads), dtype, dtype, torch.device("cpu")).attention(fused)
-hybrid = replace(TYPICAL, delta_heads=DeltaHeads(16, 32, 128, 128, 4), is_prequantised=True)
-for name in ("quantised_linear", "grouped_product", "delta_rule"):
-    getattr(Trial(hybrid, torch.bfloat16, torch.bfloat16, torch.device("cpu")), name)(fused)
 built = []
-for source, options in launches.values():
-    for capability in (80, 90):
-        kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
-        built.append([source.name, capability, len(kernel.asm["cubin"]), kernel.metadata.shared])
+for capability in map(int, sys.argv[1:]):
+    launches.clear()
+    half = torch.bfloat16 if capability >= 80 else torch.float16
+    shapes = replace(TYPICAL, has_windows=False, delta_heads=DeltaHeads(16, 32, 128, 128, 4), is_prequantised=True)
+    try_out(capability, half, shapes, *(name for name in vars(Operations()) if name != "graphs"))
+    try_out(capability, half, replace(shapes, cache_dtype=FP8), "kv_write", "attention")
+    try_out(capability, torch.float16, replace(shapes, heads=Heads(8, 1, 256)), "attention")
+    built += [described(*launch, capability, constants) for constants, launch in launches.items()]
 print(json.dumps(built))

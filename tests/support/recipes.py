@@ -1,44 +1,16 @@
-"""The model types of the sweep: the route that each must take, and what its tiny checkpoint needs beyond shrink.py.
+"""The model types of the sweep: the route that each must take, and what its tiny checkpoint needs beyond the usual.
 
 `needs_torchvision` marks those whose processor does, and `most_images` those that cannot take two.
 """
 
+from vlm.models.fallback.tiny_recipes import GEMMA4, NATIVE_RECIPES, PIXTRAL, clip, mrope, square
+
 PINS = {"image_grid_pinpoints": [[56, 112], [112, 56], [112, 112]]}
-PICTURE = {"size": {"shortest_edge": 28 * 28 * 4, "longest_edge": 28 * 28 * 36}}
-
-
-def mrope(*section, **more):
-    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": list(section), **more}}
-
-
-def qwen(route, vision=None, text=None, patch_size=14):
-    config = {"text_config": text or mrope(2, 3, 3), "vision_config": vision or {}}
-    return {
-        "route": route,
-        "config": config,
-        "images": PICTURE | {"patch_size": patch_size},
-        "marker": "<vision_start><image><vision_end>",
-    }
-
-
-def clip(route="fused", size=56, **more):
-    """A CLIP tower, whose class token the processor must count."""
-    images = {"size": {"shortest_edge": size}, "crop_size": {"height": size, "width": size}}
-    processor = {"patch_size": 14, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
-    config = {"vision_config": {"image_size": size}}
-    return {"route": route, "images": images, "processor": processor, "config": config} | more
 
 
 def anyres(**more):
     recipe = clip(**more)
     return recipe | {"images": recipe["images"] | PINS, "config": recipe["config"] | PINS}
-
-
-def square(route, size, patch_size, **more):
-    """A tower that takes one size of image or tile."""
-    config = {"vision_config": {"image_size": size, "patch_size": patch_size} | more.pop("tower", {})}
-    images = {"size": {"height": size, "width": size}} | more.pop("images", {})
-    return {"route": route, "images": images, "config": config | more.pop("config", {})} | more
 
 
 MOLMO = [
@@ -52,27 +24,8 @@ MOLMO = [
     "<im_low>",
 ]
 OVIS = ["<IMG_START>", "<IMG_GRID>", "<IMG_COL>", "<IMG_ROW>", "<IMG_END>", "<IMG_ATOM>"]
-GEMMA4 = {"per_layer_config": {"1": {"head_dim": 32}}, "use_bidirectional_attention": "vision"}
 HYBRID = {"layer_types": ["conv", "full_attention"]}
 VISUAL_CODES = {f"<|visual token {code:06}|>": 400 + code for code in range(64)}
-DEEPSTACK = {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 64}
-QWEN3_5 = mrope(1, 1, 2, partial_rotary_factor=0.5) | {"partial_rotary_factor": 0.5}
-TILES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
-SMOL = {
-    "route": "fused",
-    "tokens": [*TILES, "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"],
-    "images": {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}},
-    "processor": {"image_seq_len": 4},
-    "config": {"vision_config": {"image_size": 64, "patch_size": 16}},
-}
-PIXTRAL = {
-    "needs_torchvision": True,
-    "processor_class": "PixtralProcessor",
-    "images_like": "pixtral",
-    "tokens": ["[IMG]", "[IMG_BREAK]", "[IMG_END]"],
-    "route": "fused",
-}
-GLM = {"ids": {"image_start_token": "<image_start>"}, "marker": "<image_start><image><image_end>", "images": PICTURE}
 BARE = "{{ messages[0].content[-1].text }}"
 
 RECIPES = {
@@ -125,29 +78,6 @@ RECIPES = {
         "most_images": 1,
         "words": ["|SPEAKER|", "|NEWLINE|"],
     },
-    "gemma3": square(
-        "fused",
-        64,
-        8,
-        config={"mm_tokens_per_image": 16},
-        processor={"image_seq_length": 16},
-        ids={"image_token": "<image>"},
-    ),
-    "gemma4": {
-        "route": "fused",
-        "base": {"vision_config": {}},
-        "config": {"text_config": GEMMA4},
-        "images": {"max_soft_tokens": 70},
-    },
-    "glm46v": GLM | {"route": "fused", "config": {"text_config": mrope(2, 3, 3)}},
-    "glm4v": GLM | {"route": "fused", "config": {"text_config": mrope(2, 3, 3)}},
-    "glm_ocr": GLM
-    | {
-        "processor_class": "Glm46VProcessor",
-        "images_like": "glm46v",
-        "route": "fused",
-        "config": {"text_config": mrope(2, 3, 3)},
-    },
     "got_ocr2": square(
         "fused",
         1024,
@@ -158,11 +88,8 @@ RECIPES = {
         ids={"image_token": "<imgpad>"},
     ),
     "idefics2": {"route": "fused", "tokens": ["<fake_token_around_image>"]},
-    "idefics3": SMOL,
-    "internvl": square("fused", 56, 14, images={"max_patches": 2}, processor={"image_seq_length": 4}),
     "lfm2_vl": {"route": "paged", "needs_torchvision": True, "config": {"text_config": HYBRID}},
     "lighton_ocr": {"route": "fused", "needs_torchvision": True},
-    "llava": clip(),
     "llava (Pixtral)": PIXTRAL
     | {
         "base": {"vision_config": {"model_type": "pixtral"}, "text_config": {"model_type": "mistral"}},
@@ -177,7 +104,6 @@ RECIPES = {
         "images": {"scale_resolution": 112},
         "config": {"insert_layer_id": 0, "vision_config": {"patch_size": 14, "insert_layer_id": 0}},
     },
-    "mistral3": PIXTRAL | {"processor": {"patch_size": 14, "spatial_merge_size": 2}, "images": {"patch_size": 14}},
     "mllama": square(
         "plain",
         56,
@@ -201,33 +127,18 @@ RECIPES = {
         ids={"image_token": "<IMG_ATOM>"},
         processor={"image_seq_length": 4},
     ),
-    "paddleocr_vl": qwen("fused"),
     "paligemma": square("paged", 56, 14, images={"image_seq_length": 16}, template=BARE, most_images=1),
-    "qwen2_5_vl": qwen("fused", {"fullatt_block_indexes": [1]}),
-    "qwen2_vl": qwen("fused"),
-    "qwen3_5": qwen("fused", {}, QWEN3_5, 16),
-    "qwen3_5_moe": qwen("fused", {}, QWEN3_5, 16),
-    "qwen3_vl": qwen("fused", DEEPSTACK, patch_size=16),
-    "qwen3_vl_moe": qwen("fused", DEEPSTACK, patch_size=16) | {"images_like": "qwen2_vl"},
-    "smolvlm": SMOL,
     "vipllava": clip(config={"vision_feature_layers": [-2, -1], "vision_config": {"image_size": 56}}),
 }
-_FUSED = (
-    """gemma3_text gemma4_text llama ministral3 mistral mixtral qwen2 qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe"""
-)
 _PAGED = """cohere cohere2 exaone4 gemma gemma2 glm glm4 gpt2 gpt_neox granite lfm2 ministral olmo2 olmo3 persimmon phi
     phi3 qwen2_moe smollm3 stablelm starcoder2"""
-RECIPES |= {name: {"route": route} for route, names in (("fused", _FUSED), ("paged", _PAGED)) for name in names.split()}
+RECIPES |= NATIVE_RECIPES | {name: {"route": "paged"} for name in _PAGED.split()}
 for _name in ("bloom", "falcon", "gpt_oss", "mamba", "opt", "t5"):
     RECIPES[_name] = {"route": "plain"}
 for _name, _config in {
     "gemma2": {"attn_logit_softcapping": 2.0},
-    "gemma4_text": GEMMA4,
     "lfm2": HYBRID,
     "ministral": {"head_dim": 16},
-    "ministral3": {"rope_parameters": {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.5}},
-    "qwen3_5_moe_text": QWEN3_5,
-    "qwen3_5_text": QWEN3_5,
     "t5": {"decoder_start_token_id": 0},
 }.items():
     RECIPES[_name] = RECIPES[_name] | {"config": _config}

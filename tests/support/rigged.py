@@ -12,11 +12,12 @@ from pathlib import Path
 import torch
 
 from vlm.cli.main import main
-from vlm.engine import pending, scheduler
+from vlm.engine import scheduler
 from vlm.engine.engine import Engine
+from vlm.engine.sampler import Sampler
 from vlm.models.native.model import NativeModel
 
-step, forward, sample, add_drafts = Engine.step, NativeModel.forward, pending.sample, scheduler.add_drafts
+step, forward, sample, add_drafts = Engine.step, NativeModel.forward, Sampler.__call__, scheduler.add_drafts
 tokenizers = []
 
 
@@ -54,14 +55,14 @@ def rigged_forward(model, batch):
     return forward(model, batch)
 
 
-def rigged_sample(logits, sequences, *rest):
-    for row, sequence in zip(logits, sequences, strict=True):
+def rigged_sample(sampler, logits, *rest):
+    for row, sequence in zip(logits, sampler.sequences, strict=True):
         if said := re.search(r"SAY\[\[(.*)\]\]", orders([sequence.request]), re.DOTALL):
             script = [*tokenizers[0].encode(said[1]), tokenizers[0].eos_token_id]
             row[script[min(sequence.generated, len(script) - 1)]] = 1000
-    return sample(logits, sequences, *rest)
+    return sample(sampler, logits, *rest)
 
 
 Engine.step, NativeModel.forward = rigged_step, rigged_forward
-pending.sample, scheduler.add_drafts = rigged_sample, rigged_drafts
+Sampler.__call__, scheduler.add_drafts = rigged_sample, rigged_drafts
 main()

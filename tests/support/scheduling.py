@@ -57,7 +57,7 @@ class RecordingRunner:
         for sequence_id in batch.released:
             del self.sequences[sequence_id]
         for key in batch.evicted:
-            del self.features[key]
+            self.features.pop(key, None)
         for new in batch.new:
             assert new.id not in self.sequences
             token_ids = [*new.request.prompt.token_ids, *new.generated]
@@ -116,13 +116,14 @@ class RecordingRunner:
 
 
 class Simulation:
-    def __init__(self, blocks=100, idle_limit=None, drafts=False, sees_ahead=False, pools=(), **limits):
+    def __init__(self, blocks=100, idle_limit=None, drafts=False, sees_ahead=False, pools=(), overlaps=False, **limits):
         defaults = {"sequences": 8, "tokens": 64, "image_tokens": 4, "block_size": 4, "encoder_cache_bytes": 100}
         defaults |= dict.fromkeys(("prefix_cache", "chunked_prefill", "encoder_cache"), True)
         self.limits = SchedulerLimits(**defaults | limits)
         shape = PoolShape(blocks, self.limits.block_size, self.limits.sequences, PROCESSOR.context, **dict(pools))
         self.cache = CacheManager(shape, idle_limit, self.limits.prefix_cache, resumes_in_spans=True)
-        self.scheduler = Scheduler(self.limits, self.cache, StepCost() if drafts and not shape.states else None)
+        self.scheduler = Scheduler(self.limits, self.cache, StepCost() if drafts and not (shape.states or overlaps) else None)
+        self.overlaps, self.open = overlaps, None
         self.runner, self.stats = RecordingRunner(shape, sees_ahead), self.scheduler.stats
         self.ids, self.unfinished, self.answers, self.computed_tokens = count(), {}, {}, 0
 
@@ -146,15 +147,22 @@ class Simulation:
 
     def step(self):
         limits, scheduler, batch = self.limits, self.scheduler, self.scheduler.schedule()
-        assert bool(self.unfinished) <= len(batch.scheduled) <= limits.sequences, "with work, a step makes progress"
+        assert batch.scheduled or self.open or not self.unfinished, "with work, a step makes progress"
+        assert len(batch.scheduled) <= limits.sequences
         if limits.chunked_prefill:
             assert batch.tokens <= limits.tokens + 8 * self.runner.sees_ahead
             assert sum(one.input.tokens for one in batch.encodes) <= limits.image_tokens or len(batch.encodes) == 1
         elif not self.runner.shape.states:  # a chunk also ends where a state is kept
             assert all(one.end >= len(scheduler.running[one.sequence_id]) for one in batch.scheduled)
         self.computed_tokens += batch.tokens
-        self.on_events(scheduler.update(batch, self.runner.execute(batch)))
-        assert scheduler.encoder_cache.size <= scheduler.encoder_cache.capacity + 9 * len(scheduler.running)
+        result = self.runner.execute(batch)
+        self.close_open_step()
+        if self.overlaps and result.outcomes and self.stats.steps % 7:  # as when a grammar makes one step wait
+            scheduler.run_ahead(batch, result)
+            self.open = batch, result
+        else:
+            self.on_events(scheduler.update(batch, result))
+            assert scheduler.encoder_cache.size <= scheduler.encoder_cache.capacity + 9 * len(scheduler.running) or not batch.scheduled
         running = scheduler.running.values()
         assert self.cache.blocks.used == len({block for one in running for block in one.blocks})
         assert self.cache.window_blocks.used == len(
@@ -162,9 +170,18 @@ class Simulation:
         )
         return batch
 
-    def fail(self):
+    def close_open_step(self):
+        if self.open:
+            self.on_events(self.scheduler.update(*self.open))
+        self.open = None
+
+    def fail(self, is_the_open_step=False):
         self.runner.apply(batch := self.scheduler.schedule())
-        self.on_events(self.scheduler.recover(batch, VlmError("out of memory")))
+        later = None
+        if is_the_open_step and self.open:
+            batch, later, self.open = self.open[0], batch, None
+        self.close_open_step()
+        self.on_events(self.scheduler.recover(batch, VlmError("out of memory"), later))
 
     def finish(self):
         for _ in range(5000):

@@ -1,12 +1,21 @@
-"""CUDA's and MPS's code on CPU tensors: Triton in its interpreter, and graphs recorded call by call."""
+"""CUDA's and MPS's code on CPU tensors: Triton in its interpreter, Metal as C++, and graphs recorded call by call."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from tests.support import metal
+from vlm.devices import select, transfer
 from vlm.devices.cuda.device import Cuda
 from vlm.devices.host import Memory
-from vlm.devices.mps import Mps
+from vlm.devices.mps.device import Mps
+
+
+def simulate(monkeypatch):
+    """Makes the names cuda and mps mean the simulated devices."""
+    monkeypatch.setattr(select, "KINDS", select.KINDS | {"cuda": SimulatedCuda, "mps": SimulatedMps})
+    monkeypatch.setattr(transfer, "HOST_TYPES", ())  # so that uploads are joined, and nothing is read early
+    monkeypatch.setattr(torch.mps, "compile_shader", metal.compile_shader)
 
 
 class _OnCpu:
@@ -43,6 +52,9 @@ class SimulatedCuda(_OnCpu, Cuda):
     def dtypes(self):
         return ("float32", "float16")  # the interpreter's bfloat16 arithmetic is wrong
 
+    def capability(self):
+        return (8, 0)
+
     def _recorder(self):
         return Recording.of
 
@@ -53,9 +65,10 @@ class Recording(TorchDispatchMode):
     replays = 0
 
     @classmethod
-    def of(cls, work):
+    def of(cls, warm_up, work):
         from triton.runtime.interpreter import InterpretedFunction
 
+        warm_up()
         recording, launch = cls(), InterpretedFunction.run
         recording.calls = []
 
@@ -80,7 +93,7 @@ class Recording(TorchDispatchMode):
             self.calls.append((function, args, kwargs or {}, result))
         return result
 
-    def replay(self):
+    def replay(self, spans):
         Recording.replays += 1
         for function, args, kwargs, recorded in self.calls:
             for old, new in zip(tree_leaves(recorded), tree_leaves(function(*args, **kwargs)), strict=True):

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from tests.support import shrink
+from vlm.models.fallback import tiny_models
 from tests.support.helpers import greedy, noise
 from tests.support.recipes import RECIPES
 from vlm import LLM
@@ -23,7 +23,7 @@ QUESTIONS = [
 class Case:
     def __init__(self, folder, name):
         self.folder, self.recipe = folder, RECIPES[name]
-        self.processor = shrink.make(folder, name.split()[0], self.recipe)
+        self.processor = tiny_models.make(folder, name.split()[0], self.recipe)
         self.has_vision = hasattr(self.processor, "image_processor")
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         counts = {1} if "most_images" in self.recipe else {0, 1, 2}

@@ -10,6 +10,8 @@ import transformers
 from tokenizers import pre_tokenizers
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 
+from vlm.models.fallback.tiny_models import randomised
+
 QWEN_SPECIALS = [
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|box_start|>", "<|box_end|>"),
     *("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
@@ -52,25 +54,6 @@ def byte_tokenizer(specials, eos, template, **named):
     tokenizer.add_special_tokens({"additional_special_tokens": specials, "eos_token": eos, **named})
     tokenizer.chat_template = template
     return tokenizer
-
-
-def randomised(model_class, config, dtype):
-    """Weights large enough for attention to be sharp: flat attention would hide a wrong mask or position."""
-    torch.manual_seed(0)
-    model = model_class.from_config(config)
-    for name, parameter in model.named_parameters():
-        if parameter.ndim > 1:
-            parameter.data.normal_(0, 1.5 * parameter[0].numel() ** -0.5)
-        else:
-            parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
-        if config.model_type.startswith("gemma4") and name.endswith("k_norm.weight"):
-            parameter.data /= 2  # its scores are not scaled, and any sharper, float32 itself would be off by 1e-4
-    for name, buffer in model.named_buffers():  # Gemma 4 stores these
-        if name.endswith(("layer_scalar", "std_bias", "std_scale")):
-            buffer.normal_(1, 0.2)
-        elif name.endswith(("put_min", "put_max")):
-            buffer.fill_(2 if name.endswith("max") else -1.5)
-    return model.to(dtype)
 
 
 def _save(folder, model, tokenizer, image_settings=None):

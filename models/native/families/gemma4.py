@@ -155,4 +155,4 @@ def parts(stored: dict[str, Any], folder: Path) -> Parts:
         return Parts(decoder, idle=tuple(idle))
     vision = read(VisionConfig, stored["vision_config"])
     images = Gemma4Preprocessor(folder, vision.patch_size, vision.pooling_kernel_size)
-    return Parts(decoder, partial(Tower, vision, text.hidden_size), images, idle=tuple(idle))
+    return Parts(decoder, partial(Tower, vision, text.hidden_size), images, idle=tuple(idle), patches_per_token=9)

@@ -15,7 +15,7 @@ from vlm.models.native.config import activation_named
 from vlm.models.native.families.qwen2_vl import EPS, RENAMES, TextConfig, read_decoder
 from vlm.models.native.family import Parts
 from vlm.models.native.rotary import grid_rotary
-from vlm.models.native.vit import PatchMerger, VisionLayer, frame_lengths, patch_positions, patches
+from vlm.models.native.vit import PatchMerger, VisionLayer, aligned, frame_lengths, patch_positions, patches
 from vlm.models.native.weights import Weights
 from vlm.models.prepared import Array, EncoderInput
 from vlm.models.prompts.grid import GridPreprocessor
@@ -59,15 +59,17 @@ class Tower:
 
     def _layer(self, weights: Weights) -> VisionLayer:
         width, inner = self._config.hidden_size, self._config.intermediate_size
+        up = weights.linear(("mlp.gate_proj", "mlp.up_proj"), inner, width, gated=True)
+        up, down = aligned(up, weights.linear("mlp.down_proj", width, inner))
         return VisionLayer(
             heads=self._config.num_heads,
             attention_norm=weights.rms_norm("norm1", width, EPS),
             qkv=weights.linear("attn.qkv", 3 * width, width),
             out=weights.linear("attn.proj", width, width),
             mlp_norm=weights.rms_norm("norm2", width, EPS),
-            up=weights.linear(("mlp.gate_proj", "mlp.up_proj"), inner, width, gated=True),
+            up=up,
             activation=activation_named(self._config.hidden_act),
-            down=weights.linear("mlp.down_proj", width, inner),
+            down=down,
         )
 
     def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
@@ -98,4 +100,4 @@ def parts(stored: dict[str, Any], folder: Path) -> Parts:
     vision = read(VisionConfig, stored.get("vision_config"))
     images = GridPreprocessor(folder, vision.patch_size, vision.spatial_merge_size)
     images.videos = GridVideos(folder, images, vision.temporal_patch_size, vision.tokens_per_second)
-    return Parts(read_decoder(TextConfig, stored), partial(Tower, vision), images, RENAMES)
+    return Parts(read_decoder(TextConfig, stored), partial(Tower, vision), images, RENAMES, tower_overflows_float16=True)

@@ -5,15 +5,16 @@ It checks placement and the documented contracts. It says nothing of real kernel
 
 import os
 import zipfile
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
 import yaml
 
-from . import contracts, device
+from . import contracts, device, graphs
 
 state = SimpleNamespace(soc=221, jit_compile=True)
-_MEMORY = 2**26
+_MEMORY = 2**27
 
 device.install(
     is_available=lambda: True,
@@ -26,7 +27,14 @@ device.install(
     mem_get_info=lambda index: (_MEMORY, _MEMORY),
     empty_cache=lambda: None,
     set_compile_mode=lambda jit_compile: setattr(state, "jit_compile", jit_compile),
+    Stream=graphs.Stream,
+    current_stream=graphs.Stream,
+    stream=lambda stream: nullcontext(),
+    Event=graphs.Event,
+    NPUGraph=graphs.NPUGraph,
+    graph=graphs.graph,
 )
+contracts.state = state
 
 # The real wheel's schemas, so that torch refuses a wrong name, order or type of argument.
 with zipfile.ZipFile(os.environ["TORCH_NPU_WHEEL"]) as _wheel:

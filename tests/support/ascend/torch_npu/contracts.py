@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 
 HALF = (torch.float16, torch.bfloat16)
+state = None  # the stand-in's, with the SoC version
 
 
 def npu_rms_norm(x, gamma, epsilon=1e-6):
@@ -33,7 +34,8 @@ def npu_swiglu(x, dim=-1):
 def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, cache_mode="PA_NZ"):
     assert cache_mode == "Norm" and slot_mapping.dtype in (torch.int32, torch.int64)
     slots = slot_mapping.tolist()
-    assert len(set(slots)) == len(slots) == len(key) and min(slots) >= 0
+    used = [slot for slot in slots if slot]  # a graph's padding all goes to slot 0, which nothing depends on
+    assert len(set(used)) == len(used) and len(slots) == len(key) and min(slots) >= 0
     for new, cache in ((key, key_cache), (value, value_cache)):
         assert new.is_contiguous() and cache.is_contiguous() and new.dtype == cache.dtype and cache.ndim == 4
         cache.view(-1, *new.shape[1:])[slots] = new
@@ -46,7 +48,7 @@ def npu_fused_infer_attention_score(
 ):  # fmt: skip
     tokens, heads, size = query.shape
     kv_heads = num_key_value_heads or heads
-    assert input_layout == "TND" and size in (64, 128, 192)
+    assert input_layout == "TND" and size in (64, 128, 192, 256) and state.soc >= 220
     assert query.dtype == key.dtype == value.dtype and query.dtype in HALF
     assert all(x.is_contiguous() for x in (query, key, value))
     assert heads == num_heads <= 256 and heads % kv_heads == 0 and heads // kv_heads <= 64
@@ -58,6 +60,7 @@ def npu_fused_infer_attention_score(
     else:
         assert block_size in (128, 256, 384, 512) and key.shape[1:] == (block_size, kv_heads * size)
         assert block_table.dtype == torch.int32 and max(actual_seq_lengths_kv) <= block_table.shape[1] * block_size
+        assert sum(-(-length // block_size) for length in actual_seq_lengths_kv) <= len(key)
         pairs = zip(block_table, actual_seq_lengths_kv, strict=True)
         stores = [[x[blocks].view(-1, kv_heads, size)[:length] for x in (key, value)] for blocks, length in pairs]
     if sparse_mode:
@@ -88,3 +91,44 @@ def npu_grouped_matmul(x, weight, group_list=None, split_item=0, group_type=None
     )
     assert rows.is_contiguous() and (matrices.is_contiguous() or matrices.transpose(1, 2).is_contiguous())
     return [torch.cat([part @ matrix for part, matrix in zip(rows.split(group_list.tolist()), matrices, strict=True)])]
+
+
+def npu_incre_flash_attention(
+    query, key, value, actual_seq_lengths=None, block_table=None, num_heads=1, scale_value=1.0, input_layout="BSH",
+    num_key_value_heads=0, block_size=0,
+):  # fmt: skip
+    (batch, tokens, width), kv_heads = query.shape, num_key_value_heads or num_heads
+    size = width // num_heads
+    assert input_layout == "BSH" and tokens == 1 and batch <= 256 and size <= 512 and block_size % 16 == 0
+    assert query.dtype == key.dtype == value.dtype == torch.float16 and key.shape[1:] == (block_size, kv_heads * size)
+    assert block_table.dtype == torch.int32 and len(block_table) == len(actual_seq_lengths) == batch
+    assert sum(-(-length // block_size) for length in actual_seq_lengths) <= len(key)
+    outputs = []
+    for q, blocks, length in zip(query, block_table, actual_seq_lengths, strict=True):
+        k, v = (x[blocks].view(-1, kv_heads, size)[:length].float() for x in (key, value))
+        scores = torch.einsum("hgd,khd->hgk", q.view(kv_heads, -1, size).float(), k) * scale_value
+        outputs.append(torch.einsum("hgk,khd->hgd", scores.softmax(-1), v).reshape(1, width))
+    return torch.stack(outputs).to(query.dtype)
+
+
+def npu_convert_weight_to_int4pack(weight):
+    assert weight.dtype == torch.int32 and weight.is_contiguous() and weight.shape[1] % 8 == 0 and state.soc >= 220
+    assert weight.min() >= -8 and weight.max() <= 7
+    return ((weight.unflatten(1, (-1, 8)) & 15) << torch.arange(0, 32, 4)).sum(-1).int()
+
+
+def npu_weight_quant_batchmatmul(
+    x, weight, antiquant_scale, antiquant_offset=None, quant_scale=None, quant_offset=None, bias=None,
+    antiquant_group_size=0,
+):  # fmt: skip
+    if weight.dtype == torch.int32:
+        weight = ((((weight[..., None] >> torch.arange(0, 32, 4)) + 8) & 15) - 8).flatten(1).to(torch.int8)
+    (inputs, outputs), group = weight.shape, antiquant_group_size
+    assert weight.dtype == torch.int8 and x.dtype == antiquant_scale.dtype and x.dtype in HALF
+    assert x.shape[1:] == (inputs,) and max(inputs, outputs) <= 65535
+    assert not group or (group % 32 == 0 and group < inputs and state.soc >= 220)
+    assert antiquant_scale.shape == (-(-inputs // (group or inputs)), outputs)
+    offset = torch.zeros_like(antiquant_scale) if antiquant_offset is None else antiquant_offset
+    assert (offset.shape, offset.dtype) == (antiquant_scale.shape, x.dtype)
+    offset, scale = (one.float().repeat_interleave(group or inputs, 0)[:inputs] for one in (offset, antiquant_scale))
+    return (x.float() @ ((weight + offset) * scale)).to(x.dtype)

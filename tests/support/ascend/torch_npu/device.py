@@ -1,5 +1,6 @@
 """An `npu:0` in pure Python. Its tensors wrap CPU ones, and refuse float64 and the company of other devices."""
 
+import weakref
 from collections import Counter
 from types import SimpleNamespace
 
@@ -9,7 +10,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
-calls = Counter()  # by operation. "read" counts those that would wait for the device
+calls = Counter()  # by operation, and "upload", "download", and "read" for all that would wait for the device
+recordings = []  # the calls of the graph that is being recorded
+_pinned = set()
 _MOVES = ("copy_", "_to_copy", "_has_compatible_shallow_copy_type")
 _TAKE_HOST_INDICES = ("index", "index_put_")
 _WAIT = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "unique_consecutive", "masked_select")
@@ -48,11 +51,16 @@ class NpuTensor(torch.Tensor):
             name == "copy_" and type(args[0]) is torch.Tensor
         )
         calls[name] += 1
-        calls["read"] += leaves or name in _WAIT
+        host = next((one for one in args[:2] if type(one) is torch.Tensor and one.ndim), None) if name in _MOVES else None
+        is_queued = host is not None and host.data_ptr() in _pinned and (args[2:] == (True,) or kwargs.get("non_blocking"))
+        calls["download" if leaves else "upload"] += leaves or host is not None
+        calls["read"] += name in _WAIT or ((leaves or host is not None) and not is_queued)
         if kwargs.get("device") is not None:
             kwargs["device"] = torch.device("cpu")
         inner_args, inner_kwargs = tree_map(lambda x: x.held if isinstance(x, cls) else x, (args, kwargs))
         result = function(*inner_args, **inner_kwargs)
+        if recordings and "empty" not in name:
+            recordings[-1].append((function, inner_args, inner_kwargs, result))
         if result is None or leaves:
             return result
         if name.endswith("_") and torch.Tag.inplace_view not in function.tags and not name.startswith("__"):
@@ -83,7 +91,16 @@ def install(**functions):
     ):
         library.impl(factory, _on_cpu(factory), "PrivateUse1")
 
+    def pin_memory(tensor):
+        _pinned.add((pinned := tensor.clone()).data_ptr())
+        weakref.finalize(pinned, _pinned.discard, pinned.data_ptr())
+        return pinned
+
+    torch.Tensor.pin_memory = pin_memory
+
     def copy_from(source, target, non_blocking=False):
+        calls["upload"] += 1
+        calls["read"] += not (non_blocking and getattr(source, "held", source).data_ptr() in _pinned)
         getattr(target, "held", target).copy_(getattr(source, "held", source))
         return target
 

@@ -1,11 +1,15 @@
-"""Apple GPUs."""
+"""Probes and memory."""
 
 import sys
 
 import torch
 
+from vlm.devices import hardware
 from vlm.devices.base import Device, Missing, StepLimits
 from vlm.devices.host import Memory, host_memory
+from vlm.devices.layers import Shapes
+from vlm.devices.mps import operations
+from vlm.devices.operations import Candidates
 
 
 class Mps(Device):
@@ -23,8 +27,8 @@ class Mps(Device):
         if torch.backends.mps.is_available():
             return 1
         if sys.platform == "darwin" and not torch.backends.mps.is_built():
-            raise Missing("this torch is built without MPS; install the arm64 build of Python and torch")
-        raise Missing("it needs a Mac with Apple silicon and macOS 14 or later")
+            raise Missing("this torch is built without MPS; install the arm64 build of Python and torch", hardware.has_apple_silicon())
+        raise Missing("it needs a Mac with Apple silicon and macOS 14 or later", hardware.has_apple_silicon())
 
     def name(self) -> str:
         return str(torch.backends.mps.get_name())
@@ -36,6 +40,9 @@ class Mps(Device):
     def dtypes(self) -> tuple[str, ...]:
         return ("float32", "float16", "bfloat16")
 
+    def kernel_names(self) -> tuple[str, ...]:
+        return ("metal", *super().kernel_names())
+
     def kernel_note(self) -> str | None:
         if torch.__version__ < "2.13":
             return "torch before 2.13 has no fused prompt attention on MPS, and has known wrong results; upgrade it"
@@ -43,3 +50,6 @@ class Mps(Device):
 
     def release_memory(self) -> None:
         torch.mps.empty_cache()
+
+    def _fused_operations(self, shapes: Shapes, dtype: torch.dtype) -> Candidates:
+        return {"norm": [("metal", operations.add_and_norm)], "attention": [("metal", operations.MetalDecodes)]}

@@ -1,4 +1,4 @@
-"""A tiny random-weight checkpoint of any transformers model type, processor included.
+"""Writes a tiny random-weight checkpoint of any transformers model type, for `vlm doctor` and the tests.
 
 Widths and depths shrink. The image geometry mostly stays the type's own, so its default processor fits it.
 """
@@ -6,6 +6,9 @@ Widths and depths shrink. The image geometry mostly stays the type's own, so its
 import importlib.util
 import inspect
 import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 from unittest.mock import MagicMock, patch
 
 import torch
@@ -15,7 +18,7 @@ from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPI
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
-from tests.support.tiny import randomised
+from vlm.models.fallback.tiny_recipes import Recipe
 
 HAS_TORCHVISION = importlib.util.find_spec("torchvision") is not None
 _SIZES = {
@@ -40,7 +43,26 @@ _NAMED = """image video audio boi eoi boa eoa start_image end_image context_imag
 TOKENS = {f"{name}_token": f"<{name}>" for name in _NAMED.split()}
 
 
-def _shrunk(stored, ids):
+def randomised(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    """Makes a model with weights large enough for sharp attention. Flat attention would hide a wrong mask."""
+    torch.manual_seed(0)
+    model = model_class.from_config(config)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1:
+            parameter.data.normal_(0, 1.5 * parameter[0].numel() ** -0.5)
+        else:
+            parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
+        if config.model_type.startswith("gemma4") and name.endswith("k_norm.weight"):
+            parameter.data /= 2  # its scores are not scaled, and any sharper, float32 itself would be off by 1e-4
+    for name, buffer in model.named_buffers():  # Gemma 4 stores these
+        if name.endswith(("layer_scalar", "std_bias", "std_scale")):
+            buffer.normal_(1, 0.2)
+        elif name.endswith(("put_min", "put_max")):
+            buffer.fill_(2 if name.endswith("max") else -1.5)
+    return model.to(dtype)
+
+
+def _shrunk(stored: dict[str, Any], ids: dict[str, int]) -> dict[str, Any]:
     small = {}
     for name, value in stored.items():
         if name == "per_layer_config":
@@ -57,14 +79,27 @@ def _shrunk(stored, ids):
     return small
 
 
-def _merged(base, overrides):
+def _widened(stored: dict[str, Any], times: int) -> dict[str, Any]:
+    """Makes every head so many times as large."""
+    wide = dict(stored)
+    for name, value in stored.items():
+        if isinstance(value, dict):
+            wide[name] = _widened(value, times)
+        elif name == "mrope_section":
+            wide[name] = [size * times for size in value]
+        elif _SIZE_OF.get(name) in (16, 64) and isinstance(value, int):
+            wide[name] = value * times
+    return wide
+
+
+def _merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     inner = {
         k: _merged(base[k], v) for k, v in overrides.items() if isinstance(v, dict) and isinstance(base.get(k), dict)
     }
     return base | overrides | inner
 
 
-def _tokenizer(extra, words):
+def _tokenizer(extra: Sequence[str], words: Sequence[str]) -> Any:
     """One token a byte. With `words` it is like SentencePiece: those are plain tokens, and text gains a leading one."""
     vocabulary = {text: index for index, text in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), *words])}
     backend = Tokenizer(models.BPE(vocabulary, [], ignore_merges=True))
@@ -79,13 +114,14 @@ def _tokenizer(extra, words):
     return tokenizer
 
 
-def _processor(model_type, tokenizer, recipe):
+def _processor(model_type: str, tokenizer: Any, recipe: Recipe) -> Any:
     kind = getattr(transformers, recipe.get("processor_class") or PROCESSOR_MAPPING_NAMES[model_type])
     backends = IMAGE_PROCESSOR_MAPPING_NAMES[recipe.get("images_like", model_type)]
     images = getattr(transformers, backends.get(recipe.get("backend", "pil")) or backends["torchvision"])(
         **recipe.get("images", {})
     )
     parts, accepted = {"image_processor": images, "tokenizer": tokenizer}, inspect.signature(kind.__init__).parameters
+    # The real ones need torchvision or audio libraries, and images never reach them.
     parts |= {
         name: MagicMock(valid_kwargs=None) for name in ("video_processor", "feature_extractor") if name in accepted
     }
@@ -93,7 +129,7 @@ def _processor(model_type, tokenizer, recipe):
         return kind(**parts, **recipe.get("processor", {}))
 
 
-def make(folder, model_type, recipe):
+def make(folder: Path, model_type: str, recipe: Recipe, head_size: int = 16) -> Any:
     """Saves the checkpoint, and returns the processor or tokenizer that it was saved from."""
     tokenizer = _tokenizer(recipe.get("tokens", ()), recipe.get("words", ()))
     has_vision = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -105,7 +141,8 @@ def make(folder, model_type, recipe):
     kind = type(transformers.AutoConfig.for_model(model_type, **recipe.get("base", {})))
     stored = _shrunk(kind(**recipe.get("base", {})).to_dict(), ids)
     overrides = recipe.get("config", {})
-    config = kind.from_dict(_merged(stored, overrides(tokenizer) if callable(overrides) else overrides))
+    stored = _merged(stored, overrides(tokenizer) if callable(overrides) else overrides)
+    config = kind.from_dict(_widened(stored, head_size // 16))
     loader = "ImageTextToText" if has_vision else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
     model = randomised(getattr(transformers, f"AutoModelFor{loader}"), config, torch.bfloat16)
     model.save_pretrained(folder)

@@ -1,0 +1,1 @@
+"""Apple GPUs, and the Metal kernel for their decode steps."""

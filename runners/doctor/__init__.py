@@ -1,0 +1,1 @@
+"""`vlm doctor`: is this machine set up, right and fast?"""
