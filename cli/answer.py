@@ -46,14 +46,15 @@ class _TextWriter:
             write("\n")
 
 
-def answer(question: Question, images: list[str], videos: list[str], target: Target, as_json: bool) -> None:
+def answer(question: Question, images: list[str], videos: list[str], target: Target, as_json: bool, encoding: str | None) -> None:
     settings = target.settings
     if settings.lora_modules:
         logger.warning("lora_modules has no effect on one prompt, which cannot pick an adapter. Use --lora.")
     try:
         # Whatever can be refused without torch is, and whatever can be refused without the weights comes next.
         wants_json = resolve_sampling(question.params, settings.sampling, {}).wants_json
-        request = Request(_ROW_ID, _read_prompt(question, images, videos, settings), question.params, target.frames)
+        prompt = _read_prompt(question, images, videos, settings, encoding)
+        request = Request(_ROW_ID, prompt, question.params, target.frames)
         if target.is_own and request.prompt.media:
             from vlm.inputs.decode import decode_image
 
@@ -78,7 +79,7 @@ def answer(question: Question, images: list[str], videos: list[str], target: Tar
         raise result.error
 
 
-def _read_prompt(question: Question, stills: list[str], videos: list[str], settings: Settings) -> Prompt:
+def _read_prompt(question: Question, stills: list[str], videos: list[str], settings: Settings, encoding: str | None) -> Prompt:
     sources = [(source, kind) for kind, given in (("image", stills), ("video", videos)) for source in given]
     check_image_count(len(sources), settings)
     stdin_uses = [*stills, *videos, question.text].count("-")
@@ -87,8 +88,10 @@ def _read_prompt(question: Question, stills: list[str], videos: list[str], setti
     images = tuple(_read_image(source, kind, question.detail, settings) for source, kind in sources)
     text = question.text
     if text == "-" or (text is None and not stdin_uses and sys.stdin and not sys.stdin.isatty()):
-        text = _read_stdin()
+        text = _read_stdin(encoding)
         text = (text if question.raw else text.rstrip("\n")) if text.strip() else None
+    elif encoding:
+        raise InputError("--encoding needs --input, or a prompt on stdin.")
     if text is None and (question.raw or not images):
         raise InputError('There is no prompt. Try: vlm generate "What is this?" --image photo.jpg')
     if question.raw:
@@ -106,14 +109,14 @@ def _read_image(source: str, kind: str, detail: str, settings: Settings) -> Medi
     return open_media(given, settings, read_detail(detail), expects_video=kind == "video")
 
 
-def _read_stdin() -> str:
+def _read_stdin(encoding: str | None) -> str:
     with suppress(OSError, ValueError):
         if not select.select([sys.stdin], [], [], _STDIN_PATIENCE)[0]:
             logger.warning("Waiting for the prompt on stdin. To go without, add </dev/null.")
     try:
-        return decode_text(sys.stdin.buffer.read())
+        return decode_text(sys.stdin.buffer.read(), encoding)
     except ValueError as error:
-        raise InputError(f"The prompt on stdin {error} For an image, use --image -.") from None
+        raise InputError(f"The prompt on stdin {error} Or name its --encoding. For an image, use --image -.") from None
 
 
 def _run(client: JobClient, request: Request, as_json: bool, wants_json: bool, hint: str) -> RequestOutput:

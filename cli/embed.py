@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vlm.cli.job_options import ApiKey, Detail, Dpi, DryRun, Inputs, KeepAlive, Output, Overwrite, Pages, Server
+from vlm.cli.job_options import ApiKey, Detail, Dpi, DryRun, Encoding, Inputs, KeepAlive, Output, Overwrite, Pages, Server
 from vlm.cli.options import command
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError
@@ -21,6 +21,7 @@ def embed(
     truncate: Annotated[bool, typer.Option("--truncate", help="Cut a text that is longer than the context.")] = False,
     pages: Pages = None,
     dpi: Dpi = None,
+    encoding: Encoding = None,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
     keep_alive: KeepAlive = None,
@@ -37,4 +38,4 @@ def embed(
 
     question = Question(prompt, detail, None, False, pooling=Pooling("embed"), truncate=-1 if truncate else None)
     target = choose_target(engine, keep_alive, server_url, api_key, dry_run)
-    run_job(inputs, question, target, Destinations(output, overwrite=overwrite), pages, dpi, dry_run)
+    run_job(inputs, question, target, Destinations(output, overwrite=overwrite), pages, dpi, encoding, dry_run)

@@ -12,6 +12,7 @@ from vlm.cli.job_options import (
     ApiKey,
     Detail,
     Dpi,
+    Encoding,
     DryRun,
     Inputs,
     KeepAlive,
@@ -70,6 +71,7 @@ def generate(
     report: Annotated[Path | None, job_option(metavar="FILE", help="Write a page of thumbnails and answers.")] = None,
     pages: Pages = None,
     dpi: Dpi = None,
+    encoding: Encoding = None,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
     keep_alive: KeepAlive = None,
@@ -97,7 +99,7 @@ def generate(
         from vlm.cli.jobs import run_job
         from vlm.runners.generate.files import Destinations
 
-        run_job(inputs, question, target(), Destinations(output, sidecar, report, overwrite), pages, dpi, dry_run)
+        run_job(inputs, question, target(), Destinations(output, sidecar, report, overwrite), pages, dpi, encoding, dry_run)
         return
     if any((output, sidecar, report, pages, dpi, overwrite, dry_run)):
         raise InputError("--output, --sidecar, --report, --pages, --dpi, --overwrite and --dry-run need --input.")
@@ -105,4 +107,4 @@ def generate(
         raise InputError("Log-probabilities are printed only in a result row. Add --json.")
     from vlm.cli.answer import answer
 
-    answer(question, images or [], videos or [], target(), as_json)
+    answer(question, images or [], videos or [], target(), as_json, encoding)

@@ -9,6 +9,15 @@ import typer
 job_option = partial(typer.Option, rich_help_panel="Jobs")
 engine_option = partial(typer.Option, rich_help_panel="Another process's engine")
 
+
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise typer.BadParameter(f"'{name}' is not a text encoding. Try cp1252, gbk or shift_jis.") from None
+    return name
+
+
 Inputs = Annotated[
     list[str] | None,
     job_option(
@@ -22,6 +31,10 @@ Overwrite = Annotated[bool, job_option("--overwrite", help="Start again, and rep
 DryRun = Annotated[bool, job_option("--dry-run", help="Check every row without loading the weights.")]
 Pages = Annotated[str | None, job_option("--pages", metavar="PAGES", help="Of each document, as in 1-3,7,10-.")]
 Dpi = Annotated[int | None, job_option("--dpi", min=10, max=1200, metavar="N", help="For PDF pages. Default: 150.")]
+Encoding = Annotated[
+    str | None,
+    job_option("--encoding", metavar="NAME", parser=_text_encoding, help="Of text that is not UTF-8: cp1252, gbk, ..."),
+]
 Detail = Annotated[
     Literal["low", "high", "auto"], typer.Option(help="low looks at a small copy of each image, and is much faster.")
 ]

@@ -12,13 +12,14 @@ from typing import Any
 import typer
 
 from vlm.cli.console import write_json
-from vlm.cli.target import Target
+from vlm.cli.target import Target, with_small_cache
 from vlm.core.errors import VlmError
 from vlm.core.sampling import resolve_sampling
 from vlm.core.text import count
 from vlm.inputs.documents import PageChoice, parse_pages
-from vlm.inputs.rows import read_rows
-from vlm.runners.generate.files import Destinations, OutputFile, ledger_path, replace_file
+from vlm.inputs.rows import Reading, is_table, read_rows
+from vlm.runners.generate.fields import named_fields
+from vlm.runners.generate.files import Destinations, OutputFile, ledger_path, replace_file, why_unwritable
 from vlm.runners.generate.formats import public_row, report_page
 from vlm.runners.generate.job import Job
 from vlm.runners.generate.ledger import Ledger
@@ -37,6 +38,7 @@ def run_job(
     to: Destinations,
     pages: str | None,
     dpi: int | None,
+    encoding: str | None,
     dry_run: bool,
 ) -> None:
     settings, question = target.settings, replace(question, frames=target.frames)
@@ -46,15 +48,18 @@ def run_job(
         resolve_sampling(question.params, settings.sampling, {})
     to.check(inputs)
     choice = PageChoice(parse_pages(pages) if pages else (), dpi or PageChoice.dpi)
+    reading = Reading(settings, choice, encoding, named_fields(question.text), to.is_own)
     # A first pass finds what is wrong with a whole input before anything is written. A pipe can be read only once.
     is_piped = any(given == "-" or Path(given).is_fifo() for given in inputs)
-    total = None if is_piped else sum(1 for _ in read_rows(inputs, choice))
+    total = None if is_piped else sum(1 for _ in read_rows(inputs, reading))
     try:
-        counts = _run(inputs, choice, total, question, target, to, dry_run)
+        counts = _run(inputs, reading, total, question, target, to, dry_run)
     except (OSError, sqlite3.Error) as error:
         place = getattr(error, "filename", None) or to.output or "the results"
         resume = " Run the same command again to carry on." if to.output else ""
-        raise VlmError(f"Cannot write {place}: {getattr(error, 'strerror', None) or error}.{resume}") from error
+        raise VlmError(f"Cannot write {place}: {why_unwritable(error, to.output)}.{resume}") from error
+    if reading.skipped:
+        logger.warning("%s", reading.skipped_text())
     if counts["length"] or counts["repetition"]:
         cut, loops = count(counts["length"], "answer"), counts["repetition"]
         logger.warning("%s reached max_tokens or the end of the context, and %d ended in a loop.", cut, loops)
@@ -79,7 +84,7 @@ def _as_started(target: Target, question: Question, earlier: dict[str, Any] | No
 
 def _run(
     inputs: Sequence[str],
-    choice: PageChoice,
+    reading: Reading,
     total: int | None,
     question: Question,
     target: Target,
@@ -91,6 +96,8 @@ def _run(
         ledger = stack.enter_context(closing(Ledger(keeps_output and ledger_path(keeps_output))))
         if keeps_output and keeps_output.exists() and not to.overwrite:
             target = _as_started(target, question, ledger.fact("recipe"))
+        if not any(map(is_table, inputs)):
+            target = with_small_cache(target)
         settings = target.settings
         file = keeps_output and stack.enter_context(
             closing(OutputFile(keeps_output, ledger, _recipe(question, target), to.overwrite))
@@ -105,7 +112,7 @@ def _run(
         )
         try:
             with JobProgress(total, "Checking" if dry_run else "Rows") as progress:
-                job.run(read_rows(inputs, choice), progress)
+                job.run(read_rows(inputs, reading), progress)
         except Exception:  # not an interrupt, which must not wait for the step to end
             job.close()
             raise

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlm.cli.startup import heavy_imports
 from vlm.configs.loader import NO_CONFIG, load_settings
-from vlm.configs.settings import FRAME_SETTINGS, Settings
+from vlm.configs.settings import FRAME_SETTINGS, MIB, Settings
 from vlm.core.errors import SettingsError
 from vlm.core.options import flag, options_of
 from vlm.core.values import DURATION
@@ -16,6 +16,7 @@ from vlm.launch.client import JobClient, open_client
 
 # What still has a meaning when the engine is a server's: the limits on reading files here.
 _ON_THIS_SIDE = ("max_image_size", "max_video_size", "max_image_pixels", "max_images_per_prompt", "fetch_timeout")
+_SMALL_CACHE = 4 * MIB  # enough for the blank tiles that pages share
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Target:
     settings: Settings
     connect: Callable[[], JobClient]
     is_own: bool = False  # then a refusal before the weights load saves much time
+    will_start: bool = True
     recipe: dict[str, Any] | None = None  # a server's
     frames: dict[str, Any] = field(default_factory=dict)  # for each request to carry
     without_config: Callable[[], "Target"] | None = None  # if the model's Hub id has brought a shipped config
@@ -50,9 +52,17 @@ def choose_target(
     return target
 
 
+def with_small_cache(target: Target) -> Target:
+    """Shrinks our own engine's encoder cache, unless its size was set. It is for jobs that see each image once."""
+    if not target.is_own or target.settings.encoder_cache_size != Settings.encoder_cache_size:
+        return target
+    settings = replace(target.settings, encoder_cache_size=_SMALL_CACHE)
+    return replace(target, settings=settings, connect=partial(_open, settings, will_start=target.will_start))
+
+
 def _local(settings: Settings, keep_alive: str | None, checks_only: bool) -> Target:
     if keep_alive is None:
-        return Target(settings, partial(_open, settings, will_start=not checks_only), is_own=True)
+        return Target(settings, partial(_open, settings, will_start=not checks_only), is_own=True, will_start=not checks_only)
     try:
         seconds = DURATION.parse(keep_alive)
     except ValueError as error:

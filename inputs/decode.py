@@ -1,22 +1,25 @@
 """Decodes an image as a person would see it: upright, on white, in 8-bit RGB. The content decides the format."""
 
 import io
-import logging
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
 import PIL.Image
-from PIL import ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ImageCms, ImageOps, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, summary
 from vlm.core.requests import Clip, Media
+from vlm.core.text import format_size
+from vlm.inputs.bmp import with_bit_fields
+from vlm.inputs.jpeg import without_end_marker
+from vlm.inputs.kinds import TIFF_OPENINGS
+from vlm.inputs.notices import warn_once
+from vlm.inputs.scans import Look, page_frames, register_deep_greys, unknown_layout
 from vlm.inputs.sources import file_bytes
 from vlm.inputs.video import read_clip
-
-logger = logging.getLogger(__name__)
 
 # Pillow knows more, but some of those run outside programs or match almost any bytes.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "ICO", "PPM", "QOI")
@@ -29,7 +32,8 @@ _NOT_PICTURES = {
     b"<html": "a web page",
     b"version https://git-lfs": "a Git LFS pointer; run git lfs pull",
 }
-_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
+_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", *TIFF_OPENINGS)
+_MOST_METADATA = 2**26  # in a PNG, once unpacked
 
 
 def decode_image(image: Media, settings: Settings, data: bytes | None = None) -> PIL.Image.Image:
@@ -41,22 +45,25 @@ def decode_image(image: Media, settings: Settings, data: bytes | None = None) ->
     data = data or file_bytes(image, settings)
     try:
         if data is not None:
-            picture = _open(data, settings)
+            picture = _first_page(_open(data, settings), image.name)
         elif isinstance(image.content, PIL.Image.Image):
             picture = image.content
         else:
             picture = _from_array(image.content, settings)
-        _check_pixels(picture.width, picture.height, settings)
-        if data is not None and picture.format in _HAVE_FRAMES and getattr(picture, "is_animated", False):
-            _warn_once(f"{image.name} has several frames or pages; only the first is used.")
-        picture.load()
-        return _to_rgb(_upright(picture))
+        look = Look.of(picture)
+        _check_pixels(*look.size or picture.size, settings)
+        picture = _loaded(picture, data)
+        if not isinstance(picture, TiffImagePlugin.TiffImageFile) and look.size:
+            return _upright(_stretched(_to_rgb(picture, look), look))
+        return _stretched(_to_rgb(_upright(picture), look), look)
     except PIL.Image.DecompressionBombError:
         reason = _too_many_pixels(settings)
     except InputError as error:
         reason = str(error)
     except Exception as error:  # decoders raise every kind of error on a damaged file
         reason = f"it is truncated or damaged ({summary(error)})"
+        if "MAX_TEXT" in str(error):
+            reason = f"its metadata unpacks to over {format_size(_MOST_METADATA)}. Remove it"
     raise InputError(f"Cannot read {image.name}: {reason}.")
 
 
@@ -65,29 +72,60 @@ def _formats() -> tuple[str, ...]:
     import pi_heif
 
     PIL.Image.init()
+    register_deep_greys()
+    PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, _MOST_METADATA)
     if "HEIF" not in PIL.Image.OPEN:
         pi_heif.register_heif_opener()
     return tuple(name for name in _FORMATS if name in PIL.Image.OPEN)
 
 
-@lru_cache(maxsize=1024)
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message)
+def allow_pixels(settings: Settings) -> tuple[str, ...]:
+    """Prepares Pillow, and returns the formats that it may open."""
+    # Pillow's own limit is process-wide, and would refuse what ours allows.
+    if PIL.Image.MAX_IMAGE_PIXELS is not None:
+        PIL.Image.MAX_IMAGE_PIXELS = max(PIL.Image.MAX_IMAGE_PIXELS, settings.max_image_pixels)
+    return _formats()
+
+
+def _first_page(picture: PIL.Image.Image, name: str) -> PIL.Image.Image:
+    has_more = picture.format in _HAVE_FRAMES and getattr(picture, "is_animated", False)
+    if has_more and picture.format == "TIFF":
+        first, *others = page_frames(picture, most=2)
+        picture.seek(first)
+        has_more = bool(others)
+    if has_more:
+        warn_once(f"{name} has several frames or pages; only the first is used.")
+    return picture
+
+
+def _loaded(picture: PIL.Image.Image, data: bytes | None) -> PIL.Image.Image:
+    try:
+        picture.load()
+    except OSError:
+        if not (data and picture.format in ("JPEG", "MPO") and (whole := without_end_marker(data))):
+            raise
+        return whole
+    return picture
+
+
+def _stretched(picture: PIL.Image.Image, look: Look) -> PIL.Image.Image:
+    return picture.resize(look.size, PIL.Image.Resampling.BILINEAR) if look.size else picture
 
 
 def _open(data: bytes, settings: Settings) -> PIL.Image.Image:
     if not data:
         raise InputError("it is empty")
-    # Pillow's own limit is process-wide, and would refuse what ours allows.
-    if PIL.Image.MAX_IMAGE_PIXELS is not None:
-        PIL.Image.MAX_IMAGE_PIXELS = max(PIL.Image.MAX_IMAGE_PIXELS, settings.max_image_pixels)
+    if picture := with_bit_fields(data, lambda width, height: _check_pixels(width, height, settings)):
+        return picture
     try:
-        return PIL.Image.open(io.BytesIO(data), formats=_formats())
+        return PIL.Image.open(io.BytesIO(data), formats=allow_pixels(settings))
     except UnidentifiedImageError:
         opening = data[:64].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
         for prefix, kind in _NOT_PICTURES.items():
             if opening.startswith(prefix.lower()):
                 raise InputError(f"it is not an image but {kind}") from None
+        if data.startswith(TIFF_OPENINGS[:2]) and (layout := unknown_layout(data)):
+            raise InputError(layout) from None
         if data.startswith(_MAGIC) or data[8:12] in (b"WEBP", b"heic", b"avif"):
             raise InputError("it is truncated or damaged") from None
         raise InputError("it is not a JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF or HEIC image") from None
@@ -111,9 +149,9 @@ def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
     return picture
 
 
-def _to_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
+def _to_rgb(picture: PIL.Image.Image, look: Look) -> PIL.Image.Image:
     if picture.mode.startswith("I") or picture.mode == "F":
-        picture = _narrow_grey(picture)
+        picture = _narrow_grey(picture, look)
     if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
         # Inks mean little without their profile. A broken profile leaves the plain formula.
         with suppress(ImageCms.PyCMSError):
@@ -125,10 +163,14 @@ def _to_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
-def _narrow_grey(picture: PIL.Image.Image) -> PIL.Image.Image:
+def _narrow_grey(picture: PIL.Image.Image, look: Look) -> PIL.Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
     values = np.asarray(picture)
     grey = _to_bytes(values)
+    if look.white and values.max() <= look.white:
+        grey = (values >> (look.white.bit_length() - 8)).astype(np.uint8)
+    if look.is_inverted:
+        grey = 255 - grey
     if isinstance(transparent := picture.info.get("transparency"), int):
         grey[values == transparent] = 255
     return PIL.Image.fromarray(grey)

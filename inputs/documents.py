@@ -3,9 +3,8 @@
 import hashlib
 import io
 import re
-import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,9 +13,7 @@ from typing import Any
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, summary
 from vlm.core.requests import Detail, Media
-
-_PDFIUM_TURN = threading.Lock()  # it is not safe from several threads
-_POINTS_PER_INCH = 72
+from vlm.inputs.kinds import OPENING_BYTES, TIFF_OPENINGS, is_pdf
 
 
 @dataclass(frozen=True)
@@ -41,48 +38,64 @@ def parse_pages(text: str) -> tuple[range, ...]:
 class Page:
     """One page of a PDF or TIFF, not rendered yet."""
 
-    source: Path | bytes  # bytes are a PDF's
+    source: Path | bytes
     name: str
-    number: int
+    number: int  # from 1
+    index: int  # from 0, and in a TIFF among all its frames, previews included
     dpi: int
 
     def fingerprint(self) -> str:
         """Identifies the page's content without rendering it."""
         assert isinstance(self.source, Path)
         with _reading(self.name):
-            return f"{file_digest(self.source)} {self.number} {self.dpi}"
+            return f"{file_digest(self.source)} {self.index + 1} {self.dpi}"
 
     def render(self, settings: Settings, detail: Detail | None) -> Media:
         from vlm.inputs.decode import decode_image
 
         name = f"page {self.number} of {self.name}"
-        with _reading(self.name), _open(self.source) as document:
-            if _is_pdf(self.source):
-                picture = self._draw(document, settings)
-            else:
-                document.seek(self.number - 1)
+        with _reading(name), _open(self.source, settings) as document:
+            if hasattr(document, "seek"):
+                document.seek(self.index)
                 picture = decode_image(Media(document, name), settings).copy()
+            else:
+                from vlm.inputs.pdf import draw_page
+
+                try:
+                    picture = draw_page(document, self.index, self.dpi, settings.max_image_pixels)
+                except InputError as error:
+                    raise InputError(f"Cannot draw {name}: {error}.") from None
         file = io.BytesIO()
         picture.save(file, "PNG", compress_level=1)  # a queue of pages is then small
         return Media(file.getvalue(), name, detail)
 
-    def _draw(self, document: Any, settings: Settings) -> Any:
-        document.init_forms()  # or what was typed into a form is not drawn
-        page, scale = document[self.number - 1], self.dpi / _POINTS_PER_INCH
-        if page.get_width() * page.get_height() * scale**2 > settings.max_image_pixels:
-            raise InputError(f"Page {self.number} of {self.name} would be over max_image_pixels at {self.dpi} dpi.")
-        with closing(page.render(scale=scale)) as bitmap:
-            return bitmap.to_pil().copy()
+
+def pages_of(source: Path | bytes, name: str, choice: PageChoice, settings: Settings) -> list[Page] | None:
+    """Lists a document's chosen pages, or returns None for a single picture. The content decides which it is."""
+    with _reading(name):
+        opening = _opening(source)
+        if opening.startswith(TIFF_OPENINGS):
+            if len(indices := _tiff_pages(source, settings)) <= 1:
+                return None
+        elif is_pdf(opening):
+            with _open(source, settings) as document:
+                indices = list(range(len(document)))
+        else:
+            return None
+    pages = (Page(source, name, number, index, choice.dpi) for number, index in enumerate(indices, start=1))
+    return [page for page in pages if not choice.ranges or any(page.number in wanted for wanted in choice.ranges)]
 
 
-def pages_of(source: Path | bytes, name: str, choice: PageChoice) -> list[Page] | None:
-    """Lists a document's chosen pages, or returns None for a TIFF that is a single picture."""
-    with _reading(name), _open(source) as document:
-        count = len(document) if _is_pdf(source) else getattr(document, "n_frames", 1)
-    if count == 1 and not _is_pdf(source):
-        return None
-    numbers = (n for n in range(1, count + 1) if not choice.ranges or any(n in wanted for wanted in choice.ranges))
-    return [Page(source, name, number, choice.dpi) for number in numbers]
+def _tiff_pages(source: Path | bytes, settings: Settings) -> list[int]:
+    from PIL import UnidentifiedImageError
+
+    from vlm.inputs.scans import page_frames
+
+    try:
+        with _open(source, settings) as picture:
+            return page_frames(picture)
+    except UnidentifiedImageError:
+        return []  # decoding it names the cause
 
 
 def file_digest(path: Path) -> str:
@@ -90,8 +103,11 @@ def file_digest(path: Path) -> str:
     return _digest(path, status.st_size, status.st_mtime_ns)
 
 
-def _is_pdf(source: Path | bytes) -> bool:
-    return isinstance(source, bytes) or source.suffix.lower() == ".pdf"
+def _opening(source: Path | bytes) -> bytes:
+    if isinstance(source, bytes):
+        return source[:OPENING_BYTES]
+    with source.open("rb") as file:
+        return file.read(OPENING_BYTES)
 
 
 @lru_cache(maxsize=16)
@@ -100,18 +116,17 @@ def _digest(path: Path, *_: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-@contextmanager
-def _open(source: Path | bytes) -> Iterator[Any]:
-    if not _is_pdf(source):
-        import PIL.Image
+def _open(source: Path | bytes, settings: Settings) -> AbstractContextManager[Any]:
+    """Opens a PDF with PDFium, and a TIFF with Pillow. Both are slow to import."""
+    if not _opening(source).startswith(TIFF_OPENINGS):
+        from vlm.inputs.pdf import open_pdf
 
-        with PIL.Image.open(source, formats=("TIFF", "JPEG", "PNG")) as picture:
-            yield picture
-        return
-    import pypdfium2
+        return open_pdf(source)
+    import PIL.Image
 
-    with _PDFIUM_TURN, closing(pypdfium2.PdfDocument(source)) as document:
-        yield document
+    from vlm.inputs.decode import allow_pixels
+
+    return PIL.Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=allow_pixels(settings))
 
 
 @contextmanager

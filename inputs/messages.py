@@ -109,7 +109,7 @@ class _Reader:
         return [self._part(part)]
 
     def _file(self, file: Mapping[str, Any]) -> list[Media]:
-        """Each page of a PDF, or else the image or video that it is."""
+        """Returns each page of a PDF or TIFF, or else the image or video that it is."""
         if (source := file.get("file_data") or file.get("file_url")) is None:
             raise InputError("A file part needs its content in file_data. Uploads and file_id are not supported.")
         if isinstance(source, str) and source.startswith(_PDF_IN_BASE64):
@@ -117,7 +117,7 @@ class _Reader:
         whole = open_media(source, self._settings, self._detail, self._access, self._folder)
         data = b"" if whole.video_format else file_bytes(whole, self._settings) or b""
         name = shorten(file.get("filename") or whole.name)
-        pages = pages_of(data, name, PageChoice()) if b"%PDF-" in data[:1024] else None
+        pages = pages_of(data, name, PageChoice(), self._settings)
         self._count(len(pages) if pages else 1)
         return [page.render(self._settings, self._detail) for page in pages] if pages else [replace(whole, name=name)]
 

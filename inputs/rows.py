@@ -3,21 +3,22 @@
 import glob
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from vlm.configs.settings import Settings
 from vlm.core.errors import InputError
-from vlm.inputs.documents import Page, PageChoice, pages_of
+from vlm.core.text import count
+from vlm.inputs.kinds import kind_of
+from vlm.inputs.documents import PageChoice, pages_of
 from vlm.inputs.tables import read_table
 
-_IMAGES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".avif", ".heic", ".heif", ".jp2", ".ppm", ".qoi"}
-_VIDEOS = {".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".mpg", ".mpeg", ".flv", ".ogv", ".wmv", ".3gp"}
-_DOCUMENTS = {".pdf", ".tif", ".tiff"}
 _TABLES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt"}
-_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
+_SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 _LOOK_AHEAD = 100
 
 
@@ -32,10 +33,28 @@ class Row:
     is_batch: bool = False  # a line of an OpenAI batch file, which is answered in that format
 
 
-def read_rows(inputs: Sequence[str], pages: PageChoice) -> Iterator[Row]:
+@dataclass(frozen=True)
+class Reading:
+    """How a job's inputs are read. It also counts the files that a folder or a glob has, and that are not read."""
+
+    settings: Settings
+    pages: PageChoice = PageChoice()  # noqa: RUF009 (it is frozen)
+    encoding: str | None = None
+    columns: frozenset[str] = frozenset()  # those that the prompt names, by which a header is known
+    is_ours: Callable[[Path], bool] = lambda _: False  # says whether the job itself wrote a file
+    skipped: Counter[str] = field(default_factory=Counter)  # by ending
+
+    def skipped_text(self) -> str:
+        kinds = ", ".join(f"{number:,} {ending or 'with no ending'}" for ending, number in self.skipped.most_common(12))
+        more = ", and others" if len(self.skipped) > 12 else ""
+        return f"Skipped {count(self.skipped.total(), 'file')} that vlm cannot read as media: {kinds}{more}."
+
+
+def read_rows(inputs: Sequence[str], reading: Reading) -> Iterator[Row]:
+    reading.skipped.clear()
     for given in inputs:
         is_empty = True
-        for row in _rows_of(given, pages):
+        for row in _rows_of(given, reading):
             is_empty = False
             # Each input numbers its rows, and names its files, from its own start.
             has_own_id = isinstance(row.fields, dict) and ("custom_id" if row.is_batch else "id") in row.fields
@@ -44,38 +63,41 @@ def read_rows(inputs: Sequence[str], pages: PageChoice) -> Iterator[Row]:
             start = Path(given).parent if is_named_after_it else Path(given)
             yield replace(row, id=(start / row.id).as_posix()) if is_ambiguous else row
         if is_empty:
-            raise InputError(f"{'stdin' if given == '-' else given} holds no images, documents, pages or rows.")
+            skipped = f" {reading.skipped_text()}" if reading.skipped else ""
+            raise InputError(f"{'stdin' if given == '-' else given} holds no images, documents, pages or rows.{skipped}")
 
 
-def _rows_of(given: str, pages: PageChoice) -> Iterator[Row]:
+def is_table(given: str) -> bool:
+    """Says whether an input lists its rows, which may then share images. Any other has one row for each image."""
+    path = Path(given).expanduser()
+    return given == "-" or (path.exists() and not path.is_dir() and (path.suffix.lower() in _TABLES or not path.is_file()))
+
+
+def _rows_of(given: str, reading: Reading) -> Iterator[Row]:
     path = Path(given).expanduser()
     if given == "-":
-        yield from _table_rows(sys.stdin.buffer, "stdin", "", Path())
+        yield from _table_rows(sys.stdin.buffer, "stdin", "", Path(), reading)
     elif path.is_dir():
         for file in _walk(path, set()):
-            yield from _file_rows(file, file.relative_to(path).as_posix(), pages)
-    elif path.is_file() and path.suffix.lower() in _IMAGES | _VIDEOS | _DOCUMENTS:
-        yield from _file_rows(path, path.name, pages)
-    elif path.exists():
-        if path.is_file() and path.suffix.lower() not in _TABLES:
+            yield from _file_rows(file, file.relative_to(path).as_posix(), reading)
+    elif path.is_file() and not is_table(given):
+        if not kind_of(path):
             kinds = "an image, a video, a PDF, or a .jsonl, .csv, .tsv or .txt file"
             raise InputError(f"{given} is not {kinds}. Save a spreadsheet as CSV.")
+        yield from _file_rows(path, path.name, reading)
+    elif path.exists():
         try:
             stream = path.open("rb")
         except OSError as error:
             raise InputError(f"Cannot read {given}: {error.strerror}.") from None
         with stream:
-            yield from _table_rows(stream, given, path.suffix.lower(), path.parent if path.is_file() else Path())
+            yield from _table_rows(stream, given, path.suffix.lower(), path.parent if path.is_file() else Path(), reading)
     elif glob.escape(given) != given:
         for name in sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 (Path.glob takes no absolute pattern)
-            if _is_wanted(Path(name)):
-                yield from _file_rows(Path(name), Path(name).as_posix(), pages)
+            if not (Path(name).name.startswith(".") or Path(name).is_dir()):
+                yield from _file_rows(Path(name), Path(name).as_posix(), reading)
     else:
         raise InputError(f"There is no file or folder {given}.")
-
-
-def _is_wanted(path: Path) -> bool:
-    return path.suffix.lower() in _IMAGES | _VIDEOS | _DOCUMENTS and not path.name.startswith(".") and not path.is_dir()
 
 
 def _walk(folder: Path, ancestors: set[Path]) -> Iterator[Path]:
@@ -86,21 +108,22 @@ def _walk(folder: Path, ancestors: set[Path]) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from None
     for name in names:
-        if _is_wanted(path := folder / name):
-            yield path
-        elif path.is_dir() and not name.startswith(".") and name not in _SYSTEM_FOLDERS:
-            yield from _walk(path, ancestors | {real})
+        if not (name.startswith(".") or name in _SYSTEM_NAMES):
+            yield from _walk(path, ancestors | {real}) if (path := folder / name).is_dir() else [path]
 
 
-def _file_rows(path: Path, name: str, choice: PageChoice) -> Iterator[Row]:
+def _file_rows(path: Path, name: str, reading: Reading) -> Iterator[Row]:
     name = name.encode(errors="backslashreplace").decode()  # a file's name need not be Unicode
+    if not (kind := kind_of(path)):
+        reading.skipped.update([] if reading.is_ours(path) else [Path(name).suffix.lower()])
+        return
     try:
-        pages: list[Page] | None = pages_of(path, path.name, choice) if path.suffix.lower() in _DOCUMENTS else None
+        pages = pages_of(path, path.name, reading.pages, reading.settings) if kind == "document" else None
     except InputError as error:
         yield Row(name, name, error)
         return
     if pages is None:
-        yield Row(name, name, {"video" if path.suffix.lower() in _VIDEOS else "image": path})
+        yield Row(name, name, {"video" if kind == "video" else "image": path})
     for page in pages or ():
         yield Row(own := f"{name}#page={page.number}", own, {"image": page})
 
@@ -109,8 +132,8 @@ def _is_batch_line(fields: dict[str, Any], suffix: str) -> bool:
     return "body" in fields and not {"custom_id", "url"}.isdisjoint(fields) and suffix not in (".csv", ".tsv")
 
 
-def _table_rows(stream: Any, name: str, suffix: str, folder: Path) -> Iterator[Row]:
-    lines, opening, is_batch = iter(read_table(stream, name, suffix)), [], False
+def _table_rows(stream: Any, name: str, suffix: str, folder: Path, reading: Reading) -> Iterator[Row]:
+    lines, opening, is_batch = iter(read_table(stream, name, suffix, reading.encoding, reading.columns)), [], False
     # A damaged line is answered in the format of the last good one, or at the start, of the first.
     for line, fields in islice(lines, _LOOK_AHEAD):
         opening.append((line, fields))

@@ -13,19 +13,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote, unquote_to_bytes
 
-import filetype
-
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, shorten
 from vlm.core.requests import PICKED_FRAMES, Detail, Media
 from vlm.core.text import format_size
 from vlm.inputs.access import Access
 from vlm.inputs.frames import is_frames, read_frames
+from vlm.inputs.kinds import OPENING_BYTES, video_format
 
-_OPENING_BYTES = 400
-# FFmpeg's name for each container, by the ending that filetype gives it.
-_DEMUXERS = dict.fromkeys(("mp4", "m4v", "m4a", "mov", "3gp"), "mov") | dict.fromkeys(("mkv", "webm"), "matroska")
-_DEMUXERS |= {"avi": "avi", "wmv": "asf", "flv": "flv", "mpg": "mpeg", "ogg": "ogg"}
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\-\s]+={0,2}\s*")
 # How PNG, JPEG, GIF, WebP, BMP, both TIFFs and HEIC or AVIF begin in base64.
 _BASE64_OPENINGS = ("iVBORw0KGg", "/9j/", "_9j_", "R0lGOD", "UklGR", "Qk", "SUkq", "TU0A", "AAAA")
@@ -86,9 +81,9 @@ def open_media(
     container = None
     if isinstance(content, bytes | Path):
         opening, size = _opening_and_size(content, name)
-        container = _video_format(opening)
+        container = video_format(opening)
         if expects_video and not container:
-            raise InputError(f"Cannot read {name}: it is not an MP4, MOV, WebM, MKV, AVI, MPEG, FLV, Ogg or WMV video.")
+            raise InputError(f"Cannot read {name}: it is not an MP4, MOV, WebM, MKV, AVI, MPEG, MTS, FLV, Ogg or WMV video.")
         _limit(settings, bool(container)).check(size, name)
     elif expects_video:
         raise InputError("A video must be a path, URL, data URI, bytes, or its frames as a list or an array.")
@@ -102,22 +97,12 @@ def file_bytes(image: Media, settings: Settings) -> bytes | None:
     return image.content if isinstance(image.content, bytes) else None
 
 
-def _video_format(opening: bytes) -> str | None:
-    if opening and (ending := filetype.guess_extension(opening)):
-        return _DEMUXERS.get(ending)
-    # filetype lacks MPEG-TS, whose 188-byte packets start with G, and QuickTime's older and rarer openings.
-    if opening[::188] == b"GGG":
-        return "mpegts"
-    is_quicktime = opening[4:].startswith((b"moov", b"mdat", b"wide", b"free", b"ftyp3g", b"ftypiso", b"ftypdash"))
-    return "mov" if is_quicktime else None
-
-
 def _opening_and_size(content: bytes | Path, name: str) -> tuple[bytes, int]:
     if isinstance(content, bytes):
-        return content[:_OPENING_BYTES], len(content)
+        return content[:OPENING_BYTES], len(content)
     try:
         with content.open("rb") as file:
-            return file.read(_OPENING_BYTES), file.seek(0, os.SEEK_END)
+            return file.read(OPENING_BYTES), file.seek(0, os.SEEK_END)
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror}.") from None
 

@@ -4,38 +4,47 @@ import csv
 import io
 import json
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
 from vlm.core.errors import InputError, summary
+from vlm.core.text import encoding_of, not_text
 
 Record = tuple[int, dict[str, Any] | InputError]  # the line that it starts on, and its fields by lower-case name
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 10
 _MAIN_COLUMNS = {"prompt", "image", "images", "video", "messages"}
-_NOT_UTF8 = "It is not UTF-8 text. Save the file as UTF-8."
+_OTHER_COLUMNS = {"id", "max_tokens", "temperature", "top_p", "seed"}
+_MOST_CELL_LINES = 1000  # in a TSV, before an opening quotation mark is taken as plain text
 
 
-def read_table(stream: Any, name: str, suffix: str) -> Iterator[Record]:
-    """Yields each row and its line. With no suffix, as on stdin, the first line tells JSONL from text."""
+def read_table(
+    stream: Any, name: str, suffix: str, encoding: str | None = None, columns: frozenset[str] = frozenset()
+) -> Iterator[Record]:
+    """Yields each row and its line. With no suffix, as on stdin, the first line tells JSONL from text.
+
+    `columns` are names that the header is known by, beside the usual ones.
+    """
     stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
-    text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="surrogateescape")
+    text = io.TextIOWrapper(stream, encoding_of(stream.peek(4), encoding), errors="surrogateescape")
+    undecodable = not_text(encoding)
     try:
         lines = enumerate(text, start=1)
         if (first := next(((number, line) for number, line in lines if line.strip()), None)) is None:
             return
         if suffix in (".csv", ".tsv"):
-            yield from _read_csv(first, (line for _, line in lines), name)
+            yield from _read_csv(first, (line for _, line in lines), name, suffix, undecodable, columns)
             return
         is_json = suffix != ".txt" and (bool(suffix) or first[1].lstrip().startswith("{"))
         if is_json and first[1].strip().startswith("["):
             raise InputError(f"{name} is one JSON list. Write one object to a line: jq -c '.[]' {name}")
         for number, line in chain([first], lines):
             if line.strip():
-                yield number, _read_line(line.rstrip("\n"), is_json)
+                yield number, _read_line(line.rstrip("\n"), is_json) if _is_text(line) else InputError(f"It {undecodable}")
     except UnicodeError:
-        raise InputError(f"{name} is damaged {text.encoding} text. Save it as UTF-8.") from None
+        raise InputError(f"{name} is damaged {text.encoding} text. Save it as UTF-8, or name its --encoding.") from None
     finally:
         if not stream.closed:
             text.detach()  # the stream is the caller's
@@ -50,8 +59,6 @@ def _fields(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _read_line(line: str, is_json: bool) -> dict[str, Any] | InputError:
-    if not _is_text(line):
-        return InputError(_NOT_UTF8)
     if not is_json:
         return {"prompt": line}
     try:
@@ -61,60 +68,90 @@ def _read_line(line: str, is_json: bool) -> dict[str, Any] | InputError:
     return _fields(value.items()) if isinstance(value, dict) else InputError("It is not a JSON object.")
 
 
-def _read_csv(first: tuple[int, str], rest: Iterator[str], name: str) -> Iterator[Record]:
+def _read_csv(
+    first: tuple[int, str], rest: Iterator[str], name: str, suffix: str, undecodable: str, columns: frozenset[str]
+) -> Iterator[Record]:
     ahead = [first[1], *islice(rest, _MOST_TITLE_LINES)]
-    titles = _title_lines(ahead)
-    skipped, opening, rest = first[0] - 1 + titles, ahead[titles], chain(ahead[titles + 1 :], rest)
+    titles = _title_lines(ahead, columns)
+    line, opening, rest = first[0] + titles, ahead[titles], chain(ahead[titles + 1 :], rest)
     separator = max(_SEPARATORS, key=opening.count)
+    if suffix == ".tsv" and ("\t" in opening or separator not in opening):
+        separator = "\t"
     if opening.lower().startswith("sep=") and len(opening) == len("sep=,\n"):  # Excel's hint
-        skipped, separator, opening = skipped + 1, opening[4], next(rest, "")
-    csv.field_size_limit(2**30)  # a cell may hold a data URI
-    reader = csv.reader(chain([opening], rest), delimiter=separator, strict=True, skipinitialspace=True)
+        line, separator, opening = line + 1, opening[4], next(rest, "")
     header: list[str] = []
-    while True:
-        line = skipped + reader.line_num + 1
-        try:
-            if (cells := next(reader, None)) is None:
-                return
-        except csv.Error as error:
-            yield (
-                line,
-                InputError(f"Its quotes do not match, up to line {skipped + reader.line_num}: {summary(error)}."),
-            )
-            continue
-        if not any(map(str.strip, cells)):
-            continue
-        if not header:
-            header = _header(cells, name)
+    for lines, cells in _records(chain([opening], rest), separator):
+        if isinstance(cells, csv.Error):
+            yield line, InputError(f"Its quotes do not match, up to line {line + lines - 1}: {summary(cells)}.")
+        elif not any(map(str.strip, cells)):
+            pass
         elif not _is_text("".join(cells)):
-            yield line, InputError(_NOT_UTF8)
+            if not header:
+                raise InputError(f"{name} {undecodable}")
+            yield line, InputError(f"It {undecodable}")
+        elif not header:
+            header = _header(cells, name)
         elif any(map(str.strip, cells[len(header) :])):
-            yield (
-                line,
-                InputError(f"It has {len(cells)} cells under {len(header)} columns. Quote any with '{separator}'."),
-            )
+            yield line, InputError(f"It has {len(cells)} cells under {len(header)} columns. Quote any with '{separator}'.")
         else:
             padded = zip(header, chain(cells, [""] * len(header)), strict=False)
             yield line, _fields((column, cell) for column, cell in padded if column and (cell or column != "id"))
+        line += lines
 
 
-def _title_lines(lines: list[str]) -> int:
-    """Counts the lines above the header. A header names a main column, and is wider than any title."""
-    widest = 0
+def _records(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str] | csv.Error]]:
+    """Yields each record's number of lines, and its cells.
+
+    Spreadsheets quote a TSV's cells as they do a CSV's, and other programs quote nothing. So where a TSV's record is not
+    well quoted, its quotation marks are text.
+    """
+    csv.field_size_limit(2**30)  # a cell may hold a data URI
+    returned, taken, is_tsv, width = deque[str](), list[str](), separator == "\t", 0
+
+    def feed() -> Iterator[str]:
+        while not (is_tsv and len(taken) > _MOST_CELL_LINES) and (line := returned.popleft() if returned else next(lines, "")):
+            taken.append(line)
+            yield line
+
+    while True:
+        taken.clear()
+        cells: list[str] | csv.Error | None
+        try:
+            cells = next(csv.reader(feed(), delimiter=separator, strict=True, skipinitialspace=True), None)
+        except csv.Error as error:
+            cells = error
+        if cells is None:
+            return
+        # A quote that opens in one whole row and closes in another is two stray marks.
+        joins_rows = width > 1 and all(line.count("\t") + 1 == width for line in taken)
+        if is_tsv and (isinstance(cells, csv.Error) or (joins_rows and (len(taken) > 1 or len(cells) < width))):
+            returned.extendleft(reversed(taken[1:]))
+            del taken[1:]
+            cells = taken[0].rstrip("\n").split("\t")
+        width = width or (len(cells) if isinstance(cells, list) else 0)
+        yield len(taken), cells
+
+
+def _title_lines(lines: list[str], columns: frozenset[str]) -> int:
+    """Counts the lines above the header.
+
+    A header names a known column. So might a cell, so it must also be wider than any title, or follow an empty row, or
+    name two.
+    """
+    widest, follows_gap = 0, False
     for number, line in enumerate(lines):
         cells = [name for cell in re.split(f"[{_SEPARATORS}]", line.lower()) if (name := cell.strip().strip('"'))]
         if line.lower().startswith("sep="):
             break
-        if _MAIN_COLUMNS.intersection(cells):
-            return number if len(cells) > widest else 0
-        widest = max(widest, len(cells))
+        if known := (_MAIN_COLUMNS | columns).intersection(cells):
+            has_two = len(known | _OTHER_COLUMNS.intersection(cell.replace(" ", "_") for cell in cells)) > 1
+            return number if len(cells) > widest or follows_gap or has_two else 0
+        widest, follows_gap = max(widest, len(cells)), not cells
     return 0
 
 
 def _header(cells: list[str], name: str) -> list[str]:
     header = [cell.strip().lower() for cell in cells]
-    if not _is_text("".join(header)):
-        raise InputError(f"{name} is not UTF-8 text. Save it as UTF-8.")
     if repeated := [column for column in header if column and header.count(column) > 1]:
         raise InputError(f"{name} has two columns named '{repeated[0]}'.")
     return header

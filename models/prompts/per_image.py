@@ -47,8 +47,8 @@ class PerImagePreprocessor:
         self._placeholders = re.compile("|".join(map(re.escape, (*framed, *placeholders))))
         self._known = images.accepted_options()
         self._defaults = default_options(settings, self._known)
-        remembers = settings.enable_encoder_cache
-        self._recent: ByteCache[Expansion] = ByteCache(_RECENT_PIXELS if remembers else 0)
+        remembers, recent_bytes = settings.enable_encoder_cache, min(_RECENT_PIXELS, settings.encoder_cache_size // 4)
+        self._recent: ByteCache[Expansion] = ByteCache(recent_bytes if remembers else 0)
         self._sizes: ByteCache[tuple[int, int]] = ByteCache(_RECENT_SIZES if remembers else 0)
         self._in_progress: WeakValueDictionary[Hashable, threading.Semaphore] = WeakValueDictionary()
         self._lock = threading.Lock()

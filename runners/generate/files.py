@@ -1,10 +1,14 @@
 """A job's files: the output, sidecars and the report. One that is not ours is never replaced unasked."""
 
 import hashlib
+import os
+import sqlite3
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from vlm.core.errors import InputError, shorten
@@ -41,12 +45,42 @@ class Destinations:
                 raise InputError(
                     f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder is missing'}."
                 )
+            if reason := _why_read_only(path) or (path == targets[0] and self.output and _why_read_only(ledger_path(path))):
+                raise InputError(f"Cannot write {path}: {reason}.")
         if self.report and _has_content(self.report) and not self.overwrite:
             with self.report.open("rb") as page:
                 if page.read(len(REPORT_MARK)) != REPORT_MARK.encode():
                     raise InputError(f"{self.report} is not a report of vlm's. Pick another --report, or remove it.")
         if self.output and _has_content(self.output) and not self.overwrite and not ledger_path(self.output).exists():
             raise InputError(f"{self.output} exists, with no {ledger_path(self.output).name} to resume from. {_AFRESH}")
+
+    def is_own(self, path: Path) -> bool:
+        """Says whether a file is one that the job writes."""
+        names = [own.name for own in (self.output, self.report) if own]
+        is_sidecar = self.sidecar and path.name.lower().endswith(self.sidecar.lower())
+        return bool(is_sidecar) or any(path.name == name or path.name.startswith(f"{name}.vlm") for name in names)
+
+
+def _why_read_only(path: Path) -> str | None:
+    if os.statvfs(path.parent).f_flag & os.ST_RDONLY:
+        return "its file system is read-only"
+    if not os.access(path.parent, os.W_OK):
+        return "its folder is read-only"
+    return f"{path.name} is read-only" if path.exists() and not os.access(path, os.W_OK) else None
+
+
+def why_unwritable(error: OSError | sqlite3.Error, output: Path | None) -> str:
+    """Returns the system's reason. SQLite keeps it to itself, so a write like the ledger's is tried again."""
+    if isinstance(error, sqlite3.Error):
+        folder = output.parent if output else None
+        longest = max((one.stat().st_size for one in folder.glob("*.vlm*")), default=0) if folder else 0
+        try:
+            with TemporaryFile(dir=folder) as file:
+                file.seek(longest)
+                file.write(bytes(2**20))
+        except OSError as cause:
+            error = cause
+    return getattr(error, "strerror", None) or str(error)
 
 
 def ledger_path(output: Path) -> Path:
@@ -67,8 +101,11 @@ def replace_file(path: Path, pieces: Iterable[str]) -> None:
         if path.exists():
             draft.chmod(path.stat().st_mode)
         draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None  # the draft's name would mean nothing
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
 def caption(row: Result) -> str:

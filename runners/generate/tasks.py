@@ -4,7 +4,6 @@ import hashlib
 import io
 import json
 import logging
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import Any
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, nearest
-from vlm.core.options import spellings_of
 from vlm.core.requests import ChatPrompt, Clip, Media, Message, Prompt, RawPrompt, Request
 from vlm.core.sampling import SamplingParams
 from vlm.inputs.documents import Page, file_digest
@@ -20,12 +18,12 @@ from vlm.inputs.messages import check_image_count, read_detail, read_messages, u
 from vlm.inputs.rows import Row
 from vlm.inputs.sources import file_bytes, open_media
 from vlm.runners.generate.batch_lines import BatchCall, read_call, with_defaults
+from vlm.runners.generate.fields import fill, named_fields, setting_named, setting_value
 from vlm.runners.generate.question import Question
 
 logger = logging.getLogger(__name__)
 
 _OWN_FIELDS = ("id", "prompt", "image", "images", "video", "messages")
-_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _THUMBNAIL = (240, 240)
 
 
@@ -46,7 +44,7 @@ class TaskReader:
     def __init__(self, question: Question, settings: Settings, with_thumbnails: bool) -> None:
         self._question, self._settings, self._with_thumbnails = question, settings, with_thumbnails
         self._detail = read_detail(question.detail)
-        self._named = {name.strip().lower() for name in _PLACEHOLDER.findall(question.text or "")}
+        self._named = named_fields(question.text)
         self._unused: dict[str, object] = {}
 
     def read(self, row: Row, is_done: Callable[[str], bool]) -> Task:
@@ -111,8 +109,10 @@ class TaskReader:
     def _own_sampling(self, fields: dict[str, Any]) -> dict[str, Any]:
         own: dict[str, Any] = {}
         for name in fields.keys() - self._named - set(_OWN_FIELDS):
-            if name in spellings_of(SamplingParams) and not self._question.pooling:
-                own |= {name: fields[name]} if fields[name] != "" else {}
+            if (setting := setting_named(name)) and not self._question.pooling:
+                if setting in own and fields[name] != "":
+                    raise InputError(f"Two of its fields set {setting}.")
+                own |= {setting: setting_value(setting, fields[name])} if fields[name] != "" else {}
             elif match := "image" if name.startswith(("image", "img")) else nearest(name, _OWN_FIELDS[1:], 0.8):
                 if match not in fields:  # it would be dropped
                     raise InputError(f"The field '{name}' is not read; did you mean '{match}'?")
@@ -164,18 +164,7 @@ class TaskReader:
             raise InputError("Its prompt must be text.")
         if self._question.text is None or (own and "prompt" not in self._named):
             return own or None
-
-        def fill(match: re.Match[str]) -> str:
-            value = fields.get(match[1].strip().lower(), match[0])
-            return (
-                value
-                if isinstance(value, str)
-                else match[0]
-                if match[1] in ("image", "video")
-                else json.dumps(value, default=str)
-            )
-
-        return _PLACEHOLDER.sub(fill, self._question.text)
+        return fill(self._question.text, fields)
 
     def _content(self, prompt: Prompt) -> list[Any]:
         def shown(part: str | Media) -> Any:

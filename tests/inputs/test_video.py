@@ -1,9 +1,11 @@
 import base64
 import json
+from fractions import Fraction
 
 import numpy as np
 import pypdfium2
 import pytest
+from PIL import ImageOps
 
 from tests.support.helpers import greedy, noise, user
 from tests.support.media import all_frames, number_of, numbered, pdf, write_video
@@ -42,23 +44,63 @@ def seen(source, fps=1, max_frames=64, **settings):
         ("a.mpg", "mpeg2video"),
     ],
 )
-def test_the_frames_are_spread_over_the_video(tmp_path, name, codec):
+def test_the_frames_are_spread_over_the_video(tmp_path, caplog, name, codec):
     path = write_video(tmp_path / name, PICTURES, rate=25, codec=codec)
     for source in (path, path.read_bytes()):
         clip, pictures = seen(source)
         assert list(map(number_of, pictures)) == [0, 33, 66, 99]
         assert (*clip.timestamps, clip.duration) == pytest.approx([0, 1.32, 2.64, 3.96, 4], abs=0.05)
     assert list(map(number_of, seen(path, fps=1000, max_frames=500)[1])) == list(range(100))
+    assert not caplog.text
 
 
 def test_a_long_video_loses_its_first_and_last_second(tmp_path):
     assert list(map(number_of, seen(write_video(tmp_path / "a.mp4", PICTURES), max_frames=3)[1])) == [10, 50, 90]
 
 
-def test_a_phone_video_is_turned_upright(tmp_path):
-    sideways = [picture.rotate(90, expand=True) for picture in PICTURES[5:15]]
-    (picture,) = seen(write_video(tmp_path / "a.mp4", sideways, rotation=-90))[1]
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_a_phone_video_is_turned_upright_and_mirrored_back(tmp_path, rotation, mirrored):
+    stored = [(ImageOps.mirror(one) if mirrored else one).rotate(-rotation, expand=True) for one in PICTURES[5:15]]
+    (picture,) = seen(write_video(tmp_path / "a.mp4", stored, rotation=rotation, mirrored=mirrored))[1]
     assert (picture.size, number_of(picture)) == ((64, 48), 5)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+@pytest.mark.parametrize(("stored", "shape"), [((32, 48), Fraction(2)), ((64, 24), Fraction(1, 2))])
+def test_pixels_that_are_not_square(tmp_path, name, stored, shape):
+    path = write_video(tmp_path / name, [one.resize(stored) for one in PICTURES[5:15]], pixel_shape=shape)
+    (picture,) = seen(path)[1]
+    assert (picture.size, number_of(picture)) == ((64, 48), 5)
+    with pytest.raises(InputError, match="max_image_pixels"):
+        seen(path, max_image_pixels=64 * 47)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_a_screen_recording_is_sampled_by_time(tmp_path, name):
+    ticks = [*range(20), *range(20, 100, 10)]
+    clip, pictures = seen(write_video(tmp_path / name, [PICTURES[tick] for tick in ticks], ticks=ticks))
+    assert np.diff(clip.timestamps) == pytest.approx([clip.timestamps[1]] * (len(pictures) - 1), abs=0.05)
+    assert clip.timestamps[-1] > 8.9
+    shown = [max(tick for tick in ticks if tick <= 10 * time + 1e-3) for time in clip.timestamps]
+    assert list(map(number_of, pictures)) == shown
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "damaged", "expected"),
+    [("a.avi", "mjpeg", {0, 29}, [1, 14, 28]), ("b.mov", "mjpeg", {14}, [0, 15, 29]), ("c.mp4", "libx264", {0}, None)],
+)
+def test_a_damaged_frame_gives_way_to_its_neighbour(tmp_path, caplog, name, codec, damaged, expected):
+    numbers = list(map(number_of, seen(write_video(tmp_path / name, PICTURES[:30], codec=codec, damaged=damaged))[1]))
+    assert numbers == (expected or [numbers[0], 14, 29]) and numbers[0] <= 12
+    assert caplog.text.count("nearest good frame") == len(damaged)
+    with pytest.raises(InputError, match="damaged"):
+        seen(write_video(tmp_path / name, PICTURES[:30], codec=codec, damaged=range(30)))
+
+
+def test_a_camcorders_file(tmp_path):
+    path = write_video(tmp_path / "00001.MTS", PICTURES, rate=25, mpegts_m2ts_mode="1")
+    assert list(map(number_of, seen(path)[1])) == [0, 33, 66, 99]
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_a_csv_as_people_save_it(job, photos, tmp_path, qwen_llm, saved):
         [user(photos / name, f"Is it {title}? {{x}}")] for name, title in [("a.png", "猫"), ("b 猫.JPG", "two, words")]
     ]
     x, y = (result.outputs[0].text for result in qwen_llm.chat(conversations, greedy(5, ignore_eos=False)))
-    assert answers(job("--input", "rows.CSV", "--prompt", "Is it {Title}? {x}")) == {"x": x, "y": y}
+    assert answers(job("--input", "rows.CSV", "--prompt", "Is it {Title}? {{x}}")) == {"x": x, "y": y}
 
 
 def test_bad_rows_fail_alone_with_their_lines(job, photos):

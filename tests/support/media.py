@@ -1,6 +1,7 @@
 """Videos and PDFs, as the tests' inputs."""
 
 import io
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -21,16 +22,23 @@ def number_of(picture):
     return sum(int(row[(2 * bit + 1) * len(row) // 16] > 128) << bit for bit in range(8))
 
 
-def write_video(path, pictures, rate=10, codec="libx264", rotation=0, **options):
-    with av.open(str(path), "w", options=options) as container:
+def write_video(path, pictures, rate=10, codec="libx264", rotation=0, mirrored=False, pixel_shape=None, ticks=(), damaged=(), **options):
+    """`ticks` are the pictures' times, in frames. The packets in `damaged` are zeroed."""
+    with av.open(str(path), "w", "mpegts" if "mpegts_m2ts_mode" in options else None, options) as container:
         stream = container.add_stream(codec, rate=rate, options={"g": "12"})
         stream.width, stream.height = pictures[0].size
-        stream.pix_fmt = "yuv420p"
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for picture in pictures:
-            container.mux(stream.encode(av.VideoFrame.from_image(picture)))
-        container.mux(stream.encode())
+        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
+        if pixel_shape:
+            stream.codec_context.sample_aspect_ratio = pixel_shape
+        frames = list(map(av.VideoFrame.from_image, pictures))
+        for frame, tick in zip(frames, ticks, strict=False):
+            frame.pts, frame.time_base = tick, Fraction(1, rate)
+        for number, packet in enumerate([packet for frame in (*frames, None) for packet in stream.encode(frame)]):
+            if number in damaged:
+                packet.update(bytes(packet.size))
+            container.mux(packet)
     return path
 
 

@@ -1,0 +1,12 @@
+"""Warnings about files that were read, but not exactly as asked."""
+
+import logging
+from functools import lru_cache
+
+logger = logging.getLogger(__name__)
+
+
+@lru_cache(maxsize=1024)
+def warn_once(message: str) -> None:
+    """Logs a warning, unless it was logged lately: a file is often read twice for one answer."""
+    logger.warning("%s", message)
