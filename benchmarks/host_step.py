@@ -14,12 +14,14 @@ from tempfile import TemporaryDirectory
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import pytest
+import torch
 
 from tests.support import counting, simulated, tiny
 from vlm import SamplingParams
 from vlm.configs.settings import Settings
 from vlm.core.requests import RawPrompt, Request
 from vlm.devices.host import Memory
+from vlm.devices.operations import Operations
 from vlm.devices.stack import TensorStack
 from vlm.engine.engine import Engine
 from vlm.engine.pending import PendingResult
@@ -49,12 +51,14 @@ def timed(name: str, function):
 
 
 def main() -> None:
+    torch.set_num_threads(1)  # the arithmetic stands in for a card, and should not take the host's other core
     patch = pytest.MonkeyPatch()
     simulated.simulate(patch)
     patch.setattr(simulated.SimulatedCuda, "memory", lambda _: Memory(2**32, 2**32))
     patch.setattr(simulated.SimulatedCuda, "_recorder", lambda _: lambda warm_up, work: lambda spans: None)
     patch.setattr(TensorStack, "_run", lambda _, inputs, *rest: inputs.hidden)
     patch.setattr("vlm.devices.cuda.top_p.cut_off", lambda weights, shares: shares * 0)
+    patch.setattr("vlm.devices.cuda.elementwise.add_and_norm", Operations().norm)
     with TemporaryDirectory() as folder:
         tiny.make_qwen_vl(Path(folder), max_position_embeddings=2048)
         engine, processor = counting.engine_of(Settings(folder, devices="cuda", dtype="float32"))
@@ -72,7 +76,7 @@ def main() -> None:
         spent.clear()
         engine.step()
         steps.append(dict(spent))
-    assert engine.stats().running == SEQUENCES
+    assert engine.stats().running == SEQUENCES, engine.stats()
     for name in PARTS:
         print(f"{name}: {median(step[name] for step in steps) * 1000:.2f} ms")
 

@@ -46,7 +46,9 @@ class _TextWriter:
             write("\n")
 
 
-def answer(question: Question, images: list[str], videos: list[str], target: Target, as_json: bool, encoding: str | None) -> None:
+def answer(
+    question: Question, images: list[str], videos: list[str], target: Target, as_json: bool, encoding: str | None
+) -> None:
     settings = target.settings
     if settings.lora_modules:
         logger.warning("lora_modules has no effect on one prompt, which cannot pick an adapter. Use --lora.")
@@ -79,7 +81,9 @@ def answer(question: Question, images: list[str], videos: list[str], target: Tar
         raise result.error
 
 
-def _read_prompt(question: Question, stills: list[str], videos: list[str], settings: Settings, encoding: str | None) -> Prompt:
+def _read_prompt(
+    question: Question, stills: list[str], videos: list[str], settings: Settings, encoding: str | None
+) -> Prompt:
     sources = [(source, kind) for kind, given in (("image", stills), ("video", videos)) for source in given]
     check_image_count(len(sources), settings)
     stdin_uses = [*stills, *videos, question.text].count("-")

@@ -4,7 +4,19 @@ from typing import Annotated, Any
 
 import typer
 
-from vlm.cli.job_options import ApiKey, Detail, Dpi, DryRun, Encoding, Inputs, KeepAlive, Output, Overwrite, Pages, Server
+from vlm.cli.job_options import (
+    ApiKey,
+    Detail,
+    Dpi,
+    DryRun,
+    Encoding,
+    Inputs,
+    KeepAlive,
+    Output,
+    Overwrite,
+    Pages,
+    Server,
+)
 from vlm.cli.options import command
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError

@@ -12,8 +12,8 @@ from vlm.cli.job_options import (
     ApiKey,
     Detail,
     Dpi,
-    Encoding,
     DryRun,
+    Encoding,
     Inputs,
     KeepAlive,
     Output,
@@ -99,7 +99,9 @@ def generate(
         from vlm.cli.jobs import run_job
         from vlm.runners.generate.files import Destinations
 
-        run_job(inputs, question, target(), Destinations(output, sidecar, report, overwrite), pages, dpi, encoding, dry_run)
+        run_job(
+            inputs, question, target(), Destinations(output, sidecar, report, overwrite), pages, dpi, encoding, dry_run
+        )
         return
     if any((output, sidecar, report, pages, dpi, overwrite, dry_run)):
         raise InputError("--output, --sidecar, --report, --pages, --dpi, --overwrite and --dry-run need --input.")

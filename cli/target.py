@@ -62,7 +62,9 @@ def with_small_cache(target: Target) -> Target:
 
 def _local(settings: Settings, keep_alive: str | None, checks_only: bool) -> Target:
     if keep_alive is None:
-        return Target(settings, partial(_open, settings, will_start=not checks_only), is_own=True, will_start=not checks_only)
+        return Target(
+            settings, partial(_open, settings, will_start=not checks_only), is_own=True, will_start=not checks_only
+        )
     try:
         seconds = DURATION.parse(keep_alive)
     except ValueError as error:

@@ -95,7 +95,7 @@ class Settings:
     kernels: str = option(
         choice("auto", "reference", "triton", "ascend", "metal", "sdpa", "avx512", "avx2", "neon", "portable"),
         "auto",
-        "auto; reference (plain torch); triton, ascend, metal or sdpa on a card; avx512, avx2, neon or portable on a CPU.",
+        "auto; reference (plain torch); triton, ascend, metal, sdpa (cards); avx512, avx2, neon, portable (CPUs).",
     )
     enforce_eager: bool = option(BOOLEAN, False, "Do not record decode steps as graphs.")
     enable_shm: bool = option(BOOLEAN, False, "Run engines in worker processes, fed through shared memory.")
@@ -122,7 +122,10 @@ class Settings:
         BOOLEAN, None, "Check several draft tokens in a step. Unset: on with the CPU's compiled kernels."
     )
     async_scheduling: bool | None = option(
-        BOOLEAN, None, "Start each step while the last one runs. Unset: on with CUDA and Ascend.", "enable_schedule_overlap"
+        BOOLEAN,
+        None,
+        "Start each step while the last one runs. Unset: on with CUDA and Ascend.",
+        "enable_schedule_overlap",
     )
     enable_encoder_cache: bool = option(BOOLEAN, True, "Reuse the vision tower's work on pixels it has seen.")
     encoder_cache_size: int = option(SIZE, 128 * MIB, "The size of the encoder cache.")

@@ -73,7 +73,15 @@ def _plan(pieces: Sequence[_Piece], device: torch.device) -> list[_Call]:
     return calls
 
 
-def _run(calls: Sequence[_Call], q: Tensor, keys: Tensor, values: Tensor, scale: float, out: Tensor, softcap: float | None = None) -> Tensor:
+def _run(
+    calls: Sequence[_Call],
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    out: Tensor,
+    softcap: float | None = None,
+) -> Tensor:
     """Fills the calls' rows of `out`. keys and values are [slots, heads, size]."""
     heads, kv_heads = q.shape[1], keys.shape[1]
     for call in calls:

@@ -29,7 +29,9 @@ def _any_exists(*patterns: str) -> bool:
 
 def _has_pci(vendor: str, kind: str) -> bool:
     try:
-        cards = (path.parent for path in ROOT.glob("sys/bus/pci/devices/*/vendor") if path.read_text().strip() == vendor)
+        cards = (
+            path.parent for path in ROOT.glob("sys/bus/pci/devices/*/vendor") if path.read_text().strip() == vendor
+        )
         return any((card / "class").read_text().startswith(kind) for card in cards)
     except OSError:
         return False

@@ -58,6 +58,8 @@ def slots_of(span: Span, positions: Indices, block_size: int) -> Indices:
 
 def new_slots(spans: Sequence[Span], block_size: int) -> Indices:
     """Returns the KV cache's slots for the step's tokens."""
+    if sum([s.end - s.start for s in spans]) == len(spans):  # a decode step
+        return np.array([s.blocks[s.start // block_size] * block_size + s.start % block_size for s in spans], np.int64)
     slots = [s.blocks[at // block_size] * block_size + at % block_size for s in spans for at in range(s.start, s.end)]
     return np.array(slots, np.int64)
 

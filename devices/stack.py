@@ -31,8 +31,8 @@ from vlm.devices.layers import (
 from vlm.devices.operations import Operations
 from vlm.devices.paged import LayerCache
 from vlm.devices.ranks import Ranks
-from vlm.devices.transfer import one_upload
 from vlm.devices.step import LayerStack, Needs, Reduce, StepInputs, StepPlan, View, padded_spans
+from vlm.devices.transfer import one_upload
 
 
 @dataclass(frozen=True)

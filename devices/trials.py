@@ -82,7 +82,7 @@ class Trial:
 
     def _attention(self, operations: Operations, heads: Heads) -> list[Tensor]:
         block_size = self._shapes.block_size
-        count = -(-_LONG // block_size) + 1
+        count = -(-max(_LONG, 90) // block_size) + 1
         keys, values = self._cache(count, heads), self._cache(count, heads)
         # Out of order, and shared as prefixes are, so that the tables add up to more than the pool.
         one, other = list(reversed(range(count))), [*range(1, count), 0]
@@ -178,7 +178,9 @@ class Trial:
         if shapes.delta_heads:
             blocks.append(self._delta_layer(operations, replace(shapes.delta_heads, key=1, value=1)))
         pool = PoolShape(9, shapes.block_size, sequences=4, context=3 * shapes.block_size, states=3)
-        stack = TensorStack([[Sublayer((block,)) for block in blocks]], pool, operations, cache_dtype=shapes.cache_dtype)
+        stack = TensorStack(
+            [[Sublayer((block,)) for block in blocks]], pool, operations, cache_dtype=shapes.cache_dtype
+        )
         stack.record_graphs()
         results = []
         for position, sequences in enumerate((3, 3, 1)):

@@ -9,8 +9,15 @@ _PROMPT_CONTEXT = 4
 class Detokenizer:
     """Decodes one sequence. A token's text depends on its neighbours, so each is decoded behind the piece before."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], skipped: Container[int]) -> None:
-        self._decode, self._skipped = decode, skipped
+    def __init__(
+        self,
+        decode: Callable[[Sequence[int]], str],
+        prompt: Sequence[int],
+        skipped: Container[int],
+        own_text: Callable[[int], str] = lambda _: "",
+    ) -> None:
+        """`own_text` is a quick way for the tokens that need no context."""
+        self._decode, self._skipped, self._own_text = decode, skipped, own_text
         self._context = [token_id for token_id in prompt[-_PROMPT_CONTEXT:] if token_id not in skipped]
         while self._context and _INCOMPLETE in decode(self._context):
             del self._context[0]
@@ -20,6 +27,9 @@ class Detokenizer:
     def add(self, token_id: int) -> str:
         if token_id in self._skipped:
             return ""
+        if not self._pending and (text := self._own_text(token_id)):
+            self._context = [token_id]
+            return text
         self._pending.append(token_id)
         text = self._pending_text()
         whole = text.rstrip(_INCOMPLETE)

@@ -15,8 +15,8 @@ class Penalties:
 
     def __init__(self, sequences: Sequence[RunningSequence], token_table: TokenTable) -> None:
         self._read_tokens = token_table.prepare(sequences)
-        self._counts = any(one.sampling.frequency_penalty or one.sampling.presence_penalty for one in sequences)
         numbers = np.frombuffer(b"".join([one.penalties for one in sequences]), np.float32).reshape(len(sequences), -1)
+        self._counts = numbers[:, 1:3].any()
         self._numbers = upload(numbers, token_table.device)
         self._lengths = upload([len(one.token_ids) for one in sequences], token_table.device, np.int64)
 

@@ -83,21 +83,23 @@ class TokenTable:
         Whatever follows a sequence's end means nothing.
         """
         rows: list[int] = []
-        row_of, column_of, token_of = additions = ([], [], [])  # type: ignore[var-annotated]
+        additions: list[int] = []  # row, column and token, in turn
         for sequence in sequences:
             row, filled = self._rows.get(sequence.id) or (self._free.pop() if self._free else len(self._rows), 0)
             length = len(sequence.token_ids)
-            row_of += [row] * (length - filled)
-            column_of += range(filled, length)
-            token_of += sequence.token_ids[filled:]
+            if length == filled + 1:  # most of a large batch
+                additions += (row, filled, sequence.token_ids[-1])
+            else:
+                additions += [n for at in range(filled, length) for n in (row, at, sequence.token_ids[at])]
             self._rows[sequence.id] = (row, length)
             rows.append(row)
-        longest = max(column_of) + 1
+        longest = max(additions[1::3]) + 1
         self._grow(max(rows) + 1, longest)
         new, wanted = upload(additions, self.device, np.int64), upload(rows, self.device, np.int64)
 
         def tokens(awaited: Tensor | None) -> Tensor:
-            self._table[new[0], new[1]] = resolved(new[2], awaited)
+            row_of, column_of, token_of = new.view(-1, 3).unbind(1)
+            self._table[row_of, column_of] = resolved(token_of, awaited)
             return self._table[:, :longest].index_select(0, wanted)
 
         return tokens

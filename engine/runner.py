@@ -67,7 +67,9 @@ class ModelRunner:
             size = sum(rows.nbytes for rows in self._features[encode.key].values())
             result.feature_bytes[encode.key] = size or _EMPTY_FEATURE_BYTES
 
-    def _model_inputs(self, scheduled: Sequence[ScheduledTokens], sequences: Sequence[RunningSequence], awaited: Tensor | None) -> Batch:
+    def _model_inputs(
+        self, scheduled: Sequence[ScheduledTokens], sequences: Sequence[RunningSequence], awaited: Tensor | None
+    ) -> Batch:
         entries, images, row = [], [], 0
         for one, sequence in zip(scheduled, sequences, strict=True):
             start, end, prompt = one.start, one.end, sequence.request.prompt

@@ -56,8 +56,8 @@ class Scheduler:
         return [(request_id, ending)] if sequences else []
 
     def schedule(self) -> SchedulerOutput:
-        step, preemptions, block_size = StepBudget(self.limits, self.encoder_cache), self.stats.preemptions, self.limits.block_size
-        in_prompts = []
+        step, preemptions = StepBudget(self.limits, self.encoder_cache), self.stats.preemptions
+        in_prompts, block_size = [], self.limits.block_size
         for sequence in list(self.running.values()):
             end = sequence.computed + 1
             if not sequence.is_decoding:
@@ -105,7 +105,7 @@ class Scheduler:
                 sequence.awaited = 0
                 if is_new:
                     self._take_as_computed(sequence, scheduled)
-                events += [(sequence.request.id, event) for event in self._advance(sequence, result)]
+                self._advance(sequence, result, events)
                 if is_new and sequence.id in self.running:
                     self.cache.advance(sequence)
         self._ahead = None
@@ -141,11 +141,18 @@ class Scheduler:
 
     def _describe(self, step: StepBudget, sequence: SequenceState) -> ScheduledTokens:
         start, end = sequence.computed, step.ends[sequence]
+        if (
+            start >= len(sequence.prompt.token_ids)
+            and (sequence.blocks_sent, sequence.window_blocks_sent)
+            == (len(sequence.blocks), len(sequence.window_blocks))
+            and not (step.drafts or sequence.restored_state)
+        ):  # most of a large batch
+            return ScheduledTokens(sequence.id, start, end, (), (), (sequence.state, sequence.state), (), ())
         new_blocks = tuple(sequence.blocks[sequence.blocks_sent :])
         new_window_blocks = tuple(sequence.window_blocks[sequence.window_blocks_sent :])
         sequence.blocks_sent, sequence.window_blocks_sent = len(sequence.blocks), len(sequence.window_blocks)
         states, drafts = (sequence.restored_state or sequence.state, sequence.state), step.drafts.get(sequence, ())
-        keys = tuple(self._encoder_keys(sequence, start, end)) if start < len(sequence.prompt.token_ids) else ()
+        keys = tuple(self._encoder_keys(sequence, start, end))
         for key in keys:
             self.encoder_cache.touch(key)
         return ScheduledTokens(sequence.id, start, end, new_blocks, new_window_blocks, states, tuple(drafts), keys)
@@ -161,24 +168,27 @@ class Scheduler:
             stats.guessed_tokens += tokens - len(batch.scheduled)
             self._step_cost.observe(tokens, result.seconds)
 
-    def _advance(self, sequence: SequenceState, result: StepResult) -> Iterator[Event]:
+    def _advance(self, sequence: SequenceState, result: StepResult, events: Events) -> None:
+        request_id = sequence.request.id
         for position, outcome in enumerate(result.outcomes.get(sequence.id, ())):
             if isinstance(outcome, VlmError):
-                yield from (event for _, event in self.end(sequence.request.id, Finished(outcome)))
+                events += self.end(request_id, Finished(outcome))
                 return
             if position:  # the token before this one was drafted, so it is computed already
                 self.cache.publish(sequence, sequence.computed, len(sequence))
                 sequence.computed = len(sequence)
                 self.stats.confirmed_tokens += 1
             if sequence.index == sequence.generated == 0:
-                yield self._prefilled(sequence, result)
+                events.append((request_id, self._prefilled(sequence, result)))
             if self._step_cost and not sequence.proposers:
                 sequence.proposers = make_proposers(sequence.token_ids, sequence.stop_checker.grammar)
-            event = outcome if isinstance(outcome, Pooled) else sequence.append(outcome)
-            self.stats.generated_tokens += not isinstance(event, Pooled)
-            yield event
-            if isinstance(event, Pooled) or event.finish_reason:
-                yield from self._finish(sequence)
+            if isinstance(outcome, Pooled):
+                events += [(request_id, outcome), *self._finish(sequence)]
+                return
+            events.append((request_id, token := sequence.append(outcome)))
+            self.stats.generated_tokens += 1
+            if token.finish_reason:
+                events += self._finish(sequence)
                 return
 
     def _prefilled(self, sequence: SequenceState, result: StepResult) -> Prefilled:
@@ -187,14 +197,15 @@ class Scheduler:
         self.stats.cached_tokens += cached
         return Prefilled(cached, result.prompt_logprobs.get(sequence.id), seconds)
 
-    def _finish(self, sequence: SequenceState) -> Iterator[Finished]:
+    def _finish(self, sequence: SequenceState) -> Events:
         self._remove(sequence)
         siblings = self._unfinished[sequence.request.id]
         siblings.remove(sequence)
-        if not siblings:
-            del self._unfinished[sequence.request.id]
-            self._max_running = min(self._max_running + 1, self.limits.sequences)
-            yield Finished()
+        if siblings:
+            return []
+        del self._unfinished[sequence.request.id]
+        self._max_running = min(self._max_running + 1, self.limits.sequences)
+        return [(sequence.request.id, Finished())]
 
     def _remove(self, sequence: SequenceState) -> None:
         if self.running.pop(sequence.id, None) is None:

@@ -48,7 +48,9 @@ def _budget(settings: Settings, device: Device, reserved: int) -> int:
     return max(0, min(budget, settings.max_cache_size or budget))
 
 
-def _leaving_room(settings: Settings, device: Device, budget: int, working_bytes: int, token_bytes: int, context: int) -> int:
+def _leaving_room(
+    settings: Settings, device: Device, budget: int, working_bytes: int, token_bytes: int, context: int
+) -> int:
     """Cuts the budget until the largest step has room to run, but not below what one long sequence needs."""
     if device.shares_host_memory or settings.max_cache_size:
         return budget
@@ -56,7 +58,9 @@ def _leaving_room(settings: Settings, device: Device, budget: int, working_bytes
     least = min(budget, token_bytes * (settings.max_model_len or min(context, _USEFUL_CONTEXT)))
     if left < least:
         remedy = "Lower max_pixels in mm_processor_kwargs, or max_tokens_per_batch."
-        logger.warning("The largest step needs %s, which %s may not have. %s", format_size(working_bytes), device, remedy)
+        logger.warning(
+            "The largest step needs %s, which %s may not have. %s", format_size(working_bytes), device, remedy
+        )
     return min(budget, max(left, least))
 
 
@@ -113,7 +117,8 @@ def size_pool(
             blocks = window_blocks
     if not settings.max_cache_size or window_bytes == block_bytes:
         # More than every sequence at full length could never be in use.
-        blocks = min(blocks, sequences * context_blocks + idle_blocks)
+        # A sequence is admitted only with a spare block for each that runs.
+        blocks = min(blocks, sequences * max(2, context_blocks) + idle_blocks)
     blocks = lowest(blocks)
     capacity = blocks * block_size
     if capacity < context:

@@ -21,7 +21,7 @@ class StopChecker:
         self.ending_ids = self._stop_ids.union(processor.eos_token_ids if self.grammar else ())
         tokenizer = processor.tokenizer
         skipped = tokenizer.special_ids if sampling.skip_special_tokens else ()
-        self._detokenizer = Detokenizer(tokenizer.decode, request.prompt.token_ids, skipped)
+        self._detokenizer = Detokenizer(tokenizer.decode, request.prompt.token_ids, skipped, tokenizer.own_text)
         self._stop_strings = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
 
     def add(self, token_ids: list[int]) -> tuple[str, FinishReason | None, str | int | None]:

@@ -83,9 +83,9 @@ def _check_fonts(page: Any) -> None:
 
 def _missing_font(font: Any, letter: str) -> str:
     raw.FPDFFont_GetBaseFontName(font, name := ctypes.create_string_buffer(256), len(name))
-    is_cjk = unicodedata.east_asian_width(letter) in "WFH"
-    family, package = ("Noto Sans CJK", "fonts-noto-cjk") if is_cjk else ("Noto Sans", "fonts-noto-core")
+    is_cjk = unicodedata.east_asian_width(letter) in ("W", "F", "H")
+    other = " or Noto Sans CJK (on Debian and Ubuntu: fonts-noto-cjk)" if is_cjk else ""
     return (
-        f"its font {name.value.decode(errors='replace')} is not embedded, and no font here has '{letter}'. "
-        f"Install that font or {family} (on Debian and Ubuntu: {package}), or save the PDF with its fonts embedded"
+        f"its font {name.value.decode(errors='replace')} is not embedded, and the stand-in here has no '{letter}'. "
+        f"Install that font{other}, or save the PDF with its fonts embedded"
     )

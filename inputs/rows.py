@@ -13,8 +13,8 @@ from typing import Any
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError
 from vlm.core.text import count
-from vlm.inputs.kinds import kind_of
 from vlm.inputs.documents import PageChoice, pages_of
+from vlm.inputs.kinds import kind_of
 from vlm.inputs.tables import read_table
 
 _TABLES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt"}
@@ -64,13 +64,17 @@ def read_rows(inputs: Sequence[str], reading: Reading) -> Iterator[Row]:
             yield replace(row, id=(start / row.id).as_posix()) if is_ambiguous else row
         if is_empty:
             skipped = f" {reading.skipped_text()}" if reading.skipped else ""
-            raise InputError(f"{'stdin' if given == '-' else given} holds no images, documents, pages or rows.{skipped}")
+            raise InputError(
+                f"{'stdin' if given == '-' else given} holds no images, documents, pages or rows.{skipped}"
+            )
 
 
 def is_table(given: str) -> bool:
     """Says whether an input lists its rows, which may then share images. Any other has one row for each image."""
     path = Path(given).expanduser()
-    return given == "-" or (path.exists() and not path.is_dir() and (path.suffix.lower() in _TABLES or not path.is_file()))
+    return given == "-" or (
+        path.exists() and not path.is_dir() and (path.suffix.lower() in _TABLES or not path.is_file())
+    )
 
 
 def _rows_of(given: str, reading: Reading) -> Iterator[Row]:
@@ -91,7 +95,9 @@ def _rows_of(given: str, reading: Reading) -> Iterator[Row]:
         except OSError as error:
             raise InputError(f"Cannot read {given}: {error.strerror}.") from None
         with stream:
-            yield from _table_rows(stream, given, path.suffix.lower(), path.parent if path.is_file() else Path(), reading)
+            yield from _table_rows(
+                stream, given, path.suffix.lower(), path.parent if path.is_file() else Path(), reading
+            )
     elif glob.escape(given) != given:
         for name in sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 (Path.glob takes no absolute pattern)
             if not (Path(name).name.startswith(".") or Path(name).is_dir()):

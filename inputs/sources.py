@@ -83,7 +83,9 @@ def open_media(
         opening, size = _opening_and_size(content, name)
         container = video_format(opening)
         if expects_video and not container:
-            raise InputError(f"Cannot read {name}: it is not an MP4, MOV, WebM, MKV, AVI, MPEG, MTS, FLV, Ogg or WMV video.")
+            raise InputError(
+                f"Cannot read {name}: it is not an MP4, MOV, WebM, MKV, AVI, MPEG, MTS, FLV, Ogg or WMV video."
+            )
         _limit(settings, bool(container)).check(size, name)
     elif expects_video:
         raise InputError("A video must be a path, URL, data URI, bytes, or its frames as a list or an array.")

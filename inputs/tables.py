@@ -16,7 +16,7 @@ Record = tuple[int, dict[str, Any] | InputError]  # the line that it starts on, 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 10
 _MAIN_COLUMNS = {"prompt", "image", "images", "video", "messages"}
-_OTHER_COLUMNS = {"id", "max_tokens", "temperature", "top_p", "seed"}
+_OTHER_COLUMNS = {"id", "maxtokens", "temperature", "topp", "seed"}  # without spaces and the like
 _MOST_CELL_LINES = 1000  # in a TSV, before an opening quotation mark is taken as plain text
 
 
@@ -42,7 +42,10 @@ def read_table(
             raise InputError(f"{name} is one JSON list. Write one object to a line: jq -c '.[]' {name}")
         for number, line in chain([first], lines):
             if line.strip():
-                yield number, _read_line(line.rstrip("\n"), is_json) if _is_text(line) else InputError(f"It {undecodable}")
+                yield (
+                    number,
+                    _read_line(line.rstrip("\n"), is_json) if _is_text(line) else InputError(f"It {undecodable}"),
+                )
     except UnicodeError:
         raise InputError(f"{name} is damaged {text.encoding} text. Save it as UTF-8, or name its --encoding.") from None
     finally:
@@ -92,7 +95,10 @@ def _read_csv(
         elif not header:
             header = _header(cells, name)
         elif any(map(str.strip, cells[len(header) :])):
-            yield line, InputError(f"It has {len(cells)} cells under {len(header)} columns. Quote any with '{separator}'.")
+            yield (
+                line,
+                InputError(f"It has {len(cells)} cells under {len(header)} columns. Quote any with '{separator}'."),
+            )
         else:
             padded = zip(header, chain(cells, [""] * len(header)), strict=False)
             yield line, _fields((column, cell) for column, cell in padded if column and (cell or column != "id"))
@@ -102,14 +108,16 @@ def _read_csv(
 def _records(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str] | csv.Error]]:
     """Yields each record's number of lines, and its cells.
 
-    Spreadsheets quote a TSV's cells as they do a CSV's, and other programs quote nothing. So where a TSV's record is not
-    well quoted, its quotation marks are text.
+    Spreadsheets quote a TSV's cells as they do a CSV's, and other programs quote nothing. So where a TSV's record
+    is not well quoted, its quotation marks are text.
     """
     csv.field_size_limit(2**30)  # a cell may hold a data URI
     returned, taken, is_tsv, width = deque[str](), list[str](), separator == "\t", 0
 
     def feed() -> Iterator[str]:
-        while not (is_tsv and len(taken) > _MOST_CELL_LINES) and (line := returned.popleft() if returned else next(lines, "")):
+        while not (is_tsv and len(taken) > _MOST_CELL_LINES) and (
+            line := returned.popleft() if returned else next(lines, "")
+        ):
             taken.append(line)
             yield line
 
@@ -144,7 +152,7 @@ def _title_lines(lines: list[str], columns: frozenset[str]) -> int:
         if line.lower().startswith("sep="):
             break
         if known := (_MAIN_COLUMNS | columns).intersection(cells):
-            has_two = len(known | _OTHER_COLUMNS.intersection(cell.replace(" ", "_") for cell in cells)) > 1
+            has_two = len(known | _OTHER_COLUMNS.intersection(re.sub(r"[\s_-]", "", cell) for cell in cells)) > 1
             return number if len(cells) > widest or follows_gap or has_two else 0
         widest, follows_gap = max(widest, len(cells)), not cells
     return 0

@@ -47,8 +47,11 @@ def read_clip(video: Media, settings: Settings, fps: float, max_frames: int, pic
 def _picked(reader: VideoReader, pick: Picker, fps: float, max_frames: int) -> tuple[list[int], list[float]]:
     """Returns the numbers and the times of the frames to look at."""
     times, duration = reader.seconds, reader.duration
-    interval = duration / len(times)
-    if duration <= 0 or np.abs(times - np.arange(len(times)) * interval).max() <= interval:
+    interval = times[-1] / max(1, len(times) - 1)
+    is_steady = (
+        np.abs(times - np.arange(len(times)) * interval).max() <= interval and duration - times[-1] <= 2 * interval
+    )
+    if is_steady or not interval:
         numbers = pick(len(times), duration, fps, max_frames)
         return numbers, times[numbers].tolist()
     # The rate varies, as in a screen recording. Pick from a steady video that shows the same at every moment.

@@ -23,7 +23,9 @@ def _place(loader: ModelLoader, settings: Settings, devices: Sequence[Device], d
     device.make_current()
     kernels = loader.kernels(device, settings)
     if settings.dtype == "auto" and loader.architecture.overflows_float16 and "bfloat16" not in device.dtypes():
-        logger.warning("Slow path: this model overflows in float16 and %s has no bfloat16, so it runs in float32.", device)
+        logger.warning(
+            "Slow path: this model overflows in float16 and %s has no bfloat16, so it runs in float32.", device
+        )
     if settings.kv_cache_dtype != "auto" and loader.architecture.route == "plain":
         logger.warning("kv_cache_dtype has no effect on the plain route.")
     if loader.architecture.is_prequantised:

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Iterator
-from functools import cached_property
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np

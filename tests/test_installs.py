@@ -19,14 +19,24 @@ def resolved(platform, *options):
     asked = run_process(sys.executable, "-m", "pip", "config", "get", "global.index-url").stdout.strip()
     index = os.environ.get("PIP_INDEX_URL") or asked
     command = ["pip", "compile", "pyproject.toml", "-c", "constraints.txt", "--python-version", "3.11", "--no-annotate"]
-    command += ["--python-platform", platform, "--system-certs", *(["--default-index", index] if index else []), *options]
-    done = run_process(sys.executable, "-m", "uv", *command, cwd=ROOT, env=os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"})
+    command += [
+        "--python-platform",
+        platform,
+        "--system-certs",
+        *(["--default-index", index] if index else []),
+        *options,
+    ]
+    done = run_process(
+        sys.executable, "-m", "uv", *command, cwd=ROOT, env=os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
+    )
     return dict(line.split("==") for line in done.stdout.splitlines() if "==" in line and line[0] != "#"), done.stderr
 
 
 def torch_build(folder, build):
     with zipfile.ZipFile(folder / f"torch-2.13.0+{build}-py3-none-any.whl", "w") as wheel:
-        wheel.writestr(f"torch-2.13.0+{build}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: torch\nVersion: 2.13.0+{build}\n")
+        wheel.writestr(
+            f"torch-2.13.0+{build}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: torch\nVersion: 2.13.0+{build}\n"
+        )
     return "--find-links", folder
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from vlm.core.plan import Span
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import (
+    Block,
     DeltaHeads,
     DeltaRule,
     Experts,
@@ -64,7 +65,8 @@ class _Trial:
             *(self._norm(delta.value_size), self._linear(_WIDTH, values), delta),
         )
         # Both experts are chosen, so that rounding cannot change which.
-        layers = [(attention, mlp), (recurrent, Experts(norm, norm, self._linear(2), gate_up, down, 2, True))]
+        experts = Experts(norm, norm, self._linear(2), gate_up, down, 2, True)
+        layers: list[list[Block]] = [[attention, mlp], [recurrent, experts]]
         table = list(range(-(-_LONG // _BLOCK) + 1, 0, -1))
         pool = PoolShape(len(table), _BLOCK, 2, _LONG, states=2)
         stack = kernels.layer_stack([[Sublayer((block,)) for block in layer] for layer in layers], pool)

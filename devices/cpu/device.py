@@ -81,7 +81,9 @@ class Cpu(Device):
             return Kernels(self.torch_device, torch.float32, grow_cache=True, weight_dtype=weight_dtype)
         if settings.kv_cache_dtype not in ("auto", "float32"):
             remedy = "Leave it out, or set --kernels reference, which is slow."
-            raise SettingsError(f"The CPU's compiled kernels have no kv_cache_dtype {settings.kv_cache_dtype}. {remedy}")
+            raise SettingsError(
+                f"The CPU's compiled kernels have no kv_cache_dtype {settings.kv_cache_dtype}. {remedy}"
+            )
         return CompiledKernels(Library(name), weight_dtype)
 
     def check_kernels(self, kernels: Kernels, settings: Settings, shapes: Shapes, ranks: Ranks) -> None:

@@ -21,9 +21,10 @@ from vlm.devices.paged import FP8, TILE_FIELDS, Indices, Placed, decode_plan
 from vlm.devices.transfer import overwrite, upload
 
 _TILE_FIELDS = tl.constexpr(TILE_FIELDS)
-_DECODE_ROWS, _PROMPT_ROWS = 16, 64  # 16 is the least that tl.dot takes
+_DECODE_ROWS, _PROMPT_ROWS = 16, 128  # 16 is the least that tl.dot takes
 _BUSY_PROGRAMS = 512  # with fewer, a large GPU is idle in part, so decode splits the keys
 _FEWEST_SPLITS, _MOST_SPLITS = 2, 32  # a large batch splits too, or its longest sequence would finish alone
+_MOST_KEYS = 64  # in one step of the loop
 _NO_WINDOW = 2**30
 
 
@@ -108,7 +109,7 @@ def _join_splits(
 
 def _launch(
     q: Tensor, keys: Tensor, values: Tensor, out: Tensor, plan: Tensor, tiles: int,
-    scale: float, window: int | None, block_size: int, rows: int, splits: int = 1,
+    scale: float, window: int | None, block_size: int, rows: int, splits: int = 1, most_keys: int = _MOST_KEYS,
 ) -> None:  # fmt: skip
     """keys and values are [slots, heads, size]."""
     _, heads, size = q.shape
@@ -118,11 +119,11 @@ def _launch(
         parts = q.new_empty(tiles, heads, splits, size, dtype=torch.float32)
         log_totals = q.new_empty(tiles, heads, splits, dtype=torch.float32)
     # Within the 99 KiB of shared memory that consumer cards have.
-    keys_at_once = max(16, min(64, 16384 // (padded * max(q.itemsize, keys.itemsize))))
+    keys_at_once = max(16, min(most_keys, 16384 // (padded * max(q.itemsize, keys.itemsize))))
     _attend[(tiles, kv_heads, splits)](
         q, keys, values, parts, log_totals, plan, q.stride(0), keys.stride(0), values.stride(0), scale,
         window or _NO_WINDOW, heads, heads // kv_heads, size, padded, block_size, rows, keys_at_once, splits > 1,
-        keys.dtype == FP8, num_warps=8 if rows * padded > 8192 else 4, num_stages=2,
+        keys.dtype == FP8, num_warps=8 if rows * padded >= 8192 else 4, num_stages=2,
     )  # fmt: skip
     if splits > 1:
         _join_splits[(tiles, heads)](parts, log_totals, plan, out, splits, heads, size, padded, _MOST_SPLITS)
@@ -160,6 +161,8 @@ class TritonDecodes(BatchedAttention):
     This is for float32, and for cards before Ampere. Triton would use no tensor cores for their prompts.
     """
 
+    _most_keys = 16  # without tensor cores, more would not fit in the registers
+
     def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
         super().__init__(spans, block_size, device)
         if self._decodes:
@@ -171,7 +174,7 @@ class TritonDecodes(BatchedAttention):
             rows = max(_DECODE_ROWS, triton.next_power_of_2(q.shape[1] // keys.shape[2]))
             splits = max(_FEWEST_SPLITS, min(_MOST_SPLITS, _BUSY_PROGRAMS // (count * keys.shape[2])))
             tensors = q, keys.flatten(0, 1), values.flatten(0, 1), out, self._decode_plan
-            _launch(*tensors, count, scale, window, self._block_size, rows, splits)
+            _launch(*tensors, count, scale, window, self._block_size, rows, splits, self._most_keys)
         if self._prompts:
             self._attend_prompts(q, keys, values, scale, window, out)
         return out
@@ -193,6 +196,8 @@ class TritonDecodes(BatchedAttention):
 class TritonAttention(TritonDecodes):
     """Paged attention for one step, all in Triton."""
 
+    _most_keys, _prompt_keys = _MOST_KEYS, _MOST_KEYS // 2
+
     def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
         super().__init__(spans, block_size, device)
         self._prompt_plans: dict[int, tuple[int, Tensor]] = {}
@@ -201,16 +206,24 @@ class TritonAttention(TritonDecodes):
         self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, out: Tensor
     ) -> None:
         group = q.shape[1] // keys.shape[2]
-        rows = max(_prompt_rows(q), triton.next_power_of_2(group))
+        rows = max(_prompt_rows(q) // (1 + (keys.dtype == FP8)), _DECODE_ROWS, triton.next_power_of_2(group))
         if (tokens := rows // group) not in self._prompt_plans:
             tiles, fields = _plan(self._prompts, tokens, self._block_size)
             self._prompt_plans[tokens] = tiles, upload(fields, q.device)
         tiles, plan = self._prompt_plans[tokens]
-        _launch(q, keys.flatten(0, 1), values.flatten(0, 1), out, plan, tiles, scale, window, self._block_size, rows)
+        tensors = q, keys.flatten(0, 1), values.flatten(0, 1), out, plan
+        _launch(*tensors, tiles, scale, window, self._block_size, rows, 1, self._prompt_keys)
+
+
+class HopperAttention(TritonAttention):
+    """The same for cards whose tensor cores read from shared memory, which leaves registers for more keys."""
+
+    _prompt_keys = _MOST_KEYS
 
 
 def _prompt_rows(q: Tensor) -> int:
-    return _PROMPT_ROWS if q.shape[2] * q.itemsize <= 512 else _DECODE_ROWS
+    """Returns as many rows as leave a program's sums in its registers."""
+    return _PROMPT_ROWS if q.shape[2] <= 128 else _PROMPT_ROWS // 4 if q.shape[2] <= 256 else _DECODE_ROWS
 
 
 @lru_cache(maxsize=2)  # a tower's layers alternate between windows and the whole image
@@ -223,8 +236,11 @@ def _plan_within(lengths: tuple[int, ...], rows: int, device: torch.device) -> T
     return upload(fields, device, np.int32)
 
 
-def attend_within(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
+def attend_within(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, is_hopper: bool = False
+) -> Tensor:
     rows = _prompt_rows(q)
     out, plan = q.new_empty(q.shape), _plan_within(tuple(lengths), rows // (q.shape[1] // k.shape[1]), q.device)
-    _launch(dense_heads(q), dense_heads(k), dense_heads(v), out, plan, len(plan), scale, None, 0, rows)
+    most_keys = _MOST_KEYS if is_hopper else _MOST_KEYS // 2
+    _launch(dense_heads(q), dense_heads(k), dense_heads(v), out, plan, len(plan), scale, None, 0, rows, 1, most_keys)
     return out

@@ -61,7 +61,7 @@ def _keep_tail(
 
 @triton.jit
 def _dot(a, b):
-    return tl.dot(a, b, input_precision="ieee")
+    return tl.dot(a, b, input_precision="tf32")  # as exact as the 16-bit inputs, and on tensor cores
 
 
 @triton.jit
@@ -71,14 +71,15 @@ def _advance(
     PADDED: tl.constexpr, COLUMNS: tl.constexpr, LEVELS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     fields, head = plan + tl.program_id(0) * _FIELDS, tl.program_id(1)
-    first_row, tokens = tl.load(fields), tl.load(fields + 1)
+    first_row, tokens = tl.load(fields), tl.load(fields + 1).to(tl.int32)
     key, column, step = tl.arange(0, PADDED), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, CHUNK)
     cell, is_cell = (head * KEY_SIZE + key)[:, None] * SIZE + column, (key < KEY_SIZE)[:, None] & (column < SIZE)
     source = states + tl.load(fields + 3) * HEADS * KEY_SIZE * SIZE
     state = tl.load(source + cell, mask=is_cell & (tl.load(fields + 2) > 0), other=0.0)
     for first in range(0, tokens, CHUNK):
-        row, is_real = first_row + first + step, first + step < tokens
-        rows = mixed + row[:, None] * (2 * KEY_HEADS * KEY_SIZE + HEADS * SIZE)
+        # One 64-bit address for the chunk, and 32-bit offsets from it, which take fewer registers.
+        row, is_real, width = first_row + first, first + step < tokens, 2 * KEY_HEADS * KEY_SIZE + HEADS * SIZE
+        rows, own_rates = mixed + row * width + step[:, None] * width, rates + row * 2 * HEADS + step * 2 * HEADS + head
         own_key, is_key = head // (HEADS // KEY_HEADS) * KEY_SIZE + key, is_real[:, None] & (key < KEY_SIZE)
         q = tl.load(rows + own_key, mask=is_key, other=0.0)
         k = tl.load(rows + KEY_HEADS * KEY_SIZE + own_key, mask=is_key, other=0.0)
@@ -86,8 +87,8 @@ def _advance(
         k *= tl.rsqrt(tl.sum(k * k, axis=1) + 1e-6)[:, None]
         is_value = is_real[:, None] & (column < SIZE)
         v = tl.load(rows + 2 * KEY_HEADS * KEY_SIZE + head * SIZE + column, mask=is_value, other=0.0)
-        beta = tl.sigmoid(tl.load(rates + row * 2 * HEADS + head, mask=is_real, other=0.0).to(tl.float32))[:, None]
-        time = tl.load(rates + (row * 2 + 1) * HEADS + head, mask=is_real, other=0.0) + tl.load(time_biases + head)
+        beta = tl.sigmoid(tl.load(own_rates, mask=is_real, other=0.0).to(tl.float32))[:, None]
+        time = tl.load(own_rates + HEADS, mask=is_real, other=0.0) + tl.load(time_biases + head)
         softplus = tl.maximum(time, 0) + tl.log(1 + tl.exp(-tl.abs(time)))
         decay = tl.where(is_real, tl.load(decays + head) * softplus, 0.0)
         whole = tl.sum(decay, axis=0)
@@ -96,17 +97,22 @@ def _advance(
             state += tl.trans(k) * (beta * (v - tl.sum(tl.trans(k) * state, axis=0)[None, :]))
             result = tl.sum(tl.trans(q) * state, axis=0)[None, :]
         else:  # as `_chunk` in devices/delta_rule.py
+            # The long products are in float16, which has tf32's precision in half the registers.
+            narrow: tl.constexpr = tl.float32 if out.dtype.element_ty == tl.float32 else tl.float16
+            queries, keys, held = q.to(narrow), k.to(narrow), state.to(narrow)
+            read, scores = _dot(queries, held), _dot(queries, tl.trans(keys))
+            recalled, overlaps = _dot(keys, held), _dot(keys, tl.trans(keys))
             total, later, earlier = tl.cumsum(decay, axis=0), step[:, None], step[None, :]
             fading = tl.where(later >= earlier, tl.exp(tl.minimum(total[:, None] - total[None, :], 0.0)), 0.0)
-            lower, inverse = beta * _dot(k, tl.trans(k)) * fading, (later == earlier).to(tl.float32)
-            for level in tl.static_range(LEVELS):
+            lower, inverse = beta * overlaps * fading, (later == earlier).to(tl.float32)
+            for level in range(LEVELS):
                 joins = ((later >> level) % 2 == 1) & ((later >> level) == (earlier >> level) + 1)
                 inverse -= _dot(_dot(inverse, tl.where(joins, lower, 0.0)), inverse)
             kept = tl.exp(total)[:, None]
-            written = _dot(inverse, beta * (v - _dot(k * kept, state)))
-            result = _dot(q * kept, state) + _dot(_dot(q, tl.trans(k)) * fading, written)
-            state = state * tl.exp(whole) + _dot(tl.trans(k * tl.exp(whole - total)[:, None]), written)
-        tl.store(out + (row * HEADS + head)[:, None] * SIZE + column, result, mask=is_value)
+            written = _dot(inverse, beta * (v - kept * recalled))
+            result = kept * read + _dot(scores * fading, written)
+            state = state * tl.exp(whole) + _dot(tl.trans(keys), (written * tl.exp(whole - total)[:, None]).to(narrow))
+        tl.store(out + (row * HEADS + head) * SIZE + (step[:, None] * HEADS * SIZE + column), result, mask=is_value)
     tl.store(states + tl.load(fields + 4) * HEADS * KEY_SIZE * SIZE + cell, state, mask=is_cell)
 
 
@@ -117,6 +123,8 @@ def _fields(spans: Sequence[Span]) -> list[tuple[int, ...]]:
 
 class TritonRecurrence:
     """Advances the decodes in three launches, and the prompts in three more."""
+
+    _levels = _CHUNK_LEVELS
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         fields = _fields(spans)
@@ -131,16 +139,24 @@ class TritonRecurrence:
         )
         shape = qkv.stride(0), heads.channels, heads.taps
         for plan, longest in self._plans:
-            chunk = 1 << (levels := _CHUNK_LEVELS if longest > 1 else 0)
+            chunk = 1 << (levels := self._levels if longest > 1 else 0)
+            columns = _COLUMNS // 2 if levels else _COLUMNS  # a chunk needs registers too
             grid = (triton.cdiv(longest, chunk), len(plan), strips)
             _convolve[grid](qkv, tails, layer.convolution, mixed, plan, *shape, chunk, _CHANNELS)
             _keep_tail[(len(plan), strips)](qkv, tails, plan, *shape, triton.next_power_of_2(heads.taps), _CHANNELS)
-            _advance[(len(plan), heads.value, triton.cdiv(heads.value_size, _COLUMNS))](
+            _advance[(len(plan), heads.value, triton.cdiv(heads.value_size, columns))](
                 mixed, rates.contiguous(), layer.decay, layer.time_bias, cache.matrices, out, plan,
                 heads.key, heads.value, heads.key_size, heads.value_size,
-                max(16, triton.next_power_of_2(heads.key_size)), _COLUMNS, levels, chunk, num_stages=1,
+                max(16, triton.next_power_of_2(heads.key_size)), columns, levels, chunk,
+                num_stages=1, num_warps=8 if levels else 4,
             )  # fmt: skip
         return out
 
     def refill(self, spans: Sequence[Span]) -> None:
         overwrite(self._plans[0][0], np.array(_fields(spans), np.int64))
+
+
+class StepwiseRecurrence(TritonRecurrence):
+    """Takes prompts a token at a time too. Without tensor cores, a chunk's products would not fit in the registers."""
+
+    _levels = 0

@@ -7,6 +7,7 @@ import shutil
 import sysconfig
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -49,7 +50,9 @@ class Cuda(Device):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         has_hardware = visible not in ("", "-1") and hardware.has_nvidia()  # those two hide the cards on purpose
         if not torch.backends.cuda.is_built():
-            raise Missing(f"torch {torch.__version__} is built without CUDA; install a CUDA build of torch", has_hardware)
+            raise Missing(
+                f"torch {torch.__version__} is built without CUDA; install a CUDA build of torch", has_hardware
+            )
         major = str(torch.version.cuda).partition(".")[0]
         remedy = f"this torch is built for CUDA {major}, which needs driver {_OLDEST_DRIVERS.get(major, 580)}"
         remedy += " or later; check nvidia-smi, then update the driver or install a torch for its CUDA"
@@ -112,19 +115,21 @@ class Cuda(Device):
             "rotary": [("triton", elementwise.rotate)],
             "swiglu": [("triton", elementwise.swiglu)],
             "kv_write": [("triton", elementwise.write_kv)],
-            "delta_rule": [("triton", delta_rule.TritonRecurrence)],
             "top_p": [("triton", top_p.cut_off)],
             "graphs": [("graphs", self._recorder())],
         }
         if dtype == torch.float32 or self.capability() < _AMPERE:
             return candidates | {
                 "attention": [("triton", attention.TritonDecodes)],
+                "delta_rule": [("triton", delta_rule.StepwiseRecurrence)],
                 "quantised_linear": [("triton", products.multiply_few_rows)],
                 "grouped_product": [("triton", products.SmallTileProduct)],
             }
+        is_hopper = self.capability()[0] in (9, 10)  # or the Blackwell of data centres
         candidates |= {
-            "attention": [("triton", attention.TritonAttention)],
-            "vision_attention": [("triton", attention.attend_within)],
+            "attention": [("triton", attention.HopperAttention if is_hopper else attention.TritonAttention)],
+            "delta_rule": [("triton", delta_rule.TritonRecurrence)],
+            "vision_attention": [("triton", partial(attention.attend_within, is_hopper=is_hopper))],
             "quantised_linear": [("triton", products.multiply_quantised)],
             "grouped_product": [("triton", products.TritonProduct)],
         }

@@ -108,7 +108,9 @@ def _to_fp8(x):
 
 
 @triton.jit
-def _write_kv(k, v, keys, values, slots, k_stride, v_stride, WIDTH: tl.constexpr, PADDED: tl.constexpr, IS_FP8: tl.constexpr):
+def _write_kv(
+    k, v, keys, values, slots, k_stride, v_stride, WIDTH: tl.constexpr, PADDED: tl.constexpr, IS_FP8: tl.constexpr
+):
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     inside, target = columns < WIDTH, tl.load(slots + token) * WIDTH + columns
     key = tl.load(k + token * k_stride + columns, mask=inside, other=0.0)
@@ -121,4 +123,6 @@ def _write_kv(k, v, keys, values, slots, k_stride, v_stride, WIDTH: tl.constexpr
 
 def write_kv(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     k, v, width = dense_heads(k), dense_heads(v), k.shape[1] * k.shape[2]
-    _write_kv[(len(k),)](k, v, keys, values, slots, k.stride(0), v.stride(0), width, triton.next_power_of_2(width), keys.dtype == FP8)
+    _write_kv[(len(k),)](
+        k, v, keys, values, slots, k.stride(0), v.stride(0), width, triton.next_power_of_2(width), keys.dtype == FP8
+    )

@@ -13,7 +13,7 @@ from vlm.devices.products import Matrices, Multiply, TiledProduct
 from vlm.devices.quantised import Quantised
 
 _FEW_ROWS, _SOME_ROWS, _MANY_ROWS = 16, 64, 128  # 16 is the least that tl.dot takes
-_MOST_DEPTH = 64
+_MOST_DEPTH, _MOST_PLAIN_DEPTH = 64, 32  # with tensor cores, and without
 _BUSY_PROGRAMS = 512  # with fewer, too few loads are under way to fill the memory's bandwidth
 _FEWEST_STEPS = 4  # along the inputs, for each part of a split
 
@@ -76,11 +76,18 @@ def _add_splits(parts, out, size, splits, COLUMNS: tl.constexpr):
     tl.store(out + columns, total, mask=columns < size)
 
 
-def _launch(x: Tensor, matrices: Matrices, count: int, rows: int, tiles: TiledProduct | None = None) -> Tensor:
+def _launch(
+    x: Tensor,
+    matrices: Matrices,
+    count: int,
+    rows: int,
+    tiles: TiledProduct | None = None,
+    most_depth: int = _MOST_DEPTH,
+) -> Tensor:
     values, scales, zeros, order = matrices.values, matrices.scales, matrices.zeros, matrices.order
     out, padded = x.new_empty(count, matrices.outputs), matrices.padded_inputs
     group = _MOST_DEPTH if scales is None else padded // scales.shape[2]
-    columns, depth = max(_SOME_ROWS, rows), min(_MOST_DEPTH, group & -group)
+    columns, depth = max(_SOME_ROWS, rows), min(most_depth, group & -group)
     grid = len(tiles.tile_matrices) if tiles else triton.cdiv(count, rows), triton.cdiv(matrices.outputs, columns)
     share = steps = triton.cdiv(padded, depth)
     if not tiles and count <= _SOME_ROWS:  # a decode step has few tiles, so each is split along the inputs
@@ -112,22 +119,32 @@ def multiply_quantised(weight: Quantised, dtype: torch.dtype, device: torch.devi
 def multiply_few_rows(weight: Quantised, dtype: torch.dtype, device: torch.device) -> Multiply:
     """Where Triton has no tensor cores, a prompt is faster with the weights expanded for cuBLAS."""
     placed = Matrices.place([weight], dtype, device)
-    return lambda x: _launch(x, placed, len(x), _FEW_ROWS) if len(x) <= 2 * _FEW_ROWS else placed.multiply(x[None])[0]
+
+    def multiply(x: Tensor) -> Tensor:
+        if len(x) > 2 * _FEW_ROWS:
+            return placed.multiply(x[None])[0]
+        return _launch(x, placed, len(x), _FEW_ROWS, None, _MOST_PLAIN_DEPTH)
+
+    return multiply
 
 
 class TritonProduct(TiledProduct):
     """Multiplies every tile by its own matrix in one launch, and copies no weights."""
+
+    _most_depth = _MOST_DEPTH
 
     @staticmethod
     def tile_size(picks: int, matrices: int) -> int:
         return _SOME_ROWS if picks > 2 * _FEW_ROWS * matrices else _FEW_ROWS
 
     def __call__(self, x: Tensor, matrices: Matrices) -> Tensor:
-        return _launch(x, matrices, len(self._places), self.size, self)
+        return _launch(x, matrices, len(self._places), self.size, self, self._most_depth)
 
 
 class SmallTileProduct(TritonProduct):
     """The same without tensor cores, where a larger tile would not fit in the registers."""
+
+    _most_depth = _MOST_PLAIN_DEPTH
 
     @staticmethod
     def tile_size(picks: int, matrices: int) -> int:

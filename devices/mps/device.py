@@ -27,7 +27,10 @@ class Mps(Device):
         if torch.backends.mps.is_available():
             return 1
         if sys.platform == "darwin" and not torch.backends.mps.is_built():
-            raise Missing("this torch is built without MPS; install the arm64 build of Python and torch", hardware.has_apple_silicon())
+            raise Missing(
+                "this torch is built without MPS; install the arm64 build of Python and torch",
+                hardware.has_apple_silicon(),
+            )
         raise Missing("it needs a Mac with Apple silicon and macOS 14 or later", hardware.has_apple_silicon())
 
     def name(self) -> str:

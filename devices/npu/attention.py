@@ -128,11 +128,17 @@ class IncrementalAttention(BatchedAttention):
         options = {"num_heads": q.shape[1], "num_key_value_heads": keys.shape[2], "block_size": self._block_size}
         outputs = [
             ops().npu_incre_flash_attention(
-                queries[some], k, v, block_table=self._table[some], actual_seq_lengths=lengths, scale_value=scale, **options
+                queries[some],
+                k,
+                v,
+                block_table=self._table[some],
+                actual_seq_lengths=lengths,
+                scale_value=scale,
+                **options,
             )
             for some, lengths in self._calls_by_kernel
         ]
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).view(q.shape)  # type: ignore[no-any-return]
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).view(q.shape)
 
 
 def attend_within(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:

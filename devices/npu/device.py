@@ -14,8 +14,8 @@ import torch
 from vlm.core.errors import summary
 from vlm.core.plan import Span
 from vlm.devices import hardware
-from vlm.devices.graphs import StreamRecorder
 from vlm.devices.base import Device, Missing, StepLimits
+from vlm.devices.graphs import StreamRecorder
 from vlm.devices.host import Memory
 from vlm.devices.layers import Shapes
 from vlm.devices.npu import attention, operations
@@ -132,7 +132,9 @@ class Npu(Device):
         if reason := _why_not_fused(shapes):
             logger.warning("Slow path: Ascend's fused attention %s.", reason)
         else:
-            candidates["attention"] = [("ascend", attention.FusedAttention if is_a2 else attention.IncrementalAttention)]
+            candidates["attention"] = [
+                ("ascend", attention.FusedAttention if is_a2 else attention.IncrementalAttention)
+            ]
         if not is_a2:
             return candidates
         if (shapes.vision_head_size or 0) <= max(attention.HEAD_SIZES):

@@ -38,12 +38,19 @@ def write_kv(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) 
     ops().npu_scatter_pa_kv_cache(k.contiguous(), v.contiguous(), keys, values, slots, cache_mode="Norm")
 
 
-def multiply_quantised(weight: Quantised, dtype: torch.dtype, device: torch.device, has_groups: bool = True) -> Multiply:
+def multiply_quantised(
+    weight: Quantised, dtype: torch.dtype, device: torch.device, has_groups: bool = True
+) -> Multiply:
     """Multiplies with Ascend's own product where the weight has a form that it takes. The 310P has no groups."""
     (outputs, groups, group), inputs = weight.codes.shape, weight.inputs
     is_int4 = weight.format == "int4"
     is_regular = weight.format != "float8" and weight.order is None and groups * group == inputs <= _MOST_SIDE
-    if not is_regular or (groups > 1 and group % 32) or (is_int4 and outputs % 8) or (not has_groups and (is_int4 or groups > 1)):
+    if (
+        not is_regular
+        or (groups > 1 and group % 32)
+        or (is_int4 and outputs % 8)
+        or (not has_groups and (is_int4 or groups > 1))
+    ):
         return expand_each_time(weight, dtype, device)
 
     def place(rows: slice) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -52,7 +59,9 @@ def multiply_quantised(weight: Quantised, dtype: torch.dtype, device: torch.devi
             codes = ops().npu_convert_weight_to_int4pack(codes.T.int().contiguous().to(device))
         else:
             codes = codes.contiguous().to(device).T if groups == 1 else codes.T.contiguous().to(device)
-        scales, offsets = (x[rows, :, 0].T.to(dtype).contiguous().to(device) for x in (weight.scales, -weight.zero_points()))
+        scales, offsets = (
+            x[rows, :, 0].T.to(dtype).contiguous().to(device) for x in (weight.scales, -weight.zero_points())
+        )
         return codes, scales, None if weight.zeros is None else offsets
 
     parts = [place(slice(first, first + _MOST_SIDE)) for first in range(0, outputs, _MOST_SIDE)]
@@ -60,7 +69,7 @@ def multiply_quantised(weight: Quantised, dtype: torch.dtype, device: torch.devi
     def multiply(x: Tensor) -> Tensor:
         product, size = ops().npu_weight_quant_batchmatmul, group if groups > 1 else 0
         results = [product(x.contiguous(), *part, antiquant_group_size=size) for part in parts]
-        return results[0] if len(results) == 1 else torch.cat(results, dim=1)  # type: ignore[no-any-return]
+        return results[0] if len(results) == 1 else torch.cat(results, dim=1)
 
     return multiply
 

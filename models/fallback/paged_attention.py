@@ -118,7 +118,9 @@ class PagedAttentionAdapter:
         layout = (self._batch.spans, self._pool.block_size, q.device)
         reach = self._once((layer_type, window), lambda: self._reach(layer_type, window))
         if softcap or reach is not None:
-            attention = self._once((layer_type, window, softcap, q.device), lambda: BatchedAttention(*layout, reach, softcap))
+            attention = self._once(
+                (layer_type, window, softcap, q.device), lambda: BatchedAttention(*layout, reach, softcap)
+            )
         else:
             attention = self._once((operations.attention, q.device), lambda: operations.attention(*layout))
         scale = heads.size**-0.5 if scaling is None else scaling

@@ -135,8 +135,8 @@ def make(folder: Path, model_type: str, recipe: Recipe, head_size: int = 16) -> 
     has_vision = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     processor = _processor(model_type, tokenizer, recipe) if has_vision else None
     texts = {name: getattr(tokenizer, name) for name in (*TOKENS, "bos_token", "eos_token", "pad_token")}
-    if getattr(processor, "image_token", None):
-        texts["image_token"] = str(processor.image_token)
+    if image_token := getattr(processor, "image_token", None):
+        texts["image_token"] = str(image_token)
     ids = {name: tokenizer.convert_tokens_to_ids(text) for name, text in (texts | recipe.get("ids", {})).items()}
     kind = type(transformers.AutoConfig.for_model(model_type, **recipe.get("base", {})))
     stored = _shrunk(kind(**recipe.get("base", {})).to_dict(), ids)

@@ -53,7 +53,11 @@ PIXTRAL: Recipe = {
     "tokens": ["[IMG]", "[IMG_BREAK]", "[IMG_END]"],
     "route": "fused",
 }
-GLM: Recipe = {"ids": {"image_start_token": "<image_start>"}, "marker": "<image_start><image><image_end>", "images": PICTURE}
+GLM: Recipe = {
+    "ids": {"image_start_token": "<image_start>"},
+    "marker": "<image_start><image><image_end>",
+    "images": PICTURE,
+}
 
 NATIVE_RECIPES: dict[str, Recipe] = {
     "gemma3": square(

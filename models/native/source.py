@@ -146,7 +146,9 @@ class NativeSource:
         return adapter
 
 
-def _encode_by_adapter(tower: Callable[[int], Tower], dtype: torch.dtype, inputs: Sequence[EncoderInput]) -> list[Features]:
+def _encode_by_adapter(
+    tower: Callable[[int], Tower], dtype: torch.dtype, inputs: Sequence[EncoderInput]
+) -> list[Features]:
     features: dict[EncoderInput, Features] = {}
     for adapter in {one.adapter for one in inputs}:
         own = [one for one in inputs if one.adapter == adapter]

@@ -5,12 +5,9 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from vlm.core.errors import InputError, shorten
 from vlm.core.json_grammar import with_bounded_whitespace
 from vlm.core.sampling import Sampling
-from vlm.models.prepared import Array
 from vlm.models.prompts.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # most runs have no grammar, and need not wait for the import

@@ -31,6 +31,8 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self._is_byte_level = "ByteLevel" in repr(backend.decoder)
+        self._is_context_free = repr(backend.decoder).startswith("ByteLevel")
+        self._own_texts: dict[int, str] = {}
         backend.normalizer = normalizers.Sequence(_present(normalizers.Replace(INVISIBLE, ""), backend.normalizer))
         late_split = pre_tokenizers.Split(_LATE_INVISIBLE, "removed")
         backend.pre_tokenizer = pre_tokenizers.Sequence(_present(late_split, backend.pre_tokenizer))
@@ -72,6 +74,13 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=False))
+
+    def own_text(self, token_id: int) -> str:
+        """Returns the token's text if its neighbours cannot change that, and otherwise nothing."""
+        if (text := self._own_texts.get(token_id)) is None:
+            text = self.decode([token_id]) if self._is_context_free else ""
+            text = self._own_texts[token_id] = "" if "\ufffd" in text else text
+        return text
 
     def definition(self) -> tuple[str, int]:
         """Returns the tokenizer as JSON, and its number of tokens."""

@@ -31,6 +31,7 @@ _SHAPES = (
 _CPU_TOLERANCE = 1e-4
 # For the median step of each answer. The largest would fail whenever rounding picks another expert.
 _FAMILY_TOLERANCES = {"float32": 1e-3, "float16": 0.08}
+_TINY_LIMITS: Json = {"max_seqs_per_batch": 4, "max_cache_size": 2**26, "usual_context": 8192}
 _TIMED_MODEL, _TIMED_BYTES = "Qwen/Qwen2.5-VL-3B-Instruct", 10 * 2**30
 
 
@@ -47,7 +48,12 @@ def run(devices: str, check: str) -> Json:
 
 
 def _set_up(devices: str) -> Json:
-    chosen, faults, facts, orders = select_devices(Settings(devices=devices, cpu_fallback=devices == "auto")), [], [], []
+    chosen, faults, facts, orders = (
+        select_devices(Settings(devices=devices, cpu_fallback=devices == "auto")),
+        [],
+        [],
+        [],
+    )
     for name, kind in KINDS.items() if devices == "auto" else ():
         try:
             kind.count()
@@ -70,7 +76,7 @@ def _kernels(device: Device, form: str) -> Json:
     if device.kind == "cpu":
         gap = largest_gap(kernels := device.kernels(Settings(), None), form)
         return _verdict(gap <= _CPU_TOLERANCE, f"{kernels.name}: within {gap:.1g} of plain torch.")
-    settings, names = Settings(kv_cache_dtype=form) if form == "fp8" else Settings(dtype=form), {}
+    settings, names = Settings(kv_cache_dtype=form) if form == "fp8" else Settings(dtype=form), dict[str, str]()
     for shapes in _SHAPES[: 1 if form == "fp8" else None]:
         kernels = device.kernels(settings, None)
         device.check_kernels(kernels, settings, replace(shapes, block_size=device.limits.block_size), Ranks())
@@ -89,7 +95,7 @@ def _family(device: Device, settings: Settings, name: str) -> Json:
     with TemporaryDirectory() as folder:
         # Every fused attention takes heads of 64.
         tiny_models.make(Path(folder), name, NATIVE_RECIPES[name], head_size=64)
-        settings = replace(settings, model=folder, dtype=dtype, max_seqs_per_batch=4, max_cache_size=2**26)
+        settings = replace(settings, model=folder, dtype=dtype, **_TINY_LIMITS)
         for is_eager in (False, True):
             report = verify(replace(settings, enforce_eager=is_eager), None)
             if "fused route" not in report["engine"]:

@@ -13,6 +13,7 @@ _PLACEHOLDER = re.compile(r"\{\{([^{}]+)\}\}|\{([^{}]+)\}")
 _NAME = re.compile(r" *[^\W\d][\w ./()#-]*")  # no JSON object looks like this
 _LATEX = re.compile(r"\\[a-zA-Z]+(?:\{[^{}]*\})+|[_^]\{[^{}]\}")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+")
+_EXPONENT = re.compile(r"\d(?:[.,]\d+)?E[-+]\d\d")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -54,10 +55,12 @@ def _settings() -> dict[str, str]:
 
 
 def setting_value(name: str, value: Any) -> Any:
-    """Reads a decimal comma. A whole number such as 1.000 could be one or a thousand, and is refused."""
+    """Reads a decimal comma, or 1E+03. A whole number such as 1.000 could be one or a thousand, and is refused."""
     kind = options_of(SamplingParams)[spellings_of(SamplingParams)[name][0]]
     if not (isinstance(value, str) and kind.type.metavar in ("N", "X")):
         return value
     if kind.type.metavar == "N" and _THOUSANDS.fullmatch(value.strip()):
         raise InputError(f"{name} is '{value}', where the mark could set off thousands or decimals. Leave it out.")
+    if _EXPONENT.fullmatch(value.strip()):
+        return float(value.replace(",", "."))
     return value.replace(",", ".") if _DECIMAL_COMMA.fullmatch(value.strip()) else value

@@ -45,7 +45,9 @@ class Destinations:
                 raise InputError(
                     f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder is missing'}."
                 )
-            if reason := _why_read_only(path) or (path == targets[0] and self.output and _why_read_only(ledger_path(path))):
+            if reason := _why_read_only(path) or (
+                path == targets[0] and self.output and _why_read_only(ledger_path(path))
+            ):
                 raise InputError(f"Cannot write {path}: {reason}.")
         if self.report and _has_content(self.report) and not self.overwrite:
             with self.report.open("rb") as page:

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch_npu
 from torch_npu.device import calls
-
 from torch_npu.graphs import NPUGraph
 
 from tests.devices.test_accelerators import CONVERSATIONS, assert_near_the_cpu
@@ -17,6 +16,8 @@ from tests.support.helpers import greedy
 from vlm import LLM
 from vlm.devices.npu import operations
 from vlm.devices.quantised import quantise
+from vlm.runners import verify
+from vlm.runners.doctor import checks
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +72,7 @@ def test_decode_steps_are_graphs_even_with_a_long_shared_prefix(folder):
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_a_310p_gets_float16_and_its_own_attention(folder, monkeypatch, caplog, quantization):
     monkeypatch.setattr(torch_npu.state, "soc", 202)
-    with LLM(folder, devices="npu:0", max_seqs_per_batch=4, quantization=quantization) as llm:
+    with LLM(folder, devices="npu:0", max_cache_size="8MiB", quantization=quantization) as llm:
         calls.clear()
         results = llm.chat(CONVERSATIONS, greedy(4, logprobs=5))
         assert "float16" in llm._client.describe()
@@ -103,9 +104,20 @@ def test_what_cannot_be_fused_says_so(folder, cli):
 
 def test_devices_lists_the_kernels_in_use(cli):
     npu = json.loads(cli("devices", "--json").out)["devices"][0]
-    assert (npu["device"], npu["kernels"], set(npu["operations"].values())) == ("npu:0", "ascend + graphs", {"ascend", "histograms", "graphs"})
+    assert (npu["device"], npu["kernels"], set(npu["operations"].values())) == (
+        "npu:0",
+        "ascend + graphs",
+        {"ascend", "histograms", "graphs"},
+    )
 
 
 def test_a_worker_runs_on_the_npu(folder):
     with LLM(folder, devices="npu:0") as here, LLM(folder, devices="npu:0", enable_shm=True) as there:
         assert here.generate("Hi", greedy())[0].outputs == there.generate("Hi", greedy())[0].outputs
+
+
+def test_the_doctor_compares_a_recurrent_model_with_graphs_and_without(monkeypatch):
+    monkeypatch.setattr(verify, "_INPUTS", {"one image": verify._INPUTS["one image"]})
+    monkeypatch.setattr(verify, "_NEW_TOKENS", 4)
+    result = checks.run("npu:0", "family qwen3_5")
+    assert (result["status"], result["detail"].count("graphs")) == ("passed", 2)

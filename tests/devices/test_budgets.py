@@ -117,10 +117,12 @@ def test_a_full_step_with_the_largest_image_fits_what_was_planned(tmp_path, monk
         settings = replace(loaded.settings, max_memory_utilization=1)  # so that only the plan keeps any memory free
         engine = Engine(loaded.model, loaded.processor, [loaded.card], settings, Ranks(), None, lambda *_: None)
         at_rest = tracked.peak = tracked.used
-        params = SamplingParams(temperature=1, top_p=0.9, top_k=50, presence_penalty=1, max_tokens=9, logprobs=1)
+        params = SamplingParams(temperature=1, top_p=0.9, top_k=50, presence_penalty=1, ignore_eos=True, logprobs=1)
         requests = [loaded.processor.prepare(Request(str(i), RawPrompt("a"), params)) for i in range(256)]
         image = picture(3584, patch)
-        prompt = replace(requests[-1].prompt, token_ids=[5] * (image.tokens + 1), encoder_inputs=(PlacedInput(image, 0),))
+        prompt = replace(
+            requests[-1].prompt, token_ids=[5] * (image.tokens + 1), encoder_inputs=(PlacedInput(image, 0),)
+        )
         for request in (*requests[:-1], replace(requests[-1], prompt=prompt)):
             engine.add(request)
         for _ in range(3):

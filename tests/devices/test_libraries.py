@@ -27,7 +27,9 @@ class Prefill:
     def __init__(self, float_workspace_buffer, kv_layout):
         assert (float_workspace_buffer.dtype, kv_layout) == (torch.uint8, "NHD")
 
-    def plan(self, rows, blocks, indices, last, heads, kv_heads, size, page, *, causal, sm_scale, q_data_type, non_blocking):
+    def plan(
+        self, rows, blocks, indices, last, heads, kv_heads, size, page, *, causal, sm_scale, q_data_type, non_blocking
+    ):
         assert {one.dtype for one in (rows, blocks, indices, last)} == {torch.int32}
         self.sequences = list(zip(pairwise(rows), pairwise(blocks), last, strict=True))
         self.indices, self.shape, self.options = indices, (page, kv_heads, size), (sm_scale, causal)

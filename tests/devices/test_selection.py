@@ -111,7 +111,12 @@ def test_an_old_driver_is_named_unless_the_cards_are_hidden_on_purpose(monkeypat
 
 @pytest.mark.parametrize(
     ("capability", "built", "is_faulty"),
-    [((8, 9), "sm_80 sm_90", False), ((12, 0), "sm_80 sm_90a", True), ((12, 0), "compute_90", False), ((7, 0), "sm_75", True)],
+    [
+        ((8, 9), "sm_80 sm_90", False),
+        ((12, 0), "sm_80 sm_90a", True),
+        ((12, 0), "compute_90", False),
+        ((7, 0), "sm_75", True),
+    ],
 )
 def test_a_torch_without_code_for_the_card_is_a_fault(monkeypatch, capability, built, is_faulty):
     add_gpu(monkeypatch, capability)

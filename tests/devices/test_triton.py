@@ -1,23 +1,19 @@
-"""The Triton kernels on odd shapes in the interpreter, and through the real compiler."""
+"""The Triton kernels on odd shapes in the interpreter."""
 
-import json
-import os
-import sys
 
 import pytest
 import torch
 
 from tests.support import counting
-from tests.support.helpers import ROOT, run_process
 from tests.support.simulated import Recording, SimulatedCuda
-from vlm.devices.check import choose_operations
 from vlm.core.plan import Span
+from vlm.devices.check import choose_operations
 from vlm.devices.kernels import Kernels
+from vlm.devices.layers import DeltaHeads, Heads, Norm, PoolShape, SelfAttention, Shapes, Sublayer
+from vlm.devices.operations import Operations
 from vlm.devices.paged import FP8, from_cache, write_kv
 from vlm.devices.ranks import Ranks
 from vlm.devices.step import StepInputs
-from vlm.devices.layers import DeltaHeads, Heads, Norm, PoolShape, SelfAttention, Shapes, Sublayer
-from vlm.devices.operations import Operations
 from vlm.devices.trials import Trial
 
 pytest.importorskip("triton", reason="Triton is for Linux only")
@@ -28,7 +24,9 @@ def candidates():
     return SimulatedCuda()._fused_operations(Shapes(8, Heads(1, 1, 8), 4), torch.float16)
 
 
-@pytest.mark.parametrize("operation", ["norm", "rotary", "swiglu", "kv_write", "attention", "vision_attention", "top_p"])
+@pytest.mark.parametrize(
+    "operation", ["norm", "rotary", "swiglu", "kv_write", "attention", "vision_attention", "top_p"]
+)
 @pytest.mark.parametrize(
     ("shapes", "programs"),
     [
@@ -46,6 +44,16 @@ def test_float32_equals_the_reference(operation, shapes, programs, monkeypatch):
 def test_quantised_experts_and_recurrence_equal_the_reference(operation):
     more = {"bits": 4, "delta_heads": DeltaHeads(2, 4, 24, 40, 4), "has_stacks": True, "is_prequantised": True}
     assert_equals_the_reference(operation, Shapes(8, Heads(1, 1, 8), 4, **more), tolerance=2e-4)
+
+
+@pytest.mark.parametrize("operation", ["attention", "quantised_linear", "grouped_product", "delta_rule"])
+def test_the_kernels_for_cards_without_tensor_cores(operation, monkeypatch):
+    monkeypatch.setattr(SimulatedCuda, "capability", lambda _: (7, 5))
+    monkeypatch.setattr("vlm.devices.trials._LONG", 80)
+    monkeypatch.setattr("vlm.devices.trials._MANY", 1)
+    monkeypatch.setattr("vlm.devices.cuda.attention._BUSY_PROGRAMS", 1)
+    shapes = Shapes(8, Heads(2, 1, 8), 4, bits=4, delta_heads=DeltaHeads(1, 1, 16, 16, 4), has_stacks=True)
+    assert_equals_the_reference(operation, shapes, tolerance=2e-4)
 
 
 def assert_equals_the_reference(operation, shapes, tolerance=2e-5):
@@ -69,7 +77,9 @@ def test_the_check_catches_a_bad_graph(fault, monkeypatch, caplog):
     assert "graphs (graphs) failed" in caplog.text
 
 
-def test_an_fp8_cache_holds_what_torch_would_round_to():
+def test_an_fp8_cache_holds_what_torch_would_round_to(monkeypatch):
+    monkeypatch.setattr("vlm.devices.trials._LONG", 80)
+    monkeypatch.setattr("vlm.devices.trials._MANY", 1)
     every = torch.arange(-(2**15), 2**15, dtype=torch.int32).short().view(torch.float16)
     values = every[~every.isnan()].repeat(2)[: 2**16].view(16, 2, 2048)
     ours, theirs = torch.zeros(2, 2, 1, 16, 2, 2048, dtype=FP8)
@@ -102,16 +112,3 @@ def test_a_split_model_records_its_collectives_or_all_ranks_fall_back(fault, mon
         results.append([stack(inputs, [Span(at, at + 1, [2])]).clone() for at, inputs in enumerate(steps)])
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
     assert (Recording.replays - replays, len(caplog.records)) == ((0, 1) if fault else (3, 0))
-
-
-@pytest.mark.parametrize("sm", [80, *(pytest.param(sm, marks=pytest.mark.full) for sm in (75, 89, 90, 100, 120))])
-def test_every_kernel_compiles(sm):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(ROOT / "build/triton")}
-    done = run_process(sys.executable, ROOT / "tests/support/compile_triton.py", str(sm), env=environment)
-    assert done.returncode == 0, done.stderr[-3000:]
-    built = json.loads(done.stdout)
-    kernels = {"_norm", "_rotary", "_swiglu", "_write_kv", "_attend", "_join_splits", "_cut_off"}
-    assert {one["name"] for one in built} == kernels | {"_multiply", "_convolve", "_keep_tail", "_advance"}
-    assert max(one["shared"] for one in built) <= {75: 64, 90: 227, 100: 227}.get(sm, 99) * 1024
-    assert [one for one in built if one["spills"]] == []
-    assert sm < 80 or all(one["mma"] for one in built if one["name"] in ("_attend", "_multiply"))

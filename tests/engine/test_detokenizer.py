@@ -16,7 +16,7 @@ def tokenizer(request):
 
 
 def pieces_of(tokenizer, prompt, token_ids):
-    detokenizer = Detokenizer(tokenizer.decode, prompt, tokenizer.special_ids)
+    detokenizer = Detokenizer(tokenizer.decode, prompt, tokenizer.special_ids, tokenizer.own_text)
     return [*map(detokenizer.add, token_ids), detokenizer.flush()]
 
 

@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 
-from vlm.models.fallback import tiny_models
 from tests.support.helpers import greedy, noise, user
 from tests.support.recipes import RECIPES
 from vlm import LLM
+from vlm.models.fallback import tiny_models
 
 CONVERSATIONS = [[user(noise(seed, 168, 168), "What?")] for seed in range(4)]
 

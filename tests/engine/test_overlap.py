@@ -35,14 +35,16 @@ def answers(folder, params, **settings):
 
 
 @pytest.mark.parametrize("params", [PLAIN, PLAIN + WAITING])
-@pytest.mark.parametrize("settings", [{}, {"max_tokens_per_batch": 9, "max_model_len": 112, "max_cache_size": "200KiB"}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"max_tokens_per_batch": 9, "max_model_len": 112, "max_cache_size": "400KiB"}]
+)
 def test_every_kind_of_request_gets_the_same_answer(tiny_qwen, ahead, params, settings):
     expected, _ = answers(tiny_qwen, params, **settings)
     assert not ahead
     ours, stats = answers(tiny_qwen, params, async_scheduling=True, **settings)
     assert ours == expected
     assert len(ahead) >= 15
-    assert stats.kv_blocks_used == 0
+    assert (stats.kv_blocks_used, bool(stats.preemptions)) == (0, bool(settings))
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
@@ -70,5 +72,5 @@ def test_a_fault_that_shows_only_when_a_step_is_read_loses_nothing(tiny_qwen, mo
 
 
 def test_where_it_cannot_apply_it_says_so(tiny_text, caplog):
-    LLM(tiny_text, async_scheduling=True, route="paged").close()
-    assert "async_scheduling has no effect on the paged route" in caplog.text
+    with LLM(tiny_text, async_scheduling=True, route="paged"):
+        assert "async_scheduling has no effect on the paged route" in caplog.text

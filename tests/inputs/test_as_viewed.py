@@ -14,6 +14,7 @@ from vlm import InputError
 from vlm.configs.settings import Settings
 from vlm.inputs.decode import decode_image
 from vlm.inputs.messages import read_messages
+from vlm.inputs.notices import warn_once
 
 PICTURE = noise(0, 45, 40)
 GREY = np.asarray(PICTURE.convert("L"))
@@ -47,7 +48,14 @@ def test_unequal_resolutions(kind, options, shape):
 
 
 def test_every_page_of_a_fax_is_stretched_within_the_limit():
-    fax = saved(PICTURE.convert("1"), "TIFF", dpi=(200, 100), compression="group4", save_all=True, append_images=[PICTURE.convert("1")])
+    fax = saved(
+        PICTURE.convert("1"),
+        "TIFF",
+        dpi=(200, 100),
+        compression="group4",
+        save_all=True,
+        append_images=[PICTURE.convert("1")],
+    )
     assert [page.shape for page in pages(fax)] == [(80, 45, 3)] * 2
     with pytest.raises(InputError, match="45x80 it is over the limit"):
         pages(fax, max_image_pixels=45 * 79)
@@ -68,7 +76,12 @@ def test_a_depth_that_cannot_be_read_is_named():
 
 @pytest.mark.parametrize("mark", [{254: 1}, {254: 3}, {254: 4}, {255: 2}])
 def test_a_preview_is_no_page(mark, caplog):
-    one, two, preview = (GREY.shape, GREY.tobytes(), {}), (GREY.shape, (~GREY).tobytes(), {254: 2}), ((2, 2), b"abcd", mark)
+    warn_once.cache_clear()
+    one, two, preview = (
+        (GREY.shape, GREY.tobytes(), {}),
+        (GREY.shape, (~GREY).tobytes(), {254: 2}),
+        ((2, 2), b"abcd", mark),
+    )
     for frames in ((one, preview), (preview, one)):
         assert np.array_equal([page[..., 0] for page in pages(tiff(*frames))], [GREY])
     assert not caplog.text
@@ -166,3 +179,10 @@ def test_text_in_a_font_that_is_not_embedded_is_drawn_or_named(text, name, encod
         assert not np.array_equal(drawn(text), drawn(text[::-1])), "the letters are neither blank nor boxes"
     except InputError as error:
         assert name in str(error) and "fonts-noto-cjk" in str(error)
+
+
+def test_a_font_that_draws_its_own_letters_needs_no_other():
+    font = "<</Type/Font/Subtype/Type3/FontBBox[0 0 9 9]/FontMatrix[.1 0 0 .1 0 0]/FirstChar 97/LastChar 97/Widths[9]"
+    font += "/Encoding<</Differences[97/a]>>/CharProcs<</a 6 0 R>>/ToUnicode 7 0 R>>"
+    parts = font, stream("9 0 0 0 9 9 d1 0 0 9 9 re f"), stream("1 beginbfchar <61> <5408> endbfchar")
+    assert pages(one_page("BT /F 30 Tf 9 25 Td (a) Tj ET", "/MediaBox[0 0 216 72]", *parts))[0].min() == 0

@@ -92,7 +92,7 @@ def test_a_screen_recording_is_sampled_by_time(tmp_path, name):
 )
 def test_a_damaged_frame_gives_way_to_its_neighbour(tmp_path, caplog, name, codec, damaged, expected):
     numbers = list(map(number_of, seen(write_video(tmp_path / name, PICTURES[:30], codec=codec, damaged=damaged))[1]))
-    assert numbers == (expected or [numbers[0], 14, 29]) and numbers[0] <= 12
+    assert numbers == (expected or [12, numbers[1], 29]) and numbers[1] in (14, 15)  # 12 is the next key frame
     assert caplog.text.count("nearest good frame") == len(damaged)
     with pytest.raises(InputError, match="damaged"):
         seen(write_video(tmp_path / name, PICTURES[:30], codec=codec, damaged=range(30)))

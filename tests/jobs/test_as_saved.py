@@ -17,7 +17,11 @@ from vlm.runners.generate.fields import fill
 def test_a_folder_reads_what_it_can_and_counts_the_rest(job, tmp_path):
     (folder := tmp_path / "card").mkdir()
     write_video(folder / "00001.MTS", [numbered(1)] * 12, mpegts_m2ts_mode="1")
-    files = {"download": encoded(noise(1)), "grey.pgm": encoded(noise(1).convert("L"), "PPM"), "scan.001": pdf(noise(1))}
+    files = {
+        "download": encoded(noise(1)),
+        "grey.pgm": encoded(noise(1).convert("L"), "PPM"),
+        "scan.001": pdf(noise(1)),
+    }
     files |= {"photo.pdf": encoded(noise(1)), "raw.NEF": encoded(noise(1), "TIFF"), "code.ts": b"G" * 999}
     for name, data in (files | dict.fromkeys(("a.txt", "b.TXT", "README"), b"The free BMW")).items():
         (folder / name).write_bytes(data)
@@ -31,7 +35,9 @@ def test_a_folder_reads_what_it_can_and_counts_the_rest(job, tmp_path):
 
 def test_a_folder_keeps_no_large_cache_of_images_that_never_return(job, photos, monkeypatch):
     sizes, open_client = [], target.open_client
-    monkeypatch.setattr(target, "open_client", lambda own, *rest: sizes.append(own.encoder_cache_size) or open_client(own, *rest))
+    monkeypatch.setattr(
+        target, "open_client", lambda own, *rest: sizes.append(own.encoder_cache_size) or open_client(own, *rest)
+    )
     (photos / "rows.csv").write_text("image\na.png\n")
     for flags in (["photos"], ["photos", "--encoder-cache-size", "9MiB"], ["photos/rows.csv"]):
         assert job("--input", *flags, "--dry-run").code == 0
@@ -41,7 +47,7 @@ def test_a_folder_keeps_no_large_cache_of_images_that_never_return(job, photos, 
 @pytest.mark.parametrize(
     ("name", "replacement", "cause"),
     [
-        ("access", lambda path, mode: False, "its folder is read-only"),
+        ("access", lambda path, mode: mode != os.W_OK, "its folder is read-only"),
         ("access", lambda path, mode: not str(path).endswith(".vlm"), "out.jsonl.vlm is read-only"),
         ("statvfs", lambda path: SimpleNamespace(f_flag=os.ST_RDONLY), "its file system is read-only"),
     ],
@@ -68,7 +74,7 @@ def test_fields_in_a_prompt(template, expected):
 
 @pytest.mark.parametrize("name", ["titel", "Product Name", "名前"])
 def test_a_field_that_is_not_there_is_refused(name):
-    with pytest.raises(InputError, match="no such field.* Its fields are: image, title"):
+    with pytest.raises(InputError, match=r"no such field.* Its fields are: image, title"):
         fill(f"Is it {{{name}}}?", {"image": "a.png", "title": "Mug"})
 
 
@@ -76,8 +82,8 @@ def test_a_field_that_is_not_there_is_refused(name):
     ("name", "text", "flags"),
     [
         ("a.csv", "prompt,max_tokens\nSay é,3.0\n", ""),
-        ("a.csv", "Prompt;Top-P;Max Tokens\nSay é;0,5;3,00\n", ""),
-        ("a.csv", "March, second half\nprompt,MaxTokens\nSay é,3\n", ""),
+        ("a.csv", "Prompt;Top-P;Temperature;Max Tokens\nSay é;0,5;0,0;3,00\n", ""),
+        ("a.csv", "March, second half\nprompt,MaxTokens\nSay é,3.00E+00\n", ""),
         ("a.csv", "Letters,\n,\nLetter,max tokens\né,3\n", "--prompt|Say {letter}"),
         ("a.csv", "prompt,max_tokens\nSay é,3\n", "--encoding|cp1252"),
         ("a.jsonl", '{"prompt": "Say é", "max_tokens": 3.0}', "--encoding|gbk"),
@@ -95,7 +101,9 @@ def test_a_spreadsheet_as_it_is_saved(job, tmp_path, name, text, flags):
 def test_nothing_is_guessed(job, tmp_path):
     (tmp_path / "a.csv").write_text("prompt;max_tokens\nSay é;3\nHi;1.000\nHi;2,5\n", "cp1252")
     errors = [row["error"]["message"] for row in job("--input", "a.csv").rows]
-    assert [cause in error for cause, error in zip(("--encoding", "thousands", "whole"), errors, strict=True)] == [True] * 3
+    assert [cause in error for cause, error in zip(("--encoding", "thousands", "whole"), errors, strict=True)] == [
+        True
+    ] * 3
     assert job("--input", "a.csv", "--encoding", "base64").code == 2
     piped, typed = job("--json", "--encoding", "gbk", stdin="你好".encode("gbk")), job("--json", "你好")
     assert piped.rows == typed.rows

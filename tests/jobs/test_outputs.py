@@ -162,6 +162,8 @@ def test_a_job_killed_again_and_again_ends_like_an_undisturbed_one(long_job, tmp
 
 def test_a_full_disk_stops_the_job_and_loses_nothing(long_job):
     done = run_process(*long_job, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000)))
-    assert (done.returncode, "File too large" in done.stderr, "Traceback" in done.stderr) == (1, True, False), done.stderr
+    assert (done.returncode, "File too large" in done.stderr, "Traceback" in done.stderr) == (1, True, False), (
+        done.stderr
+    )
     assert "done before" in run_process(*long_job).stderr
     assert results() == results("calm.jsonl")

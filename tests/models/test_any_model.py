@@ -9,11 +9,11 @@ import pytest
 import torch
 import transformers
 
-from vlm.models.fallback import tiny_models
 from tests.support.helpers import VLM, greedy, noise, run_process, user
 from tests.support.recipes import RECIPES
 from tests.support.reference import reference
 from vlm import LLM, InputError, SettingsError
+from vlm.models.fallback import tiny_models
 
 OWN_CODE = """
 import os, pathlib

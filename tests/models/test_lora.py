@@ -9,7 +9,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from vlm.models.fallback import tiny_models
 from tests.support.adapters import make_adapter
 from tests.support.helpers import ROOT, SMOLVLM, greedy, noise, user
 from tests.support.quantising import gptq, packed
@@ -17,6 +16,7 @@ from tests.support.recipes import RECIPES
 from tests.support.reference import assert_same_answer, reference
 from tests.support.server import asking, serving
 from vlm import LLM, InputError, LoRARequest, SettingsError
+from vlm.models.fallback import tiny_models
 
 PICTURE = noise(1, 170, 110)
 MESSAGES = [user("An opening that fills a block. ", PICTURE, "What is this?")]

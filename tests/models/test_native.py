@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from tests.support import tiny
-from vlm.models.fallback import tiny_models
 from tests.support.helpers import greedy, noise, run_process, user
 from tests.support.media import numbered, write_video
 from tests.support.recipes import RECIPES
@@ -21,6 +20,7 @@ from vlm.configs.settings import Settings
 from vlm.devices.cpu.device import Cpu
 from vlm.devices.ranks import Ranks
 from vlm.models.batch import EMBEDDINGS, Place
+from vlm.models.fallback import tiny_models
 from vlm.models.loader import ModelLoader
 from vlm.models.native.families import FAMILIES
 from vlm.models.prepared import EncoderInput

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vlm.models.fallback import tiny_models
 from tests.support.helpers import noise, user
 from tests.support.recipes import RECIPES
 from vlm.configs.settings import Settings
 from vlm.core.requests import ChatPrompt, Request
 from vlm.inputs.messages import read_messages
+from vlm.models.fallback import tiny_models
 from vlm.models.loader import ModelLoader
 
 sides = st.integers(4, 40) | st.integers(41, 500)

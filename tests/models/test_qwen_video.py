@@ -9,12 +9,12 @@ import pytest
 import torch
 import transformers
 
-from vlm.models.fallback import tiny_models
 from tests.support.helpers import encoded, greedy, noise
 from tests.support.media import all_frames, write_video
 from tests.support.recipes import RECIPES
 from tests.support.reference import assert_same_answer
 from vlm import LLM, InputError
+from vlm.models.fallback import tiny_models
 
 TEMPLATE = (
     "{% for p in messages[0].content %}"

@@ -7,12 +7,12 @@ import pytest
 
 from tests.support.helpers import ROOT, noise
 from tests.support.recipes import CONFIGS, RECIPES
-from vlm.models.fallback.tiny_models import HAS_TORCHVISION
 from tests.support.sweep import LIMIT, Case
 from vlm import VlmError
 from vlm.configs.model_config import shipped_configs
 from vlm.models import batch
 from vlm.models.fallback import paged, paged_attention, plain, routes, whole_prompt
+from vlm.models.fallback.tiny_models import HAS_TORCHVISION
 
 ONE_FOR_EACH_MECHANISM = (
     "idefics3 qwen3_vl qwen3_vl_moe qwen3_5 gemma2 gemma3 gemma4 paligemma llava mllama florence2 gpt2"

@@ -68,9 +68,9 @@ def decode_operations(folder, device):
     tiny.make_qwen_vl(folder, hidden_size=128, num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=28)
     fields = {"enforce_eager": True, "max_seqs_per_batch": 256, "max_tokens_per_batch": 512, "max_model_len": 16}
     settings = Settings(str(folder), devices=device, dtype="float16", max_memory_utilization=1, **fields)
-    params = SamplingParams(temperature=1, top_p=0.9, repetition_penalty=1.1, presence_penalty=1, max_tokens=9)
+    params = SamplingParams(temperature=1, top_p=0.9, repetition_penalty=1.1, presence_penalty=1, ignore_eos=True)
     totals = []
-    with patch.object(type(select.select_devices(settings).devices[0]), "memory", lambda _: base.Memory(2**31, 2**31)):
+    with patch.object(type(select.select_devices(settings).devices[0]), "memory", lambda _: base.Memory(2**33, 2**33)):
         for sequences in (4, 256):
             engine, processor = engine_of(settings)
             for index in range(sequences):

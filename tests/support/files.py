@@ -25,14 +25,18 @@ def deep_grey(grey, bits, order, white_is_zero, stored_bits=None):
     values = np.rint(grey * ((2**bits - 1) / 255)).astype(np.uint16)
     values, tags = 2**bits - 1 - values if white_is_zero else values, {258: bits, 262: int(not white_is_zero)}
     if bits == 16 or stored_bits:
-        return tiff((grey.shape, values.astype(f"{order}u2").tobytes(), tags | {258: 16, 281: 2**bits - 1}), order=order)
+        return tiff(
+            (grey.shape, values.astype(f"{order}u2").tobytes(), tags | {258: 16, 281: 2**bits - 1}), order=order
+        )
     each = np.unpackbits(values.astype(">u2")[..., None].view(np.uint8), axis=-1)[..., -bits:]
     return tiff((grey.shape, np.packbits(each.reshape(len(grey), -1), axis=1).tobytes(), tags), order=order)
 
 
 def bmp(rgb, bits, masks, is_top_down=False):
     height, width, _ = rgb.shape
-    pixels = sum(np.rint(rgb[..., i] / 255 * (m // (m & -m))).astype(np.int64) * (m & -m) for i, m in enumerate(masks[:3]))
+    pixels = sum(
+        np.rint(rgb[..., i] / 255 * (m // (m & -m))).astype(np.int64) * (m & -m) for i, m in enumerate(masks[:3])
+    )
     rows = np.pad(pixels, ((0, 0), (0, width % 2 * (bits == 16))))[:: 1 if is_top_down else -1].astype(f"<u{bits // 8}")
     header = struct.pack("<IiiHHI20x4I", 56, width, -height if is_top_down else height, 1, bits, 3, *[*masks, 0][:4])
     return b"BM" + struct.pack("<I4xI", 70 + rows.nbytes, 70) + header + rows.tobytes()

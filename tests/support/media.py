@@ -22,7 +22,18 @@ def number_of(picture):
     return sum(int(row[(2 * bit + 1) * len(row) // 16] > 128) << bit for bit in range(8))
 
 
-def write_video(path, pictures, rate=10, codec="libx264", rotation=0, mirrored=False, pixel_shape=None, ticks=(), damaged=(), **options):
+def write_video(
+    path,
+    pictures,
+    rate=10,
+    codec="libx264",
+    rotation=0,
+    mirrored=False,
+    pixel_shape=None,
+    ticks=(),
+    damaged=(),
+    **options,
+):
     """`ticks` are the pictures' times, in frames. The packets in `damaged` are zeroed."""
     with av.open(str(path), "w", "mpegts" if "mpegts_m2ts_mode" in options else None, options) as container:
         stream = container.add_stream(codec, rate=rate, options={"g": "12"})

@@ -29,7 +29,9 @@ INPUTS = {
     for name, tokens in zip("ABCD", (4, 4, 4, 9), strict=True)
 }
 PROCESSOR = SimpleNamespace(
-    context=1000, eos_token_ids=(), tokenizer=SimpleNamespace(special_ids=(), decode=lambda _: "")
+    context=1000,
+    eos_token_ids=(),
+    tokenizer=SimpleNamespace(special_ids=(), decode=lambda _: "", own_text=lambda _: ""),
 )
 
 
@@ -122,7 +124,9 @@ class Simulation:
         self.limits = SchedulerLimits(**defaults | limits)
         shape = PoolShape(blocks, self.limits.block_size, self.limits.sequences, PROCESSOR.context, **dict(pools))
         self.cache = CacheManager(shape, idle_limit, self.limits.prefix_cache, resumes_in_spans=True)
-        self.scheduler = Scheduler(self.limits, self.cache, StepCost() if drafts and not (shape.states or overlaps) else None)
+        self.scheduler = Scheduler(
+            self.limits, self.cache, StepCost() if drafts and not (shape.states or overlaps) else None
+        )
         self.overlaps, self.open = overlaps, None
         self.runner, self.stats = RecordingRunner(shape, sees_ahead), self.scheduler.stats
         self.ids, self.unfinished, self.answers, self.computed_tokens = count(), {}, {}, 0
@@ -162,7 +166,10 @@ class Simulation:
             self.open = batch, result
         else:
             self.on_events(scheduler.update(batch, result))
-            assert scheduler.encoder_cache.size <= scheduler.encoder_cache.capacity + 9 * len(scheduler.running) or not batch.scheduled
+            assert (
+                scheduler.encoder_cache.size <= scheduler.encoder_cache.capacity + 9 * len(scheduler.running)
+                or not batch.scheduled
+            )
         running = scheduler.running.values()
         assert self.cache.blocks.used == len({block for one in running for block in one.blocks})
         assert self.cache.window_blocks.used == len(

@@ -3,10 +3,10 @@
 import torch
 import transformers
 
-from vlm.models.fallback import tiny_models
 from tests.support.helpers import greedy, noise
 from tests.support.recipes import RECIPES
 from vlm import LLM
+from vlm.models.fallback import tiny_models
 
 LIMIT = 1e-4
 NEW_TOKENS = 6

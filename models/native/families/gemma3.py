@@ -134,4 +134,6 @@ def parts(stored: dict[str, Any], folder: Path) -> Parts:
         longest_span=tokens,
     )  # fmt: skip
     images = Gemma3Preprocessor(folder, config.vision_config.image_size, tokens)
-    return Parts(decoder, partial(Tower, config), images, LLAVA_NAMES, ("model.vision_tower.head.",), patches_per_token=16)
+    return Parts(
+        decoder, partial(Tower, config), images, LLAVA_NAMES, ("model.vision_tower.head.",), patches_per_token=16
+    )

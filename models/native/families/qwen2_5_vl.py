@@ -100,4 +100,6 @@ def parts(stored: dict[str, Any], folder: Path) -> Parts:
     vision = read(VisionConfig, stored.get("vision_config"))
     images = GridPreprocessor(folder, vision.patch_size, vision.spatial_merge_size)
     images.videos = GridVideos(folder, images, vision.temporal_patch_size, vision.tokens_per_second)
-    return Parts(read_decoder(TextConfig, stored), partial(Tower, vision), images, RENAMES, tower_overflows_float16=True)
+    return Parts(
+        read_decoder(TextConfig, stored), partial(Tower, vision), images, RENAMES, tower_overflows_float16=True
+    )

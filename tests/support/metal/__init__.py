@@ -10,12 +10,23 @@ from types import SimpleNamespace
 
 import torch
 
+
 def compile_shader(source):
     names = re.findall(r"kernel void (\w+)", source)
     for name in names:
-        source += f'extern "C" bool run_{name}(void** given, uint3* threads) {{ return launch<{name}>(given, *threads); }}'
+        source += (
+            f'extern "C" bool run_{name}(void** given, uint3* threads) {{ return launch<{name}>(given, *threads); }}'
+        )
     with TemporaryDirectory() as folder:
-        flags = ["-std=c++17", "-O1", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-Wno-attributes", "-shared", "-fPIC"]
+        flags = [
+            "-std=c++17",
+            "-O1",
+            "-U_FORTIFY_SOURCE",
+            "-fcf-protection=none",
+            "-Wno-attributes",
+            "-shared",
+            "-fPIC",
+        ]
         command = ["c++", *flags, "-I", Path(__file__).parent, "-x", "c++", "-", "-o", f"{folder}/shader.so"]
         subprocess.run(command, input=source, text=True, check=True)
         library = ctypes.CDLL(f"{folder}/shader.so")

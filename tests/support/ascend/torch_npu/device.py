@@ -51,8 +51,12 @@ class NpuTensor(torch.Tensor):
             name == "copy_" and type(args[0]) is torch.Tensor
         )
         calls[name] += 1
-        host = next((one for one in args[:2] if type(one) is torch.Tensor and one.ndim), None) if name in _MOVES else None
-        is_queued = host is not None and host.data_ptr() in _pinned and (args[2:] == (True,) or kwargs.get("non_blocking"))
+        host = (
+            next((one for one in args[:2] if type(one) is torch.Tensor and one.ndim), None) if name in _MOVES else None
+        )
+        is_queued = (
+            host is not None and host.data_ptr() in _pinned and (args[2:] == (True,) or kwargs.get("non_blocking"))
+        )
         calls["download" if leaves else "upload"] += leaves or host is not None
         calls["read"] += name in _WAIT or ((leaves or host is not None) and not is_queued)
         if kwargs.get("device") is not None:
