@@ -33,6 +33,6 @@ def by_histograms(weights: Tensor, shares: Tensor) -> Tensor:
         # The first bin takes all that is below the range, and the last all that is above.
         bins = ((bits - found) // step).clamp_(0, _BINS - 1).long()
         mass = weights.new_zeros(len(weights), _BINS).scatter_add_(1, bins, weights)
-        is_enough = mass.flip(1).cumsum(1) >= wanted
-        found = found + (is_enough.sum(1, keepdim=True) - 1).clamp(min=0).int() * step
+        is_enough = mass[:, 1:].flip(1).cumsum(1) >= wanted
+        found = found.add(is_enough.sum(1, keepdim=True, dtype=torch.int32), alpha=step)
     return found.view(torch.float32)

@@ -143,6 +143,7 @@ class PendingResult:
                         accepted.append(_Turn(sequence, turn.row + 1, drafts[1:]))
             if sampling := _Round(accepted, self._token_table, self._cut_off) if accepted else None:
                 sampling.start(self._logits)
+        result.seconds = result.seconds or time.monotonic() - self._started
         return result
 
     def _pool(self, sequence: RunningSequence, entry: BatchEntry) -> Pooled | VlmError | None:

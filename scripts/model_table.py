@@ -12,7 +12,7 @@ SWEEP = runpy.run_path(str(ROOT / "tests/support/recipes.py"))
 
 def page() -> str:
     rows = ["| `model_type` | Route | Tested on | Config |", "|---|---|---|---|"]
-    for name, recipe in SWEEP["RECIPES"].items():
+    for name, recipe in sorted(SWEEP["RECIPES"].items()):
         model_type, _, variant = name.partition(" ")
         needs = ", needs torchvision" if recipe.get("needs_torchvision") and model_type not in FAMILIES else ""
         weights = f"Real weights: {SWEEP['REAL_WEIGHTS'][name]}" if name in SWEEP["REAL_WEIGHTS"] else "Random weights"

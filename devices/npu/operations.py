@@ -27,7 +27,16 @@ def add_and_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     cos, sin = (angles[None, :, None].contiguous() for angles in (cos, sin))
-    return ops().npu_rotary_mul(x[None].contiguous(), cos, sin, "half")[0]  # type: ignore[no-any-return]
+    return ops().npu_rotary_mul(_whole_rows(x)[None], cos, sin, "half")[0, :, : x.shape[1]]  # type: ignore[no-any-return]
+
+
+def _whole_rows(x: Tensor) -> Tensor:
+    """Queries and keys lie beside their values. Rotating a copy of those too is cheaper than a launch to part them."""
+    (tokens, heads, size), row = x.shape, x.stride(0)
+    is_inside = (x.storage_offset() + tokens * row) * x.element_size() <= x.untyped_storage().nbytes()
+    if is_inside and x.stride()[1:] == (size, 1) and row % size == 0 and heads <= row // size <= 2 * heads:
+        return x.as_strided((tokens, row // size, size), x.stride())
+    return x.contiguous()
 
 
 def swiglu(x: Tensor) -> Tensor:
@@ -35,7 +44,7 @@ def swiglu(x: Tensor) -> Tensor:
 
 
 def write_kv(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    ops().npu_scatter_pa_kv_cache(k.contiguous(), v.contiguous(), keys, values, slots, cache_mode="Norm")
+    ops().npu_scatter_pa_kv_cache(*torch.stack((k, v)), keys, values, slots, cache_mode="Norm")
 
 
 def multiply_quantised(

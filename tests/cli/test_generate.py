@@ -75,7 +75,7 @@ def test_flag_spellings(generate, monkeypatch):
     seen = []
     monkeypatch.setattr("vlm.cli.target.choose_target", lambda engine, *_: engine)
     monkeypatch.setattr(
-        "vlm.cli.answer.answer", lambda question, _i, _v, engine, _: seen.append((question, question.params, engine))
+        "vlm.cli.answer.answer", lambda question, _i, _v, engine, *_: seen.append((question, question.params, engine))
     )
     words = "--max_num_seqs 4 --enable_prefix_caching false --no-enable-chunked-prefill --disable_encoder_cache=0 -tp 1"
     assert (

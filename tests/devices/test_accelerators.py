@@ -63,7 +63,7 @@ def on(device, folder, **settings):
     return LLM(folder, devices=str(device), cpu_fallback=False, **usual | settings)
 
 
-@pytest.fixture(scope="module", params=["qwen", "smolvlm"])
+@pytest.fixture(scope="module", params=["qwen", pytest.param("smolvlm", marks=() if REAL else pytest.mark.full)])
 def folder(request, tmp_path_factory):
     make = tiny.make_qwen_vl if request.param == "qwen" else tiny.make_smolvlm
     return make(tmp_path_factory.mktemp(request.param), **WIDE_HEADS)

@@ -3,9 +3,12 @@
 import os
 import sys
 
+import pytest
+
 from tests.support.helpers import ROOT, run_process
 
 WHEELS = ROOT / "build/wheels"
+QUICK = "on_simulated_npu or start_up_check or (matches_the_cpu and qwen)"
 
 
 def torch_npu_wheel():
@@ -17,12 +20,15 @@ def torch_npu_wheel():
     return str(next(WHEELS.glob("torch_npu-2.13.0-*.whl")))
 
 
-def test_on_a_simulated_npu():
+@pytest.mark.parametrize(
+    "chosen", [QUICK, pytest.param(f"not ({QUICK})", marks=pytest.mark.full)], ids=["quick", "rest"]
+)
+def test_on_a_simulated_npu(chosen):
     variables = {
         "TEST_DEVICE": "npu:0",
         "PYTHONPATH": str(ROOT / "tests/support/ascend"),
         "TORCH_NPU_WHEEL": torch_npu_wheel(),
     }
     files = [ROOT / "tests/devices" / name for name in ("test_accelerators.py", "on_simulated_npu.py")]
-    done = run_process(sys.executable, "-m", "pytest", "-q", "--tb=short", *files, env=os.environ | variables, cwd=ROOT)
+    done = run_process(sys.executable, "-m", "pytest", "-q", "-k", chosen, *files, env=os.environ | variables, cwd=ROOT)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]

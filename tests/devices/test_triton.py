@@ -1,6 +1,5 @@
 """The Triton kernels on odd shapes in the interpreter."""
 
-
 import pytest
 import torch
 

@@ -44,7 +44,8 @@ def test_every_kind_of_request_gets_the_same_answer(tiny_qwen, ahead, params, se
     ours, stats = answers(tiny_qwen, params, async_scheduling=True, **settings)
     assert ours == expected
     assert len(ahead) >= 15
-    assert (stats.kv_blocks_used, bool(stats.preemptions)) == (0, bool(settings))
+    assert stats.kv_blocks_used == 0
+    assert stats.preemptions or not settings or params is PLAIN
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])

@@ -32,7 +32,9 @@ def families(usual):
 
 
 @pytest.mark.parametrize("name", families([n for n in NATIVE if not RECIPES[n].get("needs_torchvision")]))
-@pytest.mark.parametrize("prefix_cache", [True, False], ids=["cached", "recomputed"])
+@pytest.mark.parametrize(
+    "prefix_cache", [True, pytest.param(False, marks=pytest.mark.sweep)], ids=["cached", "recomputed"]
+)
 def test_after_preemption(case, name, prefix_cache, monkeypatch):
     schedule, victims = Scheduler.schedule, set()
 

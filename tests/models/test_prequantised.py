@@ -105,6 +105,7 @@ with vlm.LLM(sys.argv[1]) as first:
 """
 
 
+@pytest.mark.full
 def test_four_bits_take_under_two_fifths_of_sixteen(tiny_text, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 8}
     whole = tiny.make_text_model(tmp_path / "whole", "qwen2", **sizes)

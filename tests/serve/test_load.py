@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support.helpers import noise, run_process, wait_until
 from tests.support.server import CHAT, asking, image_part, refusal, serving
@@ -67,6 +68,7 @@ def test_two_hundred_at_once_with_malformed_requests_and_hang_ups(rigged):
     assert "Traceback" not in rigged.log
 
 
+@pytest.mark.full
 def test_memory_is_flat_over_a_thousand_images(tiny_qwen):
     """Each image is 108 KB as a file and 169 KB as patches, so keeping either would show."""
     with serving(tiny_qwen, "--encoder-cache-size", "1MiB", "--max-cache-size", "2MiB") as server:

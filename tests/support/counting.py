@@ -32,7 +32,7 @@ class Count(TorchDispatchMode):
 
 
 def _storage(tensor):
-    return getattr(tensor, "held", tensor).untyped_storage()._cdata
+    return tensor.untyped_storage()._cdata
 
 
 @contextmanager

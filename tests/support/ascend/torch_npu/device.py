@@ -35,6 +35,9 @@ class NpuTensor(torch.Tensor):
     def __repr__(self):
         return f"npu({self.held})"
 
+    def untyped_storage(self):
+        return self.held.untyped_storage()
+
     def tolist(self):
         calls["read"] += 1
         return self.held.tolist()
