@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from vlm.configs import vllm_flags
 from vlm.core.values import BOOLEAN, MAPPING, integer
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ def _refused(what: str, *neutral: object, short: str | None = None) -> Foreign:
 
 
 _ON_RAY = "to use several machines, start one vlm with ray_address"
+_REPORTING = "vlm has its own log and metrics"
 _TUNING = "it only tunes another engine"
 
 FOREIGN: dict[str, Foreign] = {
@@ -57,7 +59,8 @@ FOREIGN: dict[str, Foreign] = {
         Foreign("it is always on", (True,), is_switch=True),
     ),
     "tool_call_parser": Foreign(
-        "tool calls are recognised as Hermes's tags or as plain JSON", ("hermes", "llama3_json")
+        "tool calls are recognised in Hermes's, Qwen3.5's and GLM's tags, or as plain JSON",
+        ("hermes", "llama3_json", "qwen3_coder", "qwen3_xml", "glm45", "glm47"),
     ),
     "response_role": _refused("another role for answers", "assistant"),
     "tokenizer_mode": Foreign("there is one tokenizer for both the slow and the fast mode", ("auto",)),
@@ -83,14 +86,44 @@ FOREIGN: dict[str, Foreign] = {
     **_each("override_pooler_config pooler_config", _refused("this spelling; use a YAML config's pooling section")),
     "skip_tokenizer_init": _refused("running without a tokenizer", False),
     "hf_overrides": _refused("overriding config.json; edit a copy of it", "{}"),
-    "generation_config": _refused("another generation config; use a YAML config's sampling section", "auto"),
+    "generation_config": Foreign("the model's own applies, under a YAML config's sampling section", ("auto",)),
+    "download_dir": Foreign("models are kept in the Hub's cache; set HF_HUB_CACHE to move it"),
+    **_each("reasoning_parser reasoning_config", Foreign("a model's thinking stays in its answer")),
+    "scheduling_policy": Foreign("requests are served in their order", ("fcfs",)),
+    "logprobs_mode": _refused("log-probabilities other than the model's own", "raw_logprobs"),
+    "language_model_only": Foreign("it allows no images", is_switch=True, sets={"max_images_per_prompt": 0}),
+    **_each("allowed_methods allowed_headers", Foreign("an allowed origin may use any", ('["*"]',))),
+    **_each(
+        "allow_credentials enable_ssl_refresh enable_force_include_usage",
+        Foreign("it is always off", (False,), is_switch=True),
+    ),
+    **_each(
+        "enable_request_id_headers exclude_tools_when_tool_choice_none",
+        Foreign("it is always on", (True,), is_switch=True),
+    ),
+    **_each(vllm_flags.TUNING, Foreign(_TUNING)),
+    **_each(vllm_flags.TUNING_SWITCHES, Foreign(_TUNING, (False,), is_switch=True)),
+    **_each(vllm_flags.REPORTING, Foreign(_REPORTING)),
+    **_each(vllm_flags.REPORTING_SWITCHES, Foreign(_REPORTING, (False,), is_switch=True)),
+    **{name: _refused(what) for what, names in vllm_flags.REFUSED.items() for name in names.split()},
+    **{name: _refused(what, False) for what, names in vllm_flags.REFUSED_SWITCHES.items() for name in names.split()},
     "max_tiles": _refused("a tile limit; set mm_processor_kwargs or detail"),
 }
 
 
 def _image_limit(value: object) -> dict[str, Any]:
-    limits = dict([value.split("=", 1)]) if isinstance(value, str) and "=" in value else MAPPING.parse(value)
-    return {"max_images_per_prompt": integer(0).parse(limits["image"])} if "image" in limits else {}
+    is_pairs = isinstance(value, str) and "=" in value and "{" not in value
+    limits = (
+        dict(pair.partition("=")[::2] for pair in str(value).replace(" ", "").split(","))
+        if is_pairs
+        else MAPPING.parse(value)
+    )
+    counts = {
+        kind: integer(0).parse(own.get("count") if isinstance(own, dict) else own) for kind, own in limits.items()
+    }
+    if "video" in counts:
+        logger.warning("limit_mm_per_prompt: videos have no limit of their own. Each counts as one image.")
+    return {"max_images_per_prompt": max(counts["image"], counts.get("video", 0))} if "image" in counts else {}
 
 
 # Ours in another unit or shape.

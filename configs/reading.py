@@ -1,6 +1,7 @@
 """Reads one named value, under any accepted spelling, into the settings it stands for."""
 
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 KNOWN_NAMES = (*spellings_of(Settings), *CONVERTED, *FOREIGN)
 _ENVIRONMENT_PREFIX = "VLM_"
+# What Kubernetes sets in every pod beside a Service whose name is or starts with vlm.
+_SERVICE_LINK = re.compile(r"\w*(_SERVICE_(HOST|PORT)\w*=|_PORT_\d+_(TCP|UDP|SCTP)\w*=|_PORT=(tcp|udp|sctp)://)")
 
 
 def normal_name(name: object) -> str:
@@ -61,7 +64,7 @@ def read_environment(environment: Mapping[str, str]) -> tuple[dict[str, Any], di
     server: dict[str, Any] = {}
     strangers = []
     for variable, value in environment.items():
-        if not variable.startswith(_ENVIRONMENT_PREFIX) or not value:
+        if not variable.startswith(_ENVIRONMENT_PREFIX) or not value or _SERVICE_LINK.match(f"{variable}={value}"):
             continue
         name = variable.removeprefix(_ENVIRONMENT_PREFIX).lower()
         match = nearest(name, (*KNOWN_NAMES, *spellings_of(ServerSettings)), cutoff=0.85)

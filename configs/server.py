@@ -2,9 +2,10 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 from vlm.core.options import option
-from vlm.core.values import BOOLEAN, SIZE, TEXT, TEXTS, ValueType, choice, integer, number
+from vlm.core.values import BOOLEAN, MAPPING, SIZE, TEXT, TEXTS, ValueType, choice, integer, number
 
 
 def _names(value: object) -> tuple[str, ...]:
@@ -37,8 +38,13 @@ class ServerSettings:
         NAMES, (), "Fetch images only from these hosts, private ones too. Unset: any public address."
     )
     trust_request_chat_template: bool = option(BOOLEAN, False, "Let a request bring its own chat template.")
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        MAPPING, None, "Variables for the chat template, unless a request sets them."
+    )
     max_request_size: int = option(SIZE, 256 * 1024**2, "The largest request body.")
-    max_waiting_requests: int = option(integer(1), 4096, "Answer 429 once this many requests wait.")
+    max_waiting_requests: int = option(
+        integer(1), 4096, "Answer 429 once this many requests wait.", "max_num_queued_reqs"
+    )
     max_logprobs: int = option(integer(-1), 20, "The most log-probabilities a token that a request may ask for.")
     unload_timer: float | None = option(
         number(0, exclusive=True), None, "Free the model after this many idle seconds. The next request loads it."

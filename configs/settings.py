@@ -6,7 +6,7 @@ from typing import Any
 
 from vlm.core.errors import InputError, shorten
 from vlm.core.options import option
-from vlm.core.values import BOOLEAN, MAPPING, NAMED_PATHS, SIZE, TEXT, choice, integer, number
+from vlm.core.values import BOOLEAN, MAPPING, NAMED_PATHS, SIZE, TEXT, choice, integer, number, token_count
 
 DEVICE_KINDS = ("cuda", "npu", "mps", "cpu")  # in the order that `auto` tries them
 PROMPT_FORMATS = (
@@ -110,9 +110,14 @@ class Settings:
         integer(1), None, "The most sequences in a step. Unset: 256, or 32 on the CPU and MPS.", "max_num_seqs"
     )
     max_tokens_per_batch: int | None = option(
-        integer(1), None, "The most tokens in a step. Unset: 8192, or 512 on the CPU and MPS.", "max_num_batched_tokens"
+        token_count(1),
+        None,
+        "The most tokens in a step. Unset: 8192, or 512 on the CPU and MPS.",
+        "max_num_batched_tokens",
     )
-    max_model_len: int | None = option(integer(2), None, "The most tokens in prompt and answer. Unset: the model's.")
+    max_model_len: int | None = option(
+        token_count(2), None, "The most tokens in prompt and answer. Unset: the model's."
+    )
     block_size: int | None = option(integer(1, 4096), None, "Tokens in a KV block. Unset: 16, or 128 on an NPU.")
     enable_prefix_cache: bool = option(
         BOOLEAN, True, "Reuse the work on a prompt's opening, images included.", "enable_prefix_caching"

@@ -22,6 +22,10 @@ class InputError(VlmError, ValueError):
     type = "invalid_input"
 
 
+class ContextLengthError(InputError):
+    """A prompt that is too long for the context."""
+
+
 class SettingsError(VlmError, ValueError):
     """A flag, config or model that cannot be used."""
 

@@ -1,11 +1,55 @@
-"""How JSON is laid out under a grammar."""
+"""Prepares a JSON schema for the grammar engine."""
 
+from collections.abc import Iterator
 from typing import Any
 
+from vlm.core.notices import warn_once
+
 # One line, with an optional space after each comma and colon. With free whitespace, a model that would rather not
-# write what the schema asks for can pad until it runs out of tokens.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# write what the schema asks for can pad until it runs out of tokens. oneOf is taken as anyOf: tagged unions use it.
+_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "coerce_one_of": True}
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_COMBINING = ("anyOf", "oneOf", "allOf", "$ref")
+_ASK_FOR_MORE = ("additionalProperties", "patternProperties", "minProperties")
 
 
-def with_bounded_whitespace(schema: dict[str, Any]) -> dict[str, Any]:
-    return schema | {"x-guidance": _LAYOUT}
+def for_grammar(schema: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy with our layout, in which an object has only the properties that it names."""
+    # Where parts add to each other's properties, closing one would rule out the others'.
+    closes = not any(_has_parts(node) for node in _nodes(schema))
+    return _adapted(schema, closes) | {"x-guidance": _OPTIONS}  # type: ignore[no-any-return]
+
+
+def _has_parts(node: dict[str, Any]) -> bool:
+    several = isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1
+    return several or (("properties" in node or "required" in node) and any(key in node for key in _COMBINING))
+
+
+def _nodes(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, dict):
+        yield schema
+        named = (one for key in _BY_NAME if isinstance(schema.get(key), dict) for one in schema[key].values())
+        yield from _nodes([*named, *map(schema.get, _NESTED)])
+    elif isinstance(schema, list):
+        for one in schema:
+            yield from _nodes(one)
+
+
+def _adapted(schema: Any, closes: bool) -> Any:
+    if not isinstance(schema, dict):
+        return [_adapted(one, closes) for one in schema] if isinstance(schema, list) else schema
+    node = dict(schema)
+    for key, value in schema.items():
+        if key in _BY_NAME and isinstance(value, dict):
+            node[key] = {name: _adapted(one, closes) for name, one in value.items()}
+        elif key in _NESTED:
+            node[key] = _adapted(value, closes)
+    if node.pop("uniqueItems", False):
+        warn_once("A schema has uniqueItems, which a grammar cannot enforce. An item may repeat.")
+    properties, required = node.get("properties"), node.get("required", [])
+    names = list(properties) if isinstance(properties, dict) else []
+    has_all = isinstance(required, list) and all(name in names for name in required)
+    if closes and names and has_all and not any(key in node for key in _ASK_FOR_MORE):
+        node["additionalProperties"] = False
+    return node

@@ -112,6 +112,18 @@ def integer(least: int | None = None, most: int | None = None) -> ValueType:
     return ValueType("N", "a whole number" + bounds, _numeric(schema.int_schema(ge=least, le=most)))
 
 
+def token_count(least: int) -> ValueType:
+    """Returns the type of a length as vLLM spells it: 32k is 32,000, 32K is 32,768, and auto or -1 leaves it unset."""
+    whole = integer(least)
+
+    def convert(value: object) -> int | None:
+        if short := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value)):
+            value = int(float(short[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[short[2]])
+        return None if str(value) in ("auto", "-1") else int(whole.parse(value))
+
+    return ValueType.of_function("N", whole.expected, convert)
+
+
 def number(least: float, most: float = math.inf, *, exclusive: bool = False) -> ValueType:
     rule = schema.float_schema(ge=least, gt=least if exclusive else None, le=most, allow_inf_nan=False)
     lower = f"above {least:g}" if exclusive else f"of at least {least:g}"

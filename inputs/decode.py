@@ -1,7 +1,8 @@
 """Decodes an image as a person would see it: upright, on white, in 8-bit RGB. The content decides the format."""
 
 import io
-from contextlib import suppress
+import threading
+from contextlib import nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -11,12 +12,12 @@ from PIL import ImageCms, ImageOps, PngImagePlugin, TiffImagePlugin, Unidentifie
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, summary
+from vlm.core.notices import warn_once
 from vlm.core.requests import Clip, Media
 from vlm.core.text import format_size
 from vlm.inputs.bmp import with_bit_fields
 from vlm.inputs.jpeg import without_end_marker
 from vlm.inputs.kinds import TIFF_OPENINGS
-from vlm.inputs.notices import warn_once
 from vlm.inputs.scans import Look, page_frames, register_deep_greys, unknown_layout
 from vlm.inputs.sources import file_bytes
 from vlm.inputs.video import read_clip
@@ -34,6 +35,9 @@ _NOT_PICTURES = {
 }
 _MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", *TIFF_OPENINGS)
 _MOST_METADATA = 2**26  # in a PNG, once unpacked
+_LOADING = [
+    threading.Lock() for _ in range(61)
+]  # a caller's picture reads its file on first use, and may be given twice
 
 
 def decode_image(image: Media, settings: Settings, data: bytes | None = None) -> PIL.Image.Image:
@@ -100,7 +104,8 @@ def _first_page(picture: PIL.Image.Image, name: str) -> PIL.Image.Image:
 
 def _loaded(picture: PIL.Image.Image, data: bytes | None) -> PIL.Image.Image:
     try:
-        picture.load()
+        with nullcontext() if data else _LOADING[id(picture) % len(_LOADING)]:
+            picture.load()
     except OSError:
         if not (data and picture.format in ("JPEG", "MPO") and (whole := without_end_marker(data))):
             raise

@@ -27,7 +27,7 @@ _ROLES = {
 _SOURCE_KEYS = ("image_url", "image", "image_pil", "video_url", "video", "url", "path", "base64")
 _IMAGE_KINDS, _VIDEO_KINDS = ("image_url", "image", "image_pil", "input_image"), ("video_url", "video")
 _PDF_IN_BASE64 = "JVBERi"
-_DETAILS: dict[object, Detail | None] = {None: None, "auto": None, "low": "low", "high": "high"}
+_DETAILS: dict[object, Detail | None] = {None: None, "auto": None, "low": "low", "high": "high", "original": "high"}
 
 
 def read_detail(value: object) -> Detail | None:

@@ -13,8 +13,8 @@ import numpy as np
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, summary
+from vlm.core.notices import warn_once
 from vlm.core.requests import Media
-from vlm.inputs.notices import warn_once
 
 _MISSING_SECONDS = 1.0  # a file that stops this long before its stated end was cut short
 # How far a stand-in for a frame may be. The two fields of an interlaced frame are closer than the first, and a lost

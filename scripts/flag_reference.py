@@ -59,6 +59,6 @@ For `vlm serve`. Each is also a key under `server:` and an environment variable,
 ## Other engines' settings
 
 `limit_mm_per_prompt` sets `max_images_per_prompt`, and `max_encoder_cache_size` (MiB) sets `encoder_cache_size`.
-`load_in_8bit` (`-8`) and `load_in_4bit` (`-4`) set `quantization`.
+`load_in_8bit` (`-8`) and `load_in_4bit` (`-4`) set `quantization`, and `language_model_only` allows no images.
 
 {foreign_table()}""")

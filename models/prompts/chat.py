@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from vlm.core.errors import InputError, SettingsError, shorten, summary
+from vlm.core.notices import warn_once
 from vlm.core.requests import ChatPrompt, Message
 from vlm.core.text import decode_text
+from vlm.models.prompts.fitting import ImageMarker, TemplateFit
+from vlm.models.prompts.rewording import tools_as_text, with_tools_listed
 from vlm.models.prompts.template import render_template
-from vlm.models.prompts.tokenizer import INVISIBLE, Escaper, Tokenizer
-from vlm.models.prompts.tool_prompts import spell_out_tools, uses_variable
+from vlm.models.prompts.tokenizer import Escaper, Tokenizer
 
 # These are arguments of the renderer, not variables of a template.
 _RESERVED = frozenset(
@@ -57,11 +59,15 @@ class ChatFormat:
         template: str | dict[str, str] | None,
         named: Callable[[], NamedFormat],
         image_tokens: Collection[str],
+        marker: ImageMarker | None = None,
     ) -> None:
         """`named` stands in for a missing template. `image_tokens` are the processor's markers, if it has any."""
         self._tokenizer, self._image_tokens, self._named = tokenizer, image_tokens, cache(named)
         self._template = template.get("default") if isinstance(template, dict) else template
         self._escaper = lru_cache(maxsize=8)(self._make_escaper)
+        self._fit = lru_cache(maxsize=8)(
+            lambda own: TemplateFit(own, tokenizer.named_tokens, bool(image_tokens), marker)
+        )
 
     @property
     def has_template(self) -> bool:
@@ -69,7 +75,7 @@ class ChatFormat:
 
     @property
     def carries_tools(self) -> bool:
-        return uses_variable(self._template or "", "tools")
+        return bool(self._template) and self._fit(self._template).shows_tools
 
     def carries_videos(self, prompt: ChatPrompt) -> bool:
         return "video" in (prompt.template or self._template or "")
@@ -79,17 +85,24 @@ class ChatFormat:
         template = own or self._named().template
         if reserved := _RESERVED.intersection(prompt.template_variables):
             raise InputError(f"chat_template_kwargs cannot set '{min(reserved)}'.", "chat_template_kwargs")
-        escape, messages = self._escaper(template), spell_out_tools(prompt, template)
+        escape = self._escaper(template)
         variables: dict[str, Any] = {"add_generation_prompt": prompt.add_generation_prompt}
         if own:
-            turns = [self._for_template(message, escape) for message in messages]
+            turns, is_whole = self._fit(own).turns(prompt.messages, prompt.template_variables | variables, escape)
         else:
+            messages, tools, is_whole = list(prompt.messages), prompt.template_variables.get("tools"), True
+            if any(message.role == "tool" or "tool_calls" in message.extra for message in messages):
+                messages = tools_as_text(messages)
+            messages = with_tools_listed(messages, tools) if tools else messages
             turns, variables = self._for_named_format(messages, prompt, escape)
         try:
             given = self._tokenizer.named_tokens | escape(prompt.template_variables) | variables
-            return render_template(template, turns, given, continues=bool(own) and prompt.continue_final_message)
+            text = render_template(template, turns, given, continues=bool(own) and prompt.continue_final_message)
         except Exception as error:  # a template can raise anything
             raise InputError(f"The chat template refused these messages: {summary(error)}.") from error
+        if not is_whole:
+            warn_once("This model's chat template leaves out some of a conversation's messages.")
+        return text
 
     def _make_escaper(self, template: str) -> Escaper:
         """Control tokens are those that frame turns and images. Task tokens, such as <|box_start|>, pass through."""
@@ -110,18 +123,3 @@ class ChatFormat:
         prefill = self._named().image * last["images"] + last["content"]
         opens_answer = prompt.add_generation_prompt or prompt.continue_final_message
         return turns, {"image": self._named().image, "prefill": prefill, "add_generation_prompt": opens_answer}
-
-    def _for_template(self, message: Message, escape: Escaper) -> dict[str, Any]:
-        content: Any
-        if self._image_tokens:
-            content = []
-            for part, following in zip(message.parts, (*message.parts[1:], None), strict=True):
-                if isinstance(part, str):
-                    # Two parts must not join into a control token either.
-                    seam = INVISIBLE if isinstance(following, str) and part[-1:].strip() else ""
-                    content.append({"type": "text", "text": escape(part) + seam})
-                else:
-                    content.append({"type": "video" if part.video_format else "image"})
-        else:
-            content = escape("\n".join(map(str, message.parts)))
-        return {**escape(message.extra), "role": message.role, "content": content}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from vlm.core.errors import InputError, shorten
-from vlm.core.json_grammar import with_bounded_whitespace
+from vlm.core.json_grammar import for_grammar
 from vlm.core.sampling import Sampling
 from vlm.models.prompts.tokenizer import Tokenizer
 
@@ -74,7 +74,7 @@ def _source(sampling: Sampling) -> str:
 
     if sampling.wants_json:
         schema = {"type": "object"} if sampling.schema is None else sampling.schema
-        return LLMatcher.grammar_from_json_schema(json.dumps(with_bounded_whitespace(schema)))
+        return LLMatcher.grammar_from_json_schema(json.dumps(for_grammar(schema)))
     if sampling.regex is not None:
         return LLMatcher.grammar_from_regex(sampling.regex)
     if sampling.choice is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
-from vlm.core.errors import InputError
+from vlm.core.errors import ContextLengthError, InputError
 from vlm.core.requests import Request
 
 _LONGEST_TOKEN = 256  # characters; it lets a huge prompt be refused before it is tokenised
@@ -26,7 +26,7 @@ class LengthLimit:
         if tokens > self.room:
             need = f"{qualifier}{tokens:,} tokens{'' if self.request.pooling else ' and one for the answer'}"
             remedy = "Shorten it, or use fewer images or detail low." if self.request.prompt.media else "Shorten it."
-            raise InputError(
+            raise ContextLengthError(
                 f"The prompt needs {need}, but the context holds {self.context:,} (max_model_len). {remedy}"
             )
 

@@ -18,6 +18,7 @@ from vlm.models.architecture import Architecture
 from vlm.models.loading.files import ModelFiles
 from vlm.models.prepared import PreparedPrompt
 from vlm.models.prompts.chat import ChatFormat, NamedFormat, read_template
+from vlm.models.prompts.fitting import ImageMarker
 from vlm.models.prompts.grammar import Grammar, GrammarCompiler
 from vlm.models.prompts.length import LengthLimit
 from vlm.models.prompts.pooling import Pooler, choose_pooler
@@ -66,7 +67,14 @@ class Processor:
             logger.warning("prompt_format has no effect, since chat_template is set.")
         own_template = None if settings.prompt_format else (vision and vision.chat_template) or tokenizer.chat_template
         template = read_template(settings.chat_template) if settings.chat_template else own_template
-        self._chat = ChatFormat(tokenizer, template, self._named_format, vision.control_tokens() if vision else ())
+        marker = (
+            ImageMarker(vision.marker, vision.raw_marker)
+            if vision and vision.marker and not vision.places_images
+            else None
+        )
+        self._chat = ChatFormat(
+            tokenizer, template, self._named_format, vision.control_tokens() if vision else (), marker
+        )
         self._warnings: dict[str, object] = {}
         # The first is the usual end of an answer.
         eos = (tokenizer.eos_token_id, *architecture.eos_token_ids)

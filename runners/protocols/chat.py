@@ -12,7 +12,7 @@ from vlm.core.sampling import CONSTRAINTS, SamplingParams
 from vlm.runners.protocols import logprobs
 from vlm.runners.protocols.context import Context, usage_of
 from vlm.runners.protocols.reading import chat_prompt, checked_params, constraint_names, sampling_fields
-from vlm.runners.protocols.schemas import ChatBody, Function, Json, Tool
+from vlm.runners.protocols.schemas import AllowedTools, ChatBody, Function, Json, Tool
 from vlm.runners.protocols.tool_calls import ToolCall, ToolCallParser, call_grammar
 
 
@@ -22,9 +22,11 @@ class _Tools:
     must_call: bool
     several: bool
     is_legacy: bool  # asked for as `functions`, and answered as `function_call`
+    is_guided: bool
 
     def parser(self) -> ToolCallParser:
-        return ToolCallParser({function["name"] for function in self.functions}, self.several)
+        schemas = {function["name"]: function.get("parameters") for function in self.functions}
+        return ToolCallParser(schemas.keys(), self.several, schemas)
 
     def finish_reason(self, engines: str | None, parser: ToolCallParser) -> str | None:
         return engines if engines != "stop" or not parser.calls else "function_call" if self.is_legacy else "tool_calls"
@@ -46,17 +48,21 @@ def _read_tools(body: ChatBody, context: Context) -> _Tools:
     is_legacy = bool(body.functions or body.function_call)
     field, choice = ("function_call", body.function_call) if is_legacy else ("tool_choice", body.tool_choice)
     offered = body.functions or [tool.function for tool in body.tools or ()]
+    if isinstance(choice, AllowedTools):
+        allowed = {tool.function.name for tool in choice.allowed_tools.tools}
+        offered, choice = [function for function in offered if function.name in allowed], choice.allowed_tools.mode
     named = choice.function if isinstance(choice, Tool) else choice if isinstance(choice, Function) else None
     callable_ones = [f for f in offered if choice != "none" and (named is None or f.name == named.name)]
     must_call = named is not None or choice == "required"
     if must_call and not callable_ones:
         wanted = f"the tool '{shorten(named.name)}'" if named else "a tool"
         raise InputError(f"{field} asks for {wanted}, and the request offers no such tool.", field)
-    if callable_ones and not must_call and not (context.facts().carries_tools or body.chat_template):
-        remedy = 'Set tool_choice to "required" or to a named tool, which work on any model.'
-        raise InputError(f"This model's chat template has no place for tools, so it cannot choose one. {remedy}", field)
+    # A model that was not trained to call tools needs the grammar's help, even where it may also just answer.
+    is_guided = bool(callable_ones) and not (context.facts().carries_tools or body.chat_template)
     several = body.parallel_tool_calls and not is_legacy and named is None
-    return _Tools([function.model_dump(exclude_none=True) for function in callable_ones], must_call, several, is_legacy)
+    return _Tools(
+        [function.model_dump(exclude_none=True) for function in callable_ones], must_call, several, is_legacy, is_guided
+    )
 
 
 def _read_params(body: ChatBody, tools: _Tools, context: Context) -> SamplingParams:
@@ -71,8 +77,9 @@ def _read_params(body: ChatBody, tools: _Tools, context: Context) -> SamplingPar
     schema = {"type": "object"} if params.json_object else params.schema
     if tools.functions and (params.regex or params.choice or params.grammar):
         raise InputError("tools cannot be used with a regex, choice or grammar.", "tools")
-    if tools.must_call or (tools.functions and schema is not None):
-        grammar = call_grammar(tools.functions, tools.several, None if tools.must_call else schema)
+    if tools.must_call or tools.is_guided or (tools.functions and schema is not None):
+        or_text = not tools.must_call and schema is None
+        grammar = call_grammar(tools.functions, tools.several, None if tools.must_call else schema, or_text)
         return SamplingParams(**params.given() | dict.fromkeys(CONSTRAINTS) | {"grammar": grammar})
     return params
 

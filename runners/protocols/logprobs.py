@@ -1,5 +1,6 @@
 """Log-probabilities in each route's wire format."""
 
+import codecs
 from collections.abc import Sequence
 
 from vlm.core.events import Logprob, TokenLogprobs
@@ -26,6 +27,7 @@ class CompletionLogprobs:
 
     def __init__(self) -> None:
         self._offset = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a character may take several tokens
 
     def add(self, token_ids: Sequence[int], logprobs: Sequence[TokenLogprobs | None], first_token: str = "") -> Json:
         """Returns the columns for these tokens. `first_token` is the prompt's first, which has no log-probability."""
@@ -38,7 +40,7 @@ class CompletionLogprobs:
             best = {e.decoded_token: e.logprob for e in reversed(_best(entries, -1))} if entries else None
             columns["top_logprobs"].append(best)
             columns["text_offset"].append(self._offset)
-            self._offset += len(text)
+            self._offset += len(self._decoder.decode(entries[token_id].token_bytes) if entries else text)
         return columns
 
 

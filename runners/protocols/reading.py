@@ -20,6 +20,9 @@ def sampling_fields(body: GenerationBody) -> dict[str, Any]:
         fields["json_object"] = True
     if fields.get("stop") == "":
         del fields["stop"]  # how some clients say none
+    # OpenAI takes these two, and both mean the likeliest token.
+    if fields.get("top_p") == 0 or (fields.get("temperature") == 0 and fields.get("n", 1) > 1):
+        fields |= {"temperature": 1, "top_p": 1, "top_k": 1}
     return fields
 
 
@@ -62,5 +65,6 @@ def chat_prompt(
     opens_answer = (
         expects_answer and not continues if body.add_generation_prompt is None else body.add_generation_prompt
     )
-    variables = (body.chat_template_kwargs or {}) | ({"tools": tools} if tools else {})
+    variables = (context.options.default_chat_template_kwargs or {}) | (body.chat_template_kwargs or {})
+    variables |= {"tools": tools} if tools else {}
     return ChatPrompt(read, opens_answer, continues, body.chat_template, variables)

@@ -60,6 +60,20 @@ class Tool(Part):
     function: Function
 
 
+class ToolSubset(Part):
+    """Some of the offered tools, and whether one of them must be called."""
+
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool]
+
+
+class AllowedTools(Part):
+    """A choice that keeps the model to some of the tools."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
 class JsonSchemaFormat(Part):
     """The schema that an answer must follow."""
 
@@ -77,6 +91,7 @@ class StreamOptions(Part):
     """What a stream carries besides the answer."""
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class ChatFields(Part):
@@ -117,6 +132,9 @@ class GenerationBody(_SamplingFields):
     response_format: ResponseFormat | None = None
     truncate_prompt_tokens: int | None = None
 
+    def unused_fields(self) -> list[str]:
+        return [*super().unused_fields(), *(f"stream_options.{name}" for name in self.stream_options.model_extra or ())]
+
 
 class ChatBody(GenerationBody, ChatFields):
     """The body of /v1/chat/completions."""
@@ -125,7 +143,7 @@ class ChatBody(GenerationBody, ChatFields):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=-1)
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools | None = None
     parallel_tool_calls: bool = True
     functions: list[Function] | None = None
     function_call: Literal["none", "auto"] | Function | None = None

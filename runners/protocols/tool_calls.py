@@ -3,24 +3,29 @@
 import json
 import re
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vlm.core.json_grammar import with_bounded_whitespace
+from vlm.core.json_grammar import for_grammar
+from vlm.runners.protocols.tagged_calls import read_tagged
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _COULD_BE_JSON = re.compile(r'(\[\s*)?(\{\s*(".*)?)?', re.DOTALL)
 
 
-def call_grammar(functions: Sequence[dict[str, Any]], several: bool, or_schema: dict[str, Any] | None = None) -> str:
-    """Writes Lark for one or more calls. Each schema is a document of its own, so its $refs resolve."""
+def call_grammar(
+    functions: Sequence[dict[str, Any]], several: bool, or_schema: dict[str, Any] | None = None, or_text: bool = False
+) -> str:
+    """Writes Lark for one or more calls, or else an answer. Each schema is a document of its own, for its $refs."""
 
     def as_json(schema: dict[str, Any]) -> str:
-        return "%json " + json.dumps(with_bounded_whitespace(schema))
+        return "%json " + json.dumps(for_grammar(schema))
 
     lines = ["start: call" + (' ("\\n" call)*' if several else "") + (" | answer" if or_schema is not None else "")]
+    if or_text:  # which must not start as a call does
+        lines = [lines[0].replace("start:", 'start: " "?') + r" | /\s*[^\s{](.|\n)*/"]
     lines.append("call: " + " | ".join(f"call{index}" for index in range(len(functions))))
     for index, function in enumerate(functions):
         opening = json.dumps(f'{{"name": {json.dumps(function["name"])}, "arguments": ')
@@ -43,13 +48,14 @@ class ToolCall:
 
 
 class ToolCallParser:
-    """Finds calls in <tool_call> tags anywhere (Qwen, Hermes), and as bare JSON at the start (Llama 3, Mistral).
+    """Finds calls in <tool_call> tags anywhere (Qwen, Hermes, GLM), and as bare JSON at the start (Llama 3, Mistral).
 
     A call comes out whole. Anything that turns out not to be a call of a known tool comes out as text.
     """
 
-    def __init__(self, names: Collection[str], several: bool) -> None:
-        self._names, self._several = names, several
+    def __init__(self, names: Collection[str], several: bool, schemas: Mapping[str, Any] | None = None) -> None:
+        """`schemas` are the functions' parameters, by name."""
+        self._names, self._several, self._schemas = names, several, schemas or {}
         self._buffer = ""
         self._has_text = self._follows_call = False
         self.calls = 0
@@ -74,7 +80,8 @@ class ToolCallParser:
                 continue
             body = rest.removeprefix(_OPEN).lstrip()
             try:
-                value, end = json.JSONDecoder().raw_decode(body)
+                is_tagged = rest.startswith(_OPEN) and body[:1] not in "{["
+                value, end = read_tagged(body, self._schemas) if is_tagged else json.JSONDecoder().raw_decode(body)
             except (ValueError, RecursionError):
                 if is_last and (rest or not self.calls):
                     yield from self._text(len(self._buffer))

@@ -15,6 +15,7 @@ from vlm.runners.protocols.schemas import (
     GenerationBody,
     Json,
     PoolingBody,
+    StreamOptions,
     TokenizeBody,
 )
 from vlm.runners.serve.host import RequestGroup
@@ -74,16 +75,17 @@ async def _generate(translation: Chat | Completion, body: GenerationBody, model:
         if not body.stream:
             return json_response(opening | translation.response(await group.finished()))
     opening["object"] = translation.chunk_kind
-    return event_stream(_chunks(translation, group, opening, body.stream_options.include_usage))
+    return event_stream(_chunks(translation, group, opening, body.stream_options))
 
 
 async def _chunks(
-    translation: Chat | Completion, group: RequestGroup, opening: Json, with_usage: bool
+    translation: Chat | Completion, group: RequestGroup, opening: Json, options: StreamOptions
 ) -> AsyncIterator[list[Json]]:
-    opening |= {"usage": None} if with_usage else {}
+    opening |= {"usage": None} if options.include_usage else {}
     async for events in group.batches():
+        opening |= {"usage": translation.usage(group.results)} if options.continuous_usage_stats else {}
         yield [opening | chunk for chunk in translation.chunks(events, group.results)]
-    if with_usage:
+    if options.include_usage:
         yield [opening | {"choices": [], "usage": translation.usage(group.results)}]
 
 

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from vlm.core.errors import InputError, VlmError
+from vlm.core.errors import ContextLengthError, InputError, VlmError
 from vlm.runners.protocols.context import invalid_body
 from vlm.runners.protocols.schemas import Json
 
@@ -20,10 +20,15 @@ class ApiError(HTTPException):
     """An error with its HTTP status, and the field that is at fault."""
 
     def __init__(
-        self, status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        code: str | None = None,
     ) -> None:
         super().__init__(status, message, headers)
-        self.param = param
+        self.param, self.code = param, code or HTTPStatus(status).name.lower()
 
 
 def to_bytes(value: object) -> bytes:
@@ -43,6 +48,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(error.status_code, error.detail, headers=error.headers)
         case RequestValidationError():
             return as_api_error(invalid_body(error.errors(), skip=1))
+        case ContextLengthError():  # clients shorten their history on this code
+            return ApiError(400, str(error), error.field, code="context_length_exceeded")
         case VlmError():
             return ApiError(400 if isinstance(error, InputError) else 500, str(error), error.field)
     return ApiError(500, "The server failed on this request. Its log says why.")
@@ -51,9 +58,7 @@ def as_api_error(error: Exception) -> ApiError:
 def error_body(error: ApiError) -> Json:
     status = error.status_code
     kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-    return {
-        "error": {"message": error.detail, "type": kind, "param": error.param, "code": HTTPStatus(status).name.lower()}
-    }
+    return {"error": {"message": error.detail, "type": kind, "param": error.param, "code": error.code}}
 
 
 def error_response(error: Exception) -> Response:

@@ -12,9 +12,9 @@ from tests.support.helpers import encoded, noise
 from tests.support.media import numbered
 from vlm import InputError
 from vlm.configs.settings import Settings
+from vlm.core.notices import warn_once
 from vlm.inputs.decode import decode_image
 from vlm.inputs.messages import read_messages
-from vlm.inputs.notices import warn_once
 
 PICTURE = noise(0, 45, 40)
 GREY = np.asarray(PICTURE.convert("L"))

@@ -3,6 +3,7 @@ import io
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -174,6 +175,16 @@ def test_later_frames_are_not_dropped_silently(tmp_path, caplog):
 def test_bad_images_name_their_cause(source, message):
     with pytest.raises(InputError, match=message):
         seen(source)
+
+
+def test_a_picture_that_is_not_read_yet_may_be_given_many_times_at_once(tmp_path):
+    noise(1, 900, 900).save(tmp_path / "large.png")
+    expected = seen(tmp_path / "large.png")
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(5):
+            assert all(
+                (pixels == expected).all() for pixels in pool.map(seen, [PIL.Image.open(tmp_path / "large.png")] * 4)
+            )
 
 
 def test_limits(tmp_path):

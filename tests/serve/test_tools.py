@@ -56,8 +56,40 @@ def test_required_and_named_calls_work_on_a_template_without_tools(server, seed)
     assert calls_of(required.message)[0] in [("time", {}), ("weather", {"unit": "C"}), ("weather", {"unit": "F"})]
 
 
-def test_a_template_without_tools_cannot_choose(server):
-    assert "required" in refusal(server.post(CHAT, messages=[asking("Hi")], tools=TOOLS))["message"]
+def test_a_model_without_a_tool_template_may_call_or_answer(server):
+    brace, letter = (server.ask("/tokenize", prompt=text)["tokens"][0] for text in "{a")
+    called = both_ways(server, "Hi", logit_bias={brace: 100}, parallel_tool_calls=False)
+    assert calls_of(called.message)[0] in [("time", {}), ("weather", {"unit": "C"}), ("weather", {"unit": "F"})]
+    answered = both_ways(server, "Hi", logit_bias={letter: 100}, max_tokens=3)
+    assert (answered.message.content, answered.message.tool_calls) == ("aaa", None)
+
+
+def test_a_choice_of_allowed_tools(server):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
+    assert calls_of(both_ways(server, "Hi", tool_choice=choice, parallel_tool_calls=False).message) == [("time", {})]
+    choice["allowed_tools"]["tools"] = [{"type": "function", "function": {"name": "other"}}]
+    assert (
+        "no such tool"
+        in refusal(server.post(CHAT, messages=[asking("Hi")], tools=TOOLS, tool_choice=choice))["message"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "argument"),
+    [
+        ("\n<function=find>\n{}</function>\n", "<parameter={}>\n{}\n</parameter>\n"),
+        ("find\n{}", "<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n"),
+    ],
+    ids=["Qwen3.5", "GLM"],
+)
+def test_calls_with_a_tag_for_each_argument(rigged, call, argument):
+    properties = {"zip": {"type": "string"}, "most": {"type": "integer"}, "open": {"type": "boolean"}, "kinds": {}}
+    tools = [{"type": "function", "function": {"name": "find", "parameters": {"properties": properties}}}]
+    written = "".join(map(argument.format, properties, ("10115", "3", "True", '["<b>"]')))
+    text = f"Looking.\n<tool_call>{call.format(written)}</tool_call>\n<tool_call>{call.format('')}</tool_call>"
+    message = both_ways(rigged, f"SAY[[{text}]]", tools=tools, max_tokens=400).message
+    assert message.content.strip() == "Looking."
+    assert calls_of(message) == [("find", {"zip": "10115", "most": 3, "open": True, "kinds": ["<b>"]}), ("find", {})]
 
 
 def test_the_older_functions(server):

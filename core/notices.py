@@ -1,4 +1,4 @@
-"""Warnings about files that were read, but not exactly as asked."""
+"""Warnings about input that was used, but not exactly as asked."""
 
 import logging
 from functools import lru_cache
@@ -8,5 +8,5 @@ logger = logging.getLogger(__name__)
 
 @lru_cache(maxsize=1024)
 def warn_once(message: str) -> None:
-    """Logs a warning, unless it was logged lately: a file is often read twice for one answer."""
+    """Logs a warning, unless it was logged lately."""
     logger.warning("%s", message)
