@@ -88,7 +88,10 @@ FOREIGN: dict[str, Foreign] = {
     "hf_overrides": _refused("overriding config.json; edit a copy of it", "{}"),
     "generation_config": Foreign("the model's own applies, under a YAML config's sampling section", ("auto",)),
     "download_dir": Foreign("models are kept in the Hub's cache; set HF_HUB_CACHE to move it"),
-    **_each("reasoning_parser reasoning_config", Foreign("a model's thinking stays in its answer")),
+    **_each(
+        "reasoning_parser reasoning_config",
+        Foreign("the server finds thinking in <think> tags by itself, and in no other form"),
+    ),
     "scheduling_policy": Foreign("requests are served in their order", ("fcfs",)),
     "logprobs_mode": _refused("log-probabilities other than the model's own", "raw_logprobs"),
     "language_model_only": Foreign("it allows no images", is_switch=True, sets={"max_images_per_prompt": 0}),

@@ -42,6 +42,7 @@ class ServerSettings:
         MAPPING, None, "Variables for the chat template, unless a request sets them."
     )
     max_request_size: int = option(SIZE, 256 * 1024**2, "The largest request body.")
+    response_store_size: int = option(SIZE, 256 * 1024**2, "The memory for conversations that /v1/responses keeps.")
     max_waiting_requests: int = option(
         integer(1), 4096, "Answer 429 once this many requests wait.", "max_num_queued_reqs"
     )

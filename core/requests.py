@@ -97,3 +97,4 @@ class Request:
     # Keep this many of the prompt's tokens, or with -1 as many as fit: the first for pooling, else the last.
     truncate: int | None = None
     adapter: str | None = None  # a name from lora_modules
+    may_think: bool = False  # if the prompt opens a thought, a constraint waits for its end

@@ -12,6 +12,7 @@ from vlm.core.events import ModelFacts
 from vlm.core.requests import CALLER_SEPARATOR, ChatPrompt, Media, Request
 from vlm.core.sampling import Sampling, resolve_sampling
 from vlm.core.text import count
+from vlm.core.thinking import starts_in_thought
 from vlm.inputs.messages import check_image_count
 from vlm.inputs.prompt_formats import format_template, guess_format
 from vlm.models.architecture import Architecture
@@ -41,6 +42,7 @@ class PreparedRequest:
     pooler: Pooler | None = None
     seed: int | str | None = None
     resumed: dict[int, list[int]] = field(default_factory=dict)  # by answer, what another replica had generated
+    thinks_first: bool = False  # the grammar applies only after the thinking
 
 
 class Processor:
@@ -108,7 +110,8 @@ class Processor:
 
     def prepare(self, request: Request) -> PreparedRequest:
         sampling, pooler, formatted = self._sampling(request), self._pooler(request), self._formatted(request)
-        grammar, vision = self._grammars.compile(sampling), self._vision_for(formatted)
+        thinks_first = request.may_think and isinstance(formatted.content, str) and starts_in_thought(formatted.content)
+        grammar, vision = self._grammars.compile(sampling, thinks_first), self._vision_for(formatted)
         prompt = vision.prepare(formatted) if vision else PreparedPrompt(self._fitted(formatted))
         self._check_token_ids("The prompt", prompt.token_ids)
         prompt = replace(prompt, text=visible(formatted.content) if isinstance(formatted.content, str) else None)
@@ -117,13 +120,14 @@ class Processor:
         # A word is tokenised differently after a space.
         spellings = (text for word in sampling.bad_words for text in (word, " " + word.lstrip()))
         bad_runs = {tuple(self.tokenizer.encode(text)) for text in spellings} - {()}
+        seed = self._seed(request, sampling)
         return PreparedRequest(
-            request.id, prompt, sampling, tuple(bad_runs), grammar, pooler, self._seed(request, sampling)
+            request.id, prompt, sampling, tuple(bad_runs), grammar, pooler, seed, thinks_first=thinks_first
         )
 
     def with_grammar(self, request: PreparedRequest) -> PreparedRequest:
         """Compiles the grammar again, for a request that another process prepared."""
-        return replace(request, grammar=self._grammars.compile(request.sampling))
+        return replace(request, grammar=self._grammars.compile(request.sampling, request.thinks_first))
 
     def _seed(self, request: Request, sampling: Sampling) -> int | str | None:
         """Returns the request's own seed, or one made from the engine's seed and the request's id."""

@@ -1,6 +1,6 @@
 """OpenAI's chat completions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from vlm.core.sampling import CONSTRAINTS, SamplingParams
 from vlm.runners.protocols import logprobs
 from vlm.runners.protocols.context import Context, usage_of
 from vlm.runners.protocols.reading import chat_prompt, checked_params, constraint_names, sampling_fields
+from vlm.runners.protocols.replies import Piece, ReplyParser, Thought
 from vlm.runners.protocols.schemas import AllowedTools, ChatBody, Function, Json, Tool
 from vlm.runners.protocols.tool_calls import ToolCall, ToolCallParser, call_grammar
 
@@ -24,12 +25,14 @@ class _Tools:
     is_legacy: bool  # asked for as `functions`, and answered as `function_call`
     is_guided: bool
 
-    def parser(self) -> ToolCallParser:
+    def parser(self, prompt: str | None) -> ReplyParser:
         schemas = {function["name"]: function.get("parameters") for function in self.functions}
-        return ToolCallParser(schemas.keys(), self.several, schemas)
+        return ReplyParser(prompt, ToolCallParser(schemas.keys(), self.several, schemas))
 
-    def finish_reason(self, engines: str | None, parser: ToolCallParser) -> str | None:
-        return engines if engines != "stop" or not parser.calls else "function_call" if self.is_legacy else "tool_calls"
+    def finish_reason(self, engines: str | None, parser: ReplyParser) -> str | None:
+        if engines != "stop" or not parser.tools.calls:
+            return engines
+        return "function_call" if self.is_legacy else "tool_calls"
 
     def fields(self, calls: list[ToolCall], streaming: bool) -> Json:
         entries: list[Json] = [
@@ -94,17 +97,18 @@ class Chat:
         self.blame = constraint_names(body) | {None: "messages", "logprobs": "top_logprobs"}
         if self._tools.functions:
             self.blame["grammar"] = "tools"
-        self._parsers: list[ToolCallParser] = []
+        self._parsers: list[ReplyParser] = []
 
     def requests(self) -> list[Request]:
         body, params = self._body, _read_params(self._body, self._tools, self._context)
         shown = [{"type": "function", "function": function} for function in self._tools.functions]
         prompt = chat_prompt(self._context, body, body.messages, shown, expects_answer=True)
-        return [Request("", prompt, params, body.mm_processor_kwargs or {}, truncate=body.truncate_prompt_tokens)]
+        kwargs = body.mm_processor_kwargs or {}
+        return [Request("", prompt, params, kwargs, truncate=body.truncate_prompt_tokens, may_think=True)]
 
     def response(self, results: Sequence[RequestOutput]) -> Json:
         (result,) = results
-        choices = [_choice(output, self._body, self._tools) for output in result.outputs]
+        choices = [_choice(output, result.prompt, self._body, self._tools) for output in result.outputs]
         answer: Json = {"choices": choices, "usage": self.usage(results)}
         if result.prompt_logprobs is not None:
             answer["prompt_logprobs"] = logprobs.for_prompt(result.prompt_logprobs)
@@ -115,7 +119,7 @@ class Chat:
         chunks = []
         for _, event in events:
             if isinstance(event, Accepted):
-                self._parsers = [self._tools.parser() for _ in range(event.n)]
+                self._parsers = [self._tools.parser(event.prompt) for _ in range(event.n)]
                 chunks += [_chunk(index, {"role": "assistant", "content": ""}) for index in range(event.n)]
             elif isinstance(event, Prefilled) and event.prompt_logprobs is not None:
                 chunks.append(_chunk(0, {}) | {"prompt_logprobs": logprobs.for_prompt(event.prompt_logprobs)})
@@ -126,10 +130,16 @@ class Chat:
     def usage(self, results: Sequence[RequestOutput]) -> Json:
         return usage_of(results)
 
+    def parser(self, prompt: str | None) -> ReplyParser:
+        return self._tools.parser(prompt)
+
+    def finish_reason(self, engines: str | None, parser: ReplyParser) -> str | None:
+        return self._tools.finish_reason(engines, parser)
+
     def _token_chunks(self, token: Token) -> list[Json]:
         parser, scores = self._parsers[token.index], None
-        text, calls = _split(parser, token.text, is_last=token.finish_reason is not None)
-        delta = ({"content": text} if text else {}) | self._tools.fields(calls, streaming=True)
+        thinking, text, calls = _sorted(parser.feed(token.text, is_last=token.finish_reason is not None))
+        delta = thinking | ({"content": text} if text else {}) | self._tools.fields(calls, streaming=True)
         if self._body.logprobs and token.logprobs:
             scores = logprobs.for_chat([token.token_id], [token.logprobs], self._body.top_logprobs or 0)
         chunks = [_chunk(token.index, delta, logprobs=scores)] if delta or scores else []
@@ -142,18 +152,22 @@ def _chunk(index: int, delta: Json, **more: Any) -> Json:
     return {"choices": [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None} | more]}
 
 
-def _split(parser: ToolCallParser, text: str, is_last: bool) -> tuple[str, list[ToolCall]]:
-    pieces = list(parser.feed(text, is_last))
-    return "".join(p for p in pieces if isinstance(p, str)), [p for p in pieces if isinstance(p, ToolCall)]
+def _sorted(parsed: Iterable[Piece]) -> tuple[Json, str, list[ToolCall]]:
+    """Returns the thinking under both names that clients know it by, the text, and the calls."""
+    pieces = list(parsed)
+    thought = "".join(piece.text for piece in pieces if isinstance(piece, Thought))
+    thinking = {"reasoning": thought, "reasoning_content": thought} if thought else {}
+    return thinking, "".join(p for p in pieces if isinstance(p, str)), [p for p in pieces if isinstance(p, ToolCall)]
 
 
-def _choice(output: CompletionOutput, body: ChatBody, tools: _Tools) -> Json:
-    parser = tools.parser()
-    text, calls = _split(parser, output.text, is_last=True)
+def _choice(output: CompletionOutput, prompt: str | None, body: ChatBody, tools: _Tools) -> Json:
+    parser = tools.parser(prompt)
+    thinking, text, calls = _sorted(parser.feed(output.text, is_last=True))
     scores = output.logprobs if body.logprobs else None
     return {
         "index": output.index,
         "message": {"role": "assistant", "content": text if text or not calls else None, "refusal": None}
+        | thinking
         | tools.fields(calls, streaming=False),
         "logprobs": scores and logprobs.for_chat(output.token_ids, scores, body.top_logprobs or 0),
         "finish_reason": tools.finish_reason(output.finish_reason, parser),

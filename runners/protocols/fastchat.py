@@ -22,7 +22,7 @@ class WorkerBody(Body):
     """The body of /worker_generate and its stream."""
 
     prompt: str
-    images: list[str] = []  # noqa: RUF012 (pydantic copies it)
+    images: list[str] = []
     echo: bool = True
     max_new_tokens: int = 256
     temperature: float = 1.0

@@ -65,6 +65,9 @@ def chat_prompt(
     opens_answer = (
         expects_answer and not continues if body.add_generation_prompt is None else body.add_generation_prompt
     )
-    variables = (context.options.default_chat_template_kwargs or {}) | (body.chat_template_kwargs or {})
+    variables = dict(context.options.default_chat_template_kwargs or {})
+    if effort := body.reasoning_effort:  # a template knows one name or the other
+        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    variables |= body.chat_template_kwargs or {}
     variables |= {"tools": tools} if tools else {}
     return ChatPrompt(read, opens_answer, continues, body.chat_template, variables)

@@ -101,6 +101,7 @@ class ChatFields(Part):
     continue_final_message: bool | None = None
     chat_template: str | None = None
     chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = None
     mm_processor_kwargs: Json | None = None
     tools: list[Tool] | None = None
 

@@ -46,6 +46,14 @@ class ToolCall:
     # Nine letters and digits, which is all that Mistral's templates accept back.
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:9])
 
+    def as_object(self) -> dict[str, Any]:
+        """Returns the arguments for the APIs that take only an object. Anything else stays whole, under `value`."""
+        try:
+            value = json.loads(self.arguments)
+        except (ValueError, RecursionError):
+            value = self.arguments
+        return value if isinstance(value, dict) else {"value": value}
+
 
 class ToolCallParser:
     """Finds calls in <tool_call> tags anywhere (Qwen, Hermes, GLM), and as bare JSON at the start (Llama 3, Mistral).

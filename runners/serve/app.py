@@ -9,7 +9,15 @@ from starlette.types import ASGIApp
 
 from vlm.core.errors import VlmError
 from vlm.core.version import version
-from vlm.runners.serve import fastchat_routes, openai_routes, operations, remote_jobs
+from vlm.runners.serve import (
+    anthropic_routes,
+    fastchat_routes,
+    ollama_routes,
+    openai_routes,
+    operations,
+    remote_jobs,
+    responses_routes,
+)
 from vlm.runners.serve.gate import Gate
 from vlm.runners.serve.responses import handle_error
 from vlm.runners.serve.service import Service
@@ -19,7 +27,8 @@ async def create_app(service: Service) -> ASGIApp:
     # FastAPI's own pages load their scripts from a CDN.
     app = FastAPI(title="vlm", version=version(), docs_url=None, redoc_url=None)
     app.state.service = service
-    for module in (openai_routes, fastchat_routes, remote_jobs, operations):
+    apis = (openai_routes, responses_routes, anthropic_routes, ollama_routes, fastchat_routes)
+    for module in (*apis, remote_jobs, operations):
         app.include_router(module.router)
     for kind in (HTTPException, RequestValidationError, VlmError, Exception):
         app.add_exception_handler(kind, handle_error)

@@ -16,7 +16,7 @@ from vlm.configs.server import ServerSettings
 from vlm.core.errors import shorten
 from vlm.core.text import format_size
 from vlm.runners.serve.host import RequestGroup
-from vlm.runners.serve.responses import ApiError, error_response
+from vlm.runners.serve.responses import ApiError, error_response, route_of
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Gate:
                 _assume_json(scope, headers)
                 await self._run_while_connected(scope, receive, send_and_note)
         except ApiError as error:
-            await error_response(error)(scope, receive, send_and_note)
+            await error_response(error, scope)(scope, receive, send_and_note)
         except Exception:
             logger.exception("Request %s failed.", exchange.id)
         finally:
@@ -71,11 +71,14 @@ class Gate:
             _log(scope, exchange, exchange.status if answered else _HUNG_UP, time.monotonic() - started)
 
     def _check_key(self, scope: Scope, headers: Headers) -> None:
-        if not self._keys or scope["path"].removeprefix(scope.get("root_path", "")) in _OPEN_PATHS:
+        if not self._keys or route_of(scope) in _OPEN_PATHS:
             return
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        matches = [hmac.compare_digest(key.strip().encode("latin-1"), known) for known in self._keys]
-        if scheme.lower() != "bearer" or not any(matches):
+        given = (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))  # the second is Anthropic's
+        matches = [
+            hmac.compare_digest(one.strip().encode("latin-1"), known) for one in given if one for known in self._keys
+        ]
+        if not any(matches):
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             raise ApiError(401, message, headers={"WWW-Authenticate": "Bearer"})
 

@@ -1,15 +1,17 @@
-"""JSON, event streams, and errors in OpenAI's shape."""
+"""JSON, streams, and errors in each API's shape."""
 
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from http import HTTPStatus
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
+from starlette.types import Scope
 
 from vlm.core.errors import ContextLengthError, InputError, VlmError
+from vlm.runners.protocols import anthropic
 from vlm.runners.protocols.context import invalid_body
 from vlm.runners.protocols.schemas import Json
 
@@ -55,32 +57,68 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "The server failed on this request. Its log says why.")
 
 
-def error_body(error: ApiError) -> Json:
+def route_of(scope: Scope) -> str:
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
+
+
+def error_body(error: ApiError, route: str) -> Json:
     status = error.status_code
+    if route.startswith("/api/"):
+        return {"error": error.detail}
+    if route.startswith("/v1/messages"):
+        return anthropic.error_of(status, error.detail)
     kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
     return {"error": {"message": error.detail, "type": kind, "param": error.param, "code": error.code}}
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, scope: Scope) -> Response:
     known = as_api_error(error)
-    return json_response(error_body(known), known.status_code, known.headers)
+    return json_response(error_body(known, route_of(scope)), known.status_code, known.headers)
 
 
-async def handle_error(_: Request, error: Exception) -> Response:
-    return error_response(error)
+async def handle_error(request: Request, error: Exception) -> Response:
+    return error_response(error, request.scope)
 
 
 def event_stream(batches: AsyncIterator[list[Json]]) -> Response:
-    """Streams server-sent events. The status has gone out before an error can happen, so that is an event too."""
+    """Streams server-sent events as OpenAI's chat does."""
+    return _stream(batches, "", lambda chunk: b"data: " + to_bytes(chunk) + b"\n\n", b"data: [DONE]\n\n")
+
+
+def named_event_stream(route: str, batches: AsyncIterator[list[Json]]) -> Response:
+    """Streams server-sent events, each named by its type."""
+
+    def framed(event: Json) -> bytes:
+        if "type" not in event:  # an error of Responses, whose clients look for its fields in either place
+            event = event["error"] | event | {"type": "error"}
+        return b"event: %s\ndata: %s\n\n" % (event["type"].encode(), to_bytes(event))
+
+    return _stream(batches, route, framed)
+
+
+def line_stream(batches: AsyncIterator[list[Json]]) -> Response:
+    """Streams a line of JSON for each event, as Ollama does."""
+    return _stream(batches, "/api/", lambda line: to_bytes(line) + b"\n", media_type="application/x-ndjson")
+
+
+def _stream(
+    batches: AsyncIterator[list[Json]],
+    route: str,
+    framed: Callable[[Json], bytes],
+    last: bytes = b"",
+    media_type: str = "text/event-stream",
+) -> Response:
+    """The status has gone out before an error can happen, so that is an event too."""
 
     async def body() -> AsyncIterator[bytes]:
         try:
-            async for chunks in batches:
-                if chunks:
-                    yield b"".join(b"data: " + to_bytes(chunk) + b"\n\n" for chunk in chunks)
+            async for events in batches:
+                if events:
+                    yield b"".join(map(framed, events))
         except VlmError as error:
-            yield b"data: " + to_bytes(error_body(as_api_error(error))) + b"\n\n"
-        yield b"data: [DONE]\n\n"
+            yield framed(error_body(as_api_error(error), route))
+        yield last
 
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(body(), headers=headers, media_type="text/event-stream")
+    return StreamingResponse(
+        body(), headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, media_type=media_type
+    )

@@ -22,6 +22,7 @@ from vlm.inputs.access import Access
 from vlm.launch.client import EngineClient
 from vlm.runners.generate.recipe import engine_recipe
 from vlm.runners.protocols.context import Context, check_nesting, nested_too_deep
+from vlm.runners.protocols.responses_reply import ResponseStore
 from vlm.runners.protocols.schemas import Body
 from vlm.runners.serve.gate import Exchange
 from vlm.runners.serve.host import EngineHost, RequestGroup
@@ -48,6 +49,7 @@ class Service:
         self.host = EngineHost(client, self.metrics, options.max_waiting_requests)
         self.worker_slots = asyncio.Semaphore(options.limit_worker_concurrency or options.max_waiting_requests * 2)
         self.worker_waiting = 0
+        self.responses = ResponseStore(options.response_store_size)
         self.parsing = asyncio.Lock()
         self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="vlm-read")
 
@@ -73,7 +75,7 @@ class Call:
     def __init__(self, request: fastapi.Request) -> None:
         self.service: Service = request.app.state.service
         self._exchange: Exchange = request.scope["exchange"]
-        self.id = self._exchange.id
+        self.id, self.body_size = self._exchange.id, len(self._exchange.body)
         self.adapter: str | None = None
 
     def model_name(self, body: Body) -> str:

@@ -62,8 +62,13 @@ def test_the_key_guards_every_route_but_two(locked):
     assert len(routes) > 15
     for header in ("", "Bearer secon", "Basic second"):
         for method, path in [*routes, ("get", "/openapi.json"), ("get", "/health/../metrics%2F")]:
-            refusal(locked.http.request(method, path, headers={"Authorization": header}), 401)
+            response = locked.http.request(method, path, headers={"Authorization": header, "x-api-key": "secon"})
+            assert (response.status_code, "API key" in str(response.json()["error"])) == (401, True)
         assert all(locked.http.get(path, headers={"Authorization": header}).is_success for path in ("/", "/health"))
+
+
+def test_anthropics_header_for_the_key(locked):
+    assert locked.http.get("/v1/models", headers={"Authorization": "", "x-api-key": "second"}).is_success
 
 
 def test_served_names(locked):

@@ -1,0 +1,54 @@
+"""The routes of OpenAI's Responses API."""
+
+from functools import partial
+
+from starlette.responses import Response
+
+from vlm.core.errors import shorten
+from vlm.runners.protocols.chat import Chat
+from vlm.runners.protocols.context import blaming
+from vlm.runners.protocols.responses_body import Items, ResponsesBody
+from vlm.runners.protocols.responses_reply import ResponseWriter, Stored
+from vlm.runners.protocols.schemas import Json
+from vlm.runners.serve.replying import reply
+from vlm.runners.serve.responses import ApiError, json_response, named_event_stream, to_bytes
+from vlm.runners.serve.service import CallDependency, new_router
+
+router = new_router()
+
+
+def _found(stored: Stored | None, response_id: str, param: str | None = None) -> Stored:
+    if stored is None:
+        reason = "The server keeps only the latest responses (response_store_size), and none over a restart."
+        raise ApiError(404, f"There is no response '{shorten(response_id)}'. {reason}", param)
+    return stored
+
+
+@router.post("/v1/responses")
+async def create_response(body: ResponsesBody, call: CallDependency) -> Response:
+    store, earlier = call.service.responses, Stored({}, [], 0)
+    if previous := body.previous_response_id:
+        earlier = _found(store.get(previous), previous, "previous_response_id")
+    messages = earlier.messages + body.messages()
+
+    def keep(response: Json) -> None:
+        if body.store:
+            answered = messages + Items.model_validate({"input": response["output"]}).messages()
+            store.add(Stored(response, answered, earlier.size + call.body_size + 2 * len(to_bytes(response))))
+
+    writer = ResponseWriter(body, call.model_name(body), keep)
+    with blaming({None: "input", "messages": "input"}):
+        chat = Chat(as_chat := body.as_chat(messages), call.service.context)
+        group = await call.submit(await call.service.read(as_chat, chat.requests), body.stream)
+        return await reply(chat, group, writer, partial(named_event_stream, "/v1/responses") if body.stream else None)
+
+
+@router.get("/v1/responses/{response_id}")
+async def get_response(response_id: str, call: CallDependency) -> Response:
+    return json_response(_found(call.service.responses.get(response_id), response_id).response)
+
+
+@router.delete("/v1/responses/{response_id}")
+async def delete_response(response_id: str, call: CallDependency) -> Response:
+    _found(call.service.responses.pop(response_id), response_id)
+    return json_response({"id": response_id, "object": "response", "deleted": True})
