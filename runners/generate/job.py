@@ -17,6 +17,7 @@ from vlm.core.events import Event, Finished, Token
 from vlm.core.outputs import RequestOutput, record, require_json, result_row
 from vlm.core.requests import Request
 from vlm.core.sampling import resolve_sampling
+from vlm.devices.host import trim_heap
 from vlm.inputs.rows import Row
 from vlm.launch.client import JobClient
 from vlm.runners.generate.batch_lines import BatchCall, batch_row
@@ -33,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 _READERS, _FIRST_WINDOW, _TICK_SECONDS = 8, 32, 0.25
 _MOST_ERRORS_SHOWN = 50
+_ROWS_BETWEEN_TRIMS = 512  # small cache entries between freed images keep glibc from shrinking its heap
 
 
 class Job:
@@ -224,6 +226,8 @@ class Job:
 
     def _leave(self, position: int, outcome: str, row: Result | None) -> None:
         self.counts.update(("rows", outcome))
+        if self.counts["rows"] % _ROWS_BETWEEN_TRIMS == 0:
+            trim_heap()
         if not callable(self._output):
             self._window.release()
             return

@@ -166,18 +166,18 @@ class TaskReader:
             return own or None
         return fill(self._question.text, fields)
 
-    def _content(self, prompt: Prompt) -> list[Any]:
-        def shown(part: str | Media) -> Any:
-            if isinstance(part, str):
-                return part
-            if isinstance(part.content, Page):
-                return [part.content.fingerprint()]
-            if isinstance(clip := part.content, Clip):
-                return [list(map(shown, clip.frames)), clip.timestamps, clip.duration]
-            if part.video_format and isinstance(part.content, Path):
-                return [file_digest(part.content), part.detail]
-            return [hashlib.sha256(file_bytes(part, self._settings) or b"").hexdigest(), part.detail]
+    def _shown(self, part: str | Media) -> Any:
+        if isinstance(part, str):
+            return part
+        if isinstance(part.content, Page):
+            return [part.content.fingerprint()]
+        if isinstance(clip := part.content, Clip):
+            return [list(map(self._shown, clip.frames)), clip.timestamps, clip.duration]
+        if part.video_format and isinstance(part.content, Path):
+            return [file_digest(part.content), part.detail]
+        return [hashlib.sha256(file_bytes(part, self._settings) or b"").hexdigest(), part.detail]
 
+    def _content(self, prompt: Prompt) -> list[Any]:
         if isinstance(prompt, RawPrompt):
-            return [prompt.content, *map(shown, prompt.media)]
-        return [[message.role, message.extra, *map(shown, message.parts)] for message in prompt.messages]
+            return [prompt.content, *map(self._shown, prompt.media)]
+        return [[message.role, message.extra, *map(self._shown, message.parts)] for message in prompt.messages]
