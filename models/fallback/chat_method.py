@@ -138,8 +138,10 @@ class ChatPreprocessor:
     video_marker: str | None = None
     videos: VideoPreprocessor | None = None
     raw_marker, places_images, needs_image, takes_every_prompt = "", True, False, True
+    # With their usual key, parts would look like a template's mistake, and strings would be passed in their place.
     chat_template: Any = (
-        "{{ messages | tojson if add_generation_prompt else raise_exception('this model only answers') }}"
+        """{{ messages | tojson | replace('"type":', '"kind":') """
+        "if add_generation_prompt else raise_exception('this model only answers') }}"
     )
 
     def __init__(self, method: ChatMethod, tokenizer: Tokenizer, settings: Settings) -> None:
