@@ -24,7 +24,7 @@ def test_xllm_style(tiny_qwen):
 def test_vllm_style(old_llama, tmp_path):
     # Random weights seldom stop, and a short context ends their answers.
     config = shutil.copytree(old_llama, tmp_path / "model") / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 320}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 240}))
     terminal, stderr = pty.openpty()
     with (tmp_path / "out").open("w") as stdout:
         command = [sys.executable, ROOT / "examples/vllm_style.py", config.parent]

@@ -108,6 +108,9 @@ def test_the_engine_matches_the_cpu(accelerator, folder, caplog):
     assert_near_the_cpu(folder, CONVERSATIONS, results, 0.06)
 
 
+@pytest.mark.parametrize(
+    "accelerator", [REAL] if REAL else ["mps", pytest.param("cuda", marks=pytest.mark.full)], indirect=True
+)
 def test_windows_and_head_norms(accelerator, tmp_path):
     options = {"head_dim": 64, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
     tiny.make_text_model(tmp_path, "qwen3", **options)
@@ -211,7 +214,7 @@ def test_quantisation(accelerator, folder, bits, tmp_path):
             assert_near_the_cpu(folder, CONVERSATIONS, results, 0.06)
 
 
-@pytest.mark.parametrize("accelerator", [REAL or "cuda"], indirect=True)
+@pytest.mark.parametrize("accelerator", [REAL or pytest.param("cuda", marks=pytest.mark.full)], indirect=True)
 def test_an_fp8_cache_holds_twice_the_tokens(accelerator, tmp_path):
     if not accelerator.has_fp8_cache:
         pytest.skip(f"{accelerator} has no FP8 cache")

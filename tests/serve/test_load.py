@@ -88,10 +88,11 @@ def test_memory_is_flat_over_a_thousand_images(tiny_qwen):
         assert memory_after(range(300, 1000)) - settled < 35 * 1024**2
 
 
+@pytest.mark.full
 def test_generated_requests_find_no_server_error(tiny_qwen, tmp_path):
     # Naming a host that nothing has keeps generated URLs from being fetched, or even looked up.
     with serving(tiny_qwen, "--max-model-len", 64, "--allowed-media-domains", "nowhere.invalid") as server:
-        options = "--checks not_a_server_error --seed 1 --max-examples 15 --generation-database none --no-color"
+        options = "--checks not_a_server_error --seed 1 --max-examples 25 --generation-database none --no-color"
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
         done = run_process(*command, *options.split(), "--suppress-health-check", "all", cwd=tmp_path)
         assert done.returncode == 0, done.stdout[-5000:]
