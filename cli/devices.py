@@ -33,6 +33,9 @@ def devices(as_json: Annotated[bool, typer.Option("--json", help="Print JSON ins
     notes += [
         f"{device['device']}: {pairs(device['operations'])}." for device in found["devices"] if device["operations"]
     ]
+    for device in found["devices"]:
+        if modes := [f"{flag} ({name})" for flag, name in device["faster_arithmetic"].items()]:
+            notes.append(f"{device['device']}: the default is exact. The fastest is {', then '.join(modes)}.")
     notes += [f"No {kind}: {reason}." for kind, reason in found["missing"].items()]
     if notes:
         write("\n" + "\n".join(notes) + "\n")

@@ -25,6 +25,7 @@ _MAY_BE_PATHS = (
     "tokenizer",
     "chat_template",
     "encoder_cache_dir",
+    "weight_cache_dir",
     "allowed_local_media_path",
     "ssl_certfile",
     "ssl_keyfile",

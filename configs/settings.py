@@ -77,18 +77,27 @@ class Settings:
     dtype: str = option(
         choice("auto", "float32", "float16", "bfloat16", float="float32", half="float16"),
         "auto",
-        "auto, float32, float16 or bfloat16. On the CPU it applies to the weights; arithmetic is float32.",
+        "auto, float32, float16 or bfloat16. On the CPU it applies to the weights alone.",
+    )
+    compute_dtype: str = option(
+        choice("auto", "float32", "bfloat16"),
+        "auto",
+        "auto, float32 or bfloat16: the CPU's arithmetic. auto is float32, which is exact. On a card it sets dtype.",
     )
     kv_cache_dtype: str = option(
         choice("auto", "float32", "float16", "bfloat16", "fp8", fp8_e4m3="fp8"),
         "auto",
-        "auto, float32, float16, bfloat16 or fp8: the type of the cached keys and values. auto follows dtype.",
+        "auto, float32, float16, bfloat16 or fp8: the type of the cached keys and values. auto follows the arithmetic.",
     )
     quantization: str | None = option(
-        choice("int8", "int4", "checkpoint", bitsandbytes="int4", **_PREQUANTISED),
+        choice("int8", "w8a8", "int4", "checkpoint", bitsandbytes="int4", **_PREQUANTISED),
         None,
-        "int8 or int4: round the language model's weights as they load.",
+        "int8 or int4: round the language model's weights as they load. w8a8: compute in 8 bits too (CPU only).",
     )
+    weight_cache_dir: str | None = option(
+        TEXT, None, "Where the CPU keeps the weights that it rounds to int4. Unset: ~/.cache/vlm/weights."
+    )
+    weight_cache_dir_size: int = option(SIZE, 20480 * MIB, "The most that folder may hold.")
     route: str = option(
         choice("auto", "fused", "paged", "plain"), "auto", "auto, or the route to take: fused, paged or plain."
     )

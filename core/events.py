@@ -99,6 +99,7 @@ class EngineFacts:
     context: int
     sequences: int  # the most in a step
     relative_speed: float
+    faster_flag: str | None = None  # what would trade a little accuracy for speed on this device
 
 
 @dataclass

@@ -102,6 +102,10 @@ class Device(ABC):
         """Says why the kernels are slower than they could be."""
         return None
 
+    def faster_arithmetic(self) -> dict[str, str]:
+        """Returns the flags that trade a little accuracy for speed here, fastest first, with their instructions."""
+        return {}
+
     def faults(self) -> list[str]:
         """Returns what is wrong with the set-up, each with its remedy."""
         return [note] if (note := self.kernel_note()) else []
@@ -109,7 +113,9 @@ class Device(ABC):
     def kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
         """Makes the device's kernels. They use the reference operations until `check_kernels` has chosen."""
         kernels = self._kernels(settings, checkpoint_dtype)
-        kernels.bits = {"int8": 8, "int4": 4}.get(settings.quantization or "")
+        kernels.bits = {"int8": 8, "w8a8": 8, "int4": 4}.get(settings.quantization or "")
+        if settings.quantization == "w8a8" and not kernels.rounds_activations:
+            raise SettingsError("quantization w8a8 needs the CPU's compiled kernels. Elsewhere, use int8.")
         if (name := settings.kv_cache_dtype) != "auto":
             if name not in (available := (*self.dtypes(), *["fp8"] * self.has_fp8_cache)):
                 raise SettingsError(f"{self} has no kv_cache_dtype {name}. Use one of {', '.join(available)}.")
@@ -119,7 +125,10 @@ class Device(ABC):
 
     def _kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
         self._kernel_name(settings.kernels)
-        dtype = getattr(torch, self._choose_dtype(settings.dtype, checkpoint_dtype))
+        wanted = settings.dtype if settings.compute_dtype == "auto" else settings.compute_dtype
+        if settings.dtype not in ("auto", wanted):
+            raise SettingsError(f"On {self}, dtype and compute_dtype are the same thing. Set only one of them.")
+        dtype = getattr(torch, self._choose_dtype(wanted, checkpoint_dtype))
         return Kernels(self.torch_device, dtype, self.shares_host_memory, few_shapes=self.needs_few_shapes)
 
     def check_kernels(self, kernels: Kernels, settings: Settings, shapes: Shapes, ranks: Ranks) -> None:

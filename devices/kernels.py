@@ -48,6 +48,8 @@ class Kernels:
     """Places weights on a device, and computes with them in the best way that the device has."""
 
     packs_weights = False  # whether its `linear` is better than torch's own
+    rounds_tables = False  # whether `bits` applies to an embedding too
+    rounds_activations = False  # whether quantised weights are multiplied as integers
     is_batch_invariant = False  # whether a row's result is the same to the bit in any batch
 
     def __init__(
@@ -63,6 +65,7 @@ class Kernels:
         self.weight_dtype = weight_dtype  # weights are rounded to this first
         self.cache_dtype: torch.dtype | None = None  # of keys and values, if it is not `dtype`
         self.bits: int | None = None  # of the language model's matrices, if they are quantised
+        self.tower_attention: str | None = None  # "integer" or "bfloat16", if that is narrower than `dtype`
         self.name, self.work = "reference", Work()
         self.operations, self.operation_names = Operations(), dict[str, str]()
         self.checked: Shapes | None = None  # what the operations were tried on, if they had to be
@@ -74,6 +77,11 @@ class Kernels:
         return self.bits and 8
 
     @property
+    def sensitive_bits(self) -> int | None:
+        """Those of the layers' matrices that suffer most from rounding."""
+        return self.bits
+
+    @property
     def checked_block_size(self) -> int:
         return self.checked.block_size if self.checked else 4
 
@@ -82,7 +90,14 @@ class Kernels:
 
     @property
     def precision(self) -> str:
-        return f"int{self.bits}" if self.bits else str(self.weight_dtype or self.dtype).removeprefix("torch.")
+        dtypes = (self.weight_dtype, self.dtype, self.cache_dtype)
+        narrowest = next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes), self.dtype)
+        return f"int{self.bits}" if self.bits else str(narrowest).removeprefix("torch.")
+
+    @property
+    def arithmetic(self) -> str:
+        """The type that products take their activations in."""
+        return str(self.dtype).removeprefix("torch.")
 
     def in_float32(self) -> "Kernels":
         """Returns kernels on the same device for a tower that would overflow in 16 bits."""
@@ -93,7 +108,7 @@ class Kernels:
     def place(self, weight: Tensor) -> Tensor:
         return self._rounded(weight).to(dtype=self.dtype).contiguous().to(self.device)
 
-    def weight_bytes(self, stored: torch.dtype) -> int:
+    def weight_bytes(self, stored: torch.dtype) -> float:
         """Returns what one weight of a matrix takes in memory, given its type in the checkpoint."""
         return self.dtype.itemsize
 

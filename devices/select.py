@@ -112,7 +112,8 @@ def survey() -> dict[str, Any]:
 
 def _checked_kernels(device: Device) -> dict[str, Any]:
     """What passes the start-up check at a typical model's shapes."""
-    facts = {"available_kernels": device.kernel_names(), "note": device.kernel_note()}
+    facts: dict[str, Any] = {"available_kernels": device.kernel_names(), "note": device.kernel_note()}
+    facts["faster_arithmetic"] = device.faster_arithmetic()
     try:
         device.activate(None)
         kernels = device.kernels(Settings(), None)

@@ -60,15 +60,16 @@ class Engine:
         self.scheduler = Scheduler(replace(limits, sequences=size.shape.sequences), cache, step_cost)
         self.runner = ModelRunner(model, processor.tokenizer, disk_cache, on_event)
         self._sequence_ids = itertools.count()
-        description = f"{model.route} route, {kernels.name} kernels, {str(kernels.dtype).removeprefix('torch.')}"
+        description = f"{model.route} route, {kernels.name} kernels, {kernels.arithmetic}"
         self.facts = EngineFacts(
-            description=f"{description}, {kernels.precision} weights" if kernels.bits else description,
+            description=f"{description}, int{kernels.bits} weights" if kernels.bits else description,
             precision=kernels.precision,
             hardware=devices[0].name(),
             operations=kernels.operation_names,
             context=size.shape.context,
             sequences=size.shape.sequences,
             relative_speed=devices[0].relative_speed * ranks.size,
+            faster_flag=next(iter(devices[0].faster_arithmetic()), None) if kernels.arithmetic == "float32" else None,
         )
 
     def step(self) -> None:

@@ -29,7 +29,13 @@ def _place(loader: ModelLoader, settings: Settings, devices: Sequence[Device], d
     if settings.kv_cache_dtype != "auto" and loader.architecture.route == "plain":
         logger.warning("kv_cache_dtype has no effect on the plain route.")
     if loader.architecture.is_prequantised:
-        kernels.bits = None
+        if kernels.bits and not kernels.rounds_activations:
+            logger.warning("quantization has no effect: '%s' is quantised already.", loader.files.name)
+        kernels.bits = 8 if kernels.rounds_activations else None  # for what the checkpoint left alone
+    if settings.compute_dtype == "bfloat16" and "bfloat16" not in (kernels.arithmetic, kernels.tower_attention):
+        logger.warning(
+            "compute_dtype stays float32: bfloat16 would be slower on this CPU with the %s kernels.", kernels.name
+        )
     if settings.kernels == "auto" and (note := device.kernel_note()):
         logger.warning("Slow path: %s.", note)
     # Only the fused route's decode steps are plain enough to record.
@@ -69,7 +75,8 @@ def _disk_cache(loader: ModelLoader, model: Model, settings: Settings) -> DiskCa
         logger.warning("encoder_cache_dir has no effect on the plain route, or with the encoder cache off.")
         return None
     kernels = model.kernels
-    identity = repr((loader.identity(), model.route, kernels.name, kernels.dtype, kernels.weight_dtype))
+    arithmetic = (kernels.name, kernels.arithmetic, kernels.weight_dtype, kernels.tower_attention)
+    identity = repr((loader.identity(), model.route, arithmetic))
     return DiskCache(settings.encoder_cache_dir, settings.encoder_cache_dir_size, identity, kernels.device)
 
 

@@ -42,13 +42,11 @@ class ModelLoader:
         self.files = ModelFiles(settings.model, settings.revision, settings.trust_remote_code)
         stored = read_json(self.files.folder / "config.json")
         if settings.quantization == "checkpoint" and not quantisation_config(stored):
-            remedy = "On load, vlm can quantise to int8 or int4."
+            remedy = "On load, vlm can quantise to int8, w8a8 or int4."
             raise SettingsError(f"'{self.files.name}' is not a quantised checkpoint. {remedy}")
         self.source = self._native_source(stored) or self._transformers_source()
         self.architecture = self.source.architecture
         self.is_fused = self.architecture.route == "fused"
-        if self.architecture.is_prequantised and settings.quantization in ("int8", "int4"):
-            logger.warning("quantization has no effect: '%s' is quantised already.", self.files.name)
 
     def processor(self) -> Processor:
         folder = self.files.tokenizer_folder(self._settings)

@@ -40,6 +40,11 @@ def seeded_tensors():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_weight_cache(tmp_path_factory):
+    os.environ["VLM_WEIGHT_CACHE_DIR"] = str(tmp_path_factory.mktemp("rounded"))
+
+
 @pytest.fixture(scope="session")
 def tiny_qwen(tmp_path_factory):
     return tiny.make_qwen_vl(tmp_path_factory.mktemp("qwen2_5_vl"))

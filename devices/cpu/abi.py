@@ -24,8 +24,10 @@ Matrix = _struct(
     bias=_address,
     **_all(_int, "inputs outputs format gated group scale_format has_zeros"),
     order=_address,
-    width=_int,
+    **_all(_int, "width narrows_rows run is_rotated"),
+    input_limit=c_double,
 )
+RoundArguments = _struct("RoundArguments", matrix=Matrix, weights=_address, format=_int)
 CompactArguments = _struct(
     "CompactArguments", matrix=Matrix, weights=_address, outliers=_address, capacity=_int, used=_address
 )
@@ -42,8 +44,11 @@ LinearArguments = _struct(
     **_all(Rows, "y plus times"),
     **_all(_int, "rows accumulate"),
 )
+BridgeArguments = _struct(
+    "BridgeArguments", linear=LinearArguments, first=_int, count=_int, **_all(_address, "x weights sums")
+)
 Batch = _struct("Batch", sequences=_int, **_all(_address, "query_starts lengths table_starts blocks"))
-Cache = _struct("Cache", data=_address, block_size=_int, block_stride=_int)
+Cache = _struct("Cache", data=_address, block_size=_int, block_stride=_int, format=_int)
 Heads = _struct("Heads", query=_int, kv=_int, size=_int, scale=c_double)
 HeadRows = _struct("HeadRows", data=_address, token_stride=_int, head_stride=_int)
 Rotation = _struct("Rotation", cos=Rows, sin=Rows)
@@ -94,4 +99,9 @@ DecoderArguments = _struct(
     batch=Batch,
     **_all(_address, "window_blocks ends states adapters"),
 )
-ProbeArguments = _struct("ProbeArguments", memory=_address, result=_address, operations=_int, bytes=_int)
+ProbeArguments = _struct(
+    "ProbeArguments",
+    memory=_address,
+    result=_address,
+    **_all(_int, "operations bytes integer_operations bfloat16_operations"),
+)

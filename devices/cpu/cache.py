@@ -11,13 +11,14 @@ from vlm.core.plan import Span
 from vlm.devices.cpu import abi
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.memory import untouched_bytes
+from vlm.devices.cpu.panels import FORMATS
 from vlm.devices.layers import DecoderLayer, DeltaHeads, DeltaRule, Heads, PoolShape, SelfAttention, blocks_of
 
 
-def block_floats(heads: Heads, block_size: int) -> int:
-    """Returns the size of one layer of one block."""
+def block_floats(heads: Heads, block_size: int, dtype: torch.dtype | None = None) -> int:
+    """Returns the size of one layer of one block, in units of 4 bytes."""
     pages, padded_size = -(-block_size // abi.PAGE_TOKENS), heads.size + -heads.size % abi.PAGE_TOKENS
-    return heads.kv * pages * abi.PAGE_TOKENS * (heads.size + padded_size)
+    return heads.kv * pages * abi.PAGE_TOKENS * (heads.size + padded_size) * (dtype or torch.float32).itemsize // 4
 
 
 def state_floats(heads: DeltaHeads) -> int:
@@ -28,7 +29,10 @@ def state_floats(heads: DeltaHeads) -> int:
 class Caches:
     """Each layer's place in its pool. An entry keeps all its layers together, so memory fills from the front."""
 
-    def __init__(self, library: Library, layers: Sequence[DecoderLayer], pool: PoolShape) -> None:
+    def __init__(
+        self, library: Library, layers: Sequence[DecoderLayer], pool: PoolShape, dtype: torch.dtype | None
+    ) -> None:
+        self.format = FORMATS[dtype or torch.float32]
         full: dict[int, int] = {}
         windowed: dict[int, int] = {}
         states: dict[int, int] = {}
@@ -36,7 +40,8 @@ class Caches:
             if isinstance(block, DeltaRule):
                 states[index] = state_floats(block.heads)
             elif isinstance(block, SelfAttention) and block.reuses is None:
-                (windowed if pool.blocks_for(block)[0] else full)[index] = block_floats(block.heads, pool.block_size)
+                own = windowed if pool.blocks_for(block)[0] else full
+                own[index] = block_floats(block.heads, pool.block_size, dtype)
         self._memory, self.rows = [], dict[int, Any]()
         for floats, entries in ((full, pool.blocks), (windowed, pool.window_blocks), (states, pool.states)):
             if stride := sum(floats.values()):

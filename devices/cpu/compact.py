@@ -36,7 +36,7 @@ def will_compact(settings: Settings) -> bool:
     if others or not (spec.kind == "cpu" or (spec.kind == "auto" and not has_accelerator)):
         return False
     settings = settings.for_device("cpu")
-    is_as_stored = settings.dtype != "float16" and not settings.quantization
+    is_as_stored = settings.dtype != "float16" and not settings.quantization and settings.compute_dtype != "bfloat16"
     return is_as_stored and settings.kernels != "reference" and not settings.enable_shm and bool(native_module())
 
 

@@ -8,8 +8,11 @@ import torch
 from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError
 from vlm.devices.base import Device, StepLimits
+from vlm.devices.cpu.bfloat16 import Bfloat16Kernels, BridgedKernels, own_instructions, torchs_instructions
+from vlm.devices.cpu.integers import IntegerKernels
 from vlm.devices.cpu.kernels import CompiledKernels
 from vlm.devices.cpu.library import Library, compiled_versions, openmp_fork
+from vlm.devices.cpu.weight_cache import WeightCache
 from vlm.devices.host import Memory, host_memory, keep_to_share, trim_heap, usable_cores
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Shapes
@@ -73,18 +76,36 @@ class Cpu(Device):
             return "this torch has no OpenMP runtime to share, so the CPU kernels use one thread"
         return None
 
+    def faster_arithmetic(self) -> dict[str, str]:
+        if not (versions := compiled_versions()):
+            return {}
+        library = Library(versions[0])
+        bfloat16 = own_instructions(library) or torchs_instructions()
+        modes = {"--quantization w8a8": library.instructions()[0], "--compute-dtype bfloat16": bfloat16}
+        return {flag: name for flag, name in modes.items() if name and versions[0] != "portable"}
+
     def _kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
         name, dtype = self._kernel_name(settings.kernels), settings.dtype
         # 16-bit weights widen exactly, so float32 needs no wider copy of them.
         weight_dtype = None if dtype in ("auto", "float32") else getattr(torch, dtype)
         if name == "reference":
             return Kernels(self.torch_device, torch.float32, grow_cache=True, weight_dtype=weight_dtype)
-        if settings.kv_cache_dtype not in ("auto", "float32"):
-            remedy = "Leave it out, or set --kernels reference, which is slow."
-            raise SettingsError(
-                f"The CPU's compiled kernels have no kv_cache_dtype {settings.kv_cache_dtype}. {remedy}"
-            )
-        return CompiledKernels(Library(name), weight_dtype)
+        if settings.kv_cache_dtype == "fp8":
+            remedy = "Use float16, or set --kernels reference, which is slow."
+            raise SettingsError(f"The CPU's compiled kernels have no kv_cache_dtype fp8. {remedy}")
+        library, wants_bfloat16 = Library(name), settings.compute_dtype == "bfloat16"
+        has_own = wants_bfloat16 and own_instructions(library)
+        if settings.quantization in ("w8a8", "int4"):
+            attention = "bfloat16" if has_own else "integer" if settings.compute_dtype == "auto" else None
+            cache = WeightCache(settings.weight_cache_dir, settings.weight_cache_dir_size)
+            return IntegerKernels(library, weight_dtype, attention, cache)
+        if has_own:
+            return Bfloat16Kernels(library)
+        return (
+            BridgedKernels(library)
+            if wants_bfloat16 and torchs_instructions()
+            else CompiledKernels(library, weight_dtype)
+        )
 
     def check_kernels(self, kernels: Kernels, settings: Settings, shapes: Shapes, ranks: Ranks) -> None:
         """Does nothing, since the test suite has run these kernels on real hardware."""

@@ -1,6 +1,7 @@
-"""The kernel seam on the compiled CPU kernels. Weights keep their values, and all arithmetic is float32."""
+"""The kernel seam on the compiled CPU kernels. All arithmetic is float32, unless a subclass narrows it."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -23,21 +24,23 @@ from vlm.devices.ranks import Ranks
 from vlm.devices.step import LayerStack
 
 _PROBE_OPERATIONS = 6 * 10**9  # for each thread
+_SHORTEST_ROUNDED = 128  # for fewer tokens, rounding the keys costs more than it saves
 
 
 class CompiledKernels(Kernels):
     """Runs whole layers and fused products on the compiled CPU kernels."""
 
-    packs_weights = is_batch_invariant = True
+    packs_weights = rounds_tables = is_batch_invariant = True
 
     def __init__(self, library: Library, weight_dtype: torch.dtype | None = None) -> None:
         super().__init__(torch.device("cpu"), torch.float32, grow_cache=True, weight_dtype=weight_dtype)
         self.name = library.version
         self._library = library
         self._arena = Arena()
+        self._probed = "operations"  # the field of ProbeArguments for its arithmetic
         self.operations = Operations(attention=BatchedAttention)  # for the paged route, whose cache is torch's
 
-    def weight_bytes(self, stored: torch.dtype) -> int:
+    def weight_bytes(self, stored: torch.dtype) -> float:
         return (self.weight_dtype or stored).itemsize
 
     def linear(
@@ -51,7 +54,7 @@ class CompiledKernels(Kernels):
         return self._packed(self._prepared(weight, bits), bias, gated)
 
     def table(self, weight: Tensor) -> Table:
-        return self.decoder_linear(weight)
+        return self.decoder_linear(weight, bits=self.head_bits)
 
     def stacked(
         self, matrices: Iterable[Sequence[Weight]], gated: bool = False, bits: int | None = None
@@ -84,11 +87,26 @@ class CompiledKernels(Kernels):
     ) -> Tensor:
         if not q.shape == k.shape == v.shape or q.dtype != torch.float32 or sum(lengths) != len(q):
             return super().vision_attention(q, k, v, lengths, scale, rotation)
+        # An image's own length chooses its kernel, so that its neighbours cannot change its result.
+        runs = [(name, list(own)) for name, own in groupby(lengths, self._attention_for)]
+        if len(runs) == 1:
+            return self._attend(*runs[0], scale, q, k, v, *rotation or ())
+        parts = zip(*(x.split([sum(own) for _, own in runs]) for x in (q, k, v, *(rotation or ()))), strict=True)
+        return torch.cat([self._attend(*run, scale, *part) for run, part in zip(runs, parts, strict=True)])
+
+    def _attention_for(self, length: int) -> str:
+        return (
+            f"{self.tower_attention}_attention" if self.tower_attention and length >= _SHORTEST_ROUNDED else "attention"
+        )
+
+    def _attend(
+        self, kernel: str, lengths: Sequence[int], scale: float, q: Tensor, k: Tensor, v: Tensor, *rotation: Tensor
+    ) -> Tensor:
         (_, head_count, size), tokens = q.shape, max(lengths)
         address = self._library.address
         rows = [x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v)]
-        # Each image is a sequence with one block, in a cache that lasts for this call.
-        floats = block_floats(Heads(head_count, head_count, size), tokens)
+        # Each image is a sequence with one block, in a cache that lasts for this call. The other kernels need none.
+        floats = block_floats(Heads(head_count, head_count, size), tokens) if kernel == "attention" else 1
         cache, out = q.new_empty(len(lengths) * floats), q.new_empty(q.shape)
         batch = PackedBatch(self._library, [Span(0, length, [image]) for image, length in enumerate(lengths)])
         arguments = abi.AttentionArguments(
@@ -104,7 +122,7 @@ class CompiledKernels(Kernels):
                 raise ValueError("the rotation does not match the queries")
             angles = abi.Rotation(rows_struct(self._library, cos), rows_struct(self._library, sin))
             arguments.q_rotation = arguments.k_rotation = angles
-        self._library.call("attention", arguments)
+        self._library.call(kernel, arguments)
         return out
 
     def ceilings(self) -> Ceilings:
@@ -115,16 +133,16 @@ class CompiledKernels(Kernels):
             return best_rate(amount, lambda: self._library.call("probe", arguments))
 
         operations = _PROBE_OPERATIONS * torch.get_num_threads()
-        return Ceilings(rate(operations, operations=operations), rate(MEMORY_BYTES, bytes=MEMORY_BYTES))
+        return Ceilings(rate(operations, **{self._probed: operations}), rate(MEMORY_BYTES, bytes=MEMORY_BYTES))
 
     def block_bytes(self, heads: Heads, block_size: int) -> int:
-        return 4 * block_floats(heads, block_size)
+        return 4 * block_floats(heads, block_size, self.cache_dtype)
 
     def state_bytes(self, heads: DeltaHeads) -> int:
         return 4 * state_floats(heads)
 
     def layer_stack(self, layers: Sequence[DecoderLayer], pool: PoolShape, ranks: Ranks | None = None) -> LayerStack:
-        return CompiledStack(self._library, layers, pool, ranks.reduce if ranks else None)
+        return CompiledStack(self._library, layers, pool, ranks.reduce if ranks else None, self.cache_dtype)
 
     def _quantised(self, weight: Tensor, bits: int) -> Quantised:
         return quantise(weight, bits)

@@ -31,6 +31,12 @@ class Library:
     def __init__(self, version: str) -> None:
         self.version = version
 
+    def instructions(self) -> tuple[str, str | None]:
+        """Names what it multiplies 8-bit integers with on this CPU, and bfloat16 if it can."""
+        module = native_module()
+        assert module
+        return module.instructions(self.version)  # type: ignore[no-any-return]
+
     def address(self, tensor: Tensor) -> int:
         """Returns a tensor's address. The caller keeps the tensor alive for as long as the kernels may use it."""
         return tensor.data_ptr()

@@ -1,4 +1,4 @@
-"""Weight matrices packed for the compiled kernels. native/arguments.h describes the layout."""
+"""Weight matrices packed for the compiled kernels."""
 
 import math
 from collections.abc import Sequence
@@ -6,19 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from vlm.devices.compacted import Compacted
 from vlm.devices.cpu import abi
 from vlm.devices.cpu.compact import COMPACT_FORMAT, most_outliers, panel_bytes
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.memory import Arena
+from vlm.devices.cpu.panels import CODE_FORMATS, FORMATS, HALF, pack_codes, pack_floats, panel_halves
 from vlm.devices.layers import Activation, Norm
 from vlm.devices.quantised import Quantised, Weight
 
-_HALF = abi.PANEL_COLUMNS // 2
-_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_CODE_FORMATS = {"int8": 3, "int4": 4, "float8": 6}
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
 ACTIVATIONS = {
     None: abi.Activation(0, 0),
@@ -27,47 +24,6 @@ ACTIVATIONS = {
     "quick_gelu": abi.Activation(1.702, 0),
     "gelu_tanh": abi.Activation(_GELU_SLOPE, _GELU_SLOPE * 0.044715),
 }
-
-
-def _panel_halves(rows: Tensor, gated: bool) -> tuple[Tensor, ...]:
-    """[outputs, inputs] as the low and the high half of each panel, both [panels, 16, inputs]."""
-
-    def grouped(part: Tensor, size: int) -> Tensor:
-        padding = -len(part) % size
-        return torch.unflatten(functional.pad(part, (0, 0, 0, padding)) if padding else part, 0, (-1, size))
-
-    return tuple(grouped(part, _HALF) for part in rows.chunk(2)) if gated else grouped(rows, 2 * _HALF).chunk(2, dim=1)
-
-
-def _pack_floats(weight: Tensor, gated: bool, arena: Arena) -> tuple[Tensor, Tensor]:
-    """The panels, and a view of them as [panel, half, column, input], whichever way the halves are interleaved."""
-    halves, inputs = _panel_halves(weight, gated), weight.shape[1]
-    panels = arena.zeros(2 * halves[0].numel(), weight.dtype)
-    if weight.dtype == torch.bfloat16:
-        view = panels.view(-1, inputs, _HALF, 2).permute(0, 3, 2, 1)
-    else:
-        view = panels.view(-1, inputs, 2, _HALF).permute(0, 2, 3, 1)
-    for index, half in enumerate(halves):
-        view[:, index] = half
-    return panels, view
-
-
-def _pack_codes(weight: Quantised, gated: bool, arena: Arena) -> Tensor:
-    def paired(rows: Tensor) -> Tensor:
-        """[outputs, groups, n] as [panel, group, n, column, half]"""
-        halves = torch.stack(_panel_halves(rows.flatten(1), gated), dim=-1)
-        return torch.unflatten(halves, 2, rows.shape[1:]).permute(0, 2, 3, 1, 4)
-
-    numbers = paired(weight.scales if weight.zeros is None else torch.cat((weight.scales, weight.zeros), dim=-1))
-    header = (numbers if numbers.dtype == torch.bfloat16 else numbers.mT).contiguous().view(torch.uint8).flatten(2)
-    codes = paired(weight.codes).view(torch.uint8)
-    if weight.format == "int4":
-        codes = (codes[..., :1] & 15) | (codes[..., 1:] << 4)
-    # A column's 32-bit word holds both halves of two inputs, or of four.
-    words = torch.unflatten(codes, 2, (-1, 4 // codes.shape[-1])).transpose(3, 4).flatten(2)
-    panels = arena.zeros(header.numel() + words.numel(), torch.uint8)
-    torch.cat((header, words), dim=2, out=panels.view(*header.shape[:2], -1))
-    return panels
 
 
 def norm_struct(library: Library, norm: Norm | None) -> Any:
@@ -98,6 +54,8 @@ class PackedStack:
 class PackedLinear:
     """A weight matrix in the panels that the compiled kernels read."""
 
+    rows_for_torch: float = math.inf  # from this many rows on, `multiply` is more than one call to the kernels
+
     def __init__(
         self,
         library: Library,
@@ -107,25 +65,18 @@ class PackedLinear:
         gated: bool,
         compacts: bool = False,
     ) -> None:
-        self._library = library
+        self._library, self._compacts = library, compacts
         self.outputs, self._inputs = weight.shape[0] // (2 if gated else 1), weight.shape[1]
-        self._bias = None if bias is None else torch.cat(_panel_halves(bias[:, None], gated), dim=1).contiguous()
+        self._bias = None if bias is None else torch.cat(panel_halves(bias[:, None], gated), dim=1).contiguous()
         bias_address = None if self._bias is None else library.address(self._bias)
-        self.matrix = matrix = abi.Matrix(None, bias_address, self._inputs, self.outputs, COMPACT_FORMAT, gated)
+        self.matrix = abi.Matrix(None, bias_address, self._inputs, self.outputs, COMPACT_FORMAT, gated)
         if isinstance(weight, Compacted):
             self._panels, self._compacted = torch.frombuffer(weight.panels, dtype=torch.uint8), weight
         elif isinstance(weight, Quantised):
-            self._panels = _pack_codes(weight, gated, arena)
-            matrix.format, matrix.scale_format = _CODE_FORMATS[weight.format], _FORMATS[weight.scales.dtype]
-            matrix.group, matrix.has_zeros = weight.codes.shape[2], weight.zeros is not None
-            if weight.order is not None:
-                self._order = weight.order.int()
-                matrix.order, matrix.inputs, matrix.width = library.address(self._order), len(self._order), self._inputs
-        elif not (compacts and weight.dtype == torch.bfloat16 and self._compact(weight.contiguous(), arena)):
-            weight = weight if weight.dtype in _FORMATS else weight.float()
-            matrix.format = _FORMATS[weight.dtype]
-            self._panels, self._weights = _pack_floats(weight, gated, arena)
-        matrix.panels = library.address(self._panels)
+            self._pack_codes(weight, arena)
+        else:
+            self._pack_floats(weight if weight.dtype in FORMATS else weight.float(), arena)
+        self.matrix.panels = library.address(self._panels)
 
     def __call__(
         self,
@@ -154,20 +105,42 @@ class PackedLinear:
         if plus is not None:
             plus = plus.float().contiguous().view(rows, self.outputs * (1 + self.matrix.gated))
             arguments.plus = rows_struct(self._library, plus)
-        self._library.call("linear", arguments)
+        self.multiply(arguments)
         return y
+
+    def multiply(self, arguments: Any) -> None:
+        self._library.call("linear", arguments)
 
     @property
     def is_compact(self) -> bool:
         return bool(self.matrix.format == COMPACT_FORMAT)
 
     def rows(self, indices: Tensor) -> Tensor:
-        if not self.is_compact:
-            return self._weights[indices // (2 * _HALF), indices // _HALF % 2, indices % _HALF].float()
+        """Reads the weights of these outputs back, unless they are in 4 bits."""
+        if self.matrix.format in FORMATS.values():
+            return self._weights[indices // (2 * HALF), indices // HALF % 2, indices % HALF].float()
         address, indices = self._library.address, indices.long().contiguous()
         out = torch.empty(*indices.shape, self._inputs, dtype=torch.float32)
         self._library.call("rows", abi.RowsArguments(self.matrix, address(indices), address(out), indices.numel()))
         return out
+
+    def _pack_floats(self, weight: Tensor, arena: Arena) -> None:
+        if not (self._compacts and weight.dtype == torch.bfloat16 and self._compact(weight.contiguous(), arena)):
+            self.matrix.format = FORMATS[weight.dtype]
+            self._panels, self._weights = pack_floats(weight, bool(self.matrix.gated), arena)
+
+    def _pack_codes(self, weight: Quantised, arena: Arena) -> None:
+        self._panels = pack_codes(weight, bool(self.matrix.gated), arena)
+        self._describe(weight, CODE_FORMATS[weight.format])
+
+    def _describe(self, weight: Quantised, format: int) -> None:
+        matrix = self.matrix
+        matrix.format, matrix.scale_format = format, FORMATS[weight.scales.dtype]
+        matrix.group, matrix.has_zeros = weight.codes.shape[2], weight.zeros is not None
+        if weight.order is not None:
+            self._order = weight.order.int()
+            matrix.order, matrix.inputs = self._library.address(self._order), len(self._order)
+            matrix.width = self._inputs
 
     def _compact(self, weight: Tensor, arena: Arena) -> bool:
         """Packs the weights in 12 bits. Returns False if too many weights are far smaller than their neighbours."""

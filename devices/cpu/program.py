@@ -1,6 +1,7 @@
 """Lowers a decoder's layers to the list of operations that native/decoder.h runs."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vlm.devices.cpu import abi
-from vlm.devices.cpu.cache import Caches
+from vlm.devices.cpu.cache import Caches, PackedBatch
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.linear import ACTIVATIONS, PackedLinear, PackedStack, norm_struct, rows_struct, struct_table
 from vlm.devices.layers import (
@@ -59,6 +60,7 @@ class Program:
         self._rank, self._uses_adapters = rank, uses_adapters
         self._operations: list[Any] = []
         self._scratch: dict[tuple[str, int], Tensor] = {}
+        self._bridged: dict[int, PackedLinear] = {}  # by operation
         self._plans: dict[Heads, int] = {}
         self.partial_sums: dict[int, Tensor] = {}  # after so many operations, the ranks must add up this buffer
         self.layer_ends: list[int] = []
@@ -71,7 +73,16 @@ class Program:
         kinds = (abi.OPERATIONS.index(type(operation)) for operation in self._operations)
         self._table = torch.tensor(list(zip(kinds, places, strict=False)))
 
-    def run(self, arguments: Any, first: int, end: int) -> None:
+    def run(self, batch: PackedBatch, first: int, end: int) -> None:
+        """Runs these operations in one call, apart from any products that torch does."""
+        for index, matrix in self._bridged.items():
+            if first <= index < end and batch.tokens >= matrix.rows_for_torch:
+                self._call(batch.decoder_arguments, first, index)
+                self._operations[index].rows, first = batch.tokens, index + 1
+                matrix.multiply(self._operations[index])
+        self._call(batch.decoder_arguments, first, end)
+
+    def _call(self, arguments: Any, first: int, end: int) -> None:
         arguments.operations, arguments.count = self._library.address(self._table) + 16 * first, end - first
         self._library.call("decoder", arguments)
 
@@ -130,7 +141,7 @@ class Program:
             abi.Heads(heads.query, heads.kv, heads.size, block.scale),
             *map(self._norm, (block.q_norm, block.k_norm, block.v_norm)),
             *map(self._rotation, block.angles),
-            cache=abi.Cache(cache.data, self._pool.block_size, cache.stride),
+            cache=abi.Cache(cache.data, self._pool.block_size, cache.stride, self._caches.format),
             causal=True,
             window=block.window or 0,
         )
@@ -201,6 +212,8 @@ class Program:
                 *map(self._rows, (target.rows, plus, times)),
                 accumulate=target.accumulates,
             )
+            if matrix.rows_for_torch < math.inf:
+                self._bridged[len(self._operations)] = matrix
             self._operations.append(operation)
 
     def _low_rank(self, matrix: Adapted, x: Tensor, norm: Norm | None) -> Tensor:

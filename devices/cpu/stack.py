@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+import torch
 from torch import Tensor, distributed
 
 from vlm.core.plan import Span
@@ -20,10 +21,15 @@ class CompiledStack(LayerStack):
     """Runs every decoder layer on a batch, and owns the KV cache and the recurrent states."""
 
     def __init__(
-        self, library: Library, layers: Sequence[DecoderLayer], pool: PoolShape, reduce: Reduce | None
+        self,
+        library: Library,
+        layers: Sequence[DecoderLayer],
+        pool: PoolShape,
+        reduce: Reduce | None,
+        cache_dtype: torch.dtype | None,
     ) -> None:
         self._library, self._layers, self._pool, self._reduce = library, layers, pool, reduce
-        self._caches = Caches(library, layers, pool)
+        self._caches = Caches(library, layers, pool, cache_dtype)
         self._programs: dict[bool, Program] = {}  # with and without the adapters' operations
         blocks = [block for _, block in blocks_of(layers)]
         self._width = next(len(block.norm.weight) for block in blocks if block.norm)
@@ -41,7 +47,7 @@ class CompiledStack(LayerStack):
         hidden, sums = program.buffers.hidden[:tokens], program.partial_sums if self._reduce else {}
         after = {} if additions is None else dict(zip(program.layer_ends, additions.unbind(1), strict=False))
         for first, end in pairwise(sorted({0, *sums, *after, program.layer_ends[-1]})):
-            program.run(batch.decoder_arguments, first, end)
+            program.run(batch, first, end)
             if self._reduce and end in sums:
                 self._reduce(sums[end][:tokens])
             if end in after:

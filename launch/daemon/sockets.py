@@ -55,12 +55,13 @@ def socket_folder() -> Path:
 
 def engine_settings(settings: Settings) -> Settings:
     """Returns only what concerns the engine, and with paths that hold from any folder."""
+    caches = (settings.encoder_cache_dir, settings.weight_cache_dir)
 
     def absolute(value: str) -> str:
         path = Path(value).expanduser()
-        return str(path.resolve()) if os.path.exists(path) or value == settings.encoder_cache_dir else value  # noqa: PTH110
+        return str(path.resolve()) if os.path.exists(path) or value in caches else value  # noqa: PTH110
 
-    names = ("model", "tokenizer", "chat_template", "encoder_cache_dir")
+    names = ("model", "tokenizer", "chat_template", "encoder_cache_dir", "weight_cache_dir")
     paths: dict[str, Any] = {name: absolute(value) for name in names if (value := getattr(settings, name))}
     return replace(settings.with_adapters_at(absolute), **paths, config=None, server={}, prompt=DEFAULT_PROMPT)
 

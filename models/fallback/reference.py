@@ -92,6 +92,11 @@ class ReferenceModel:
         )
         return torch.cat(output.logits).float().log_softmax(-1)
 
+    @torch.inference_mode()
+    def prompt_logprobs(self, case: Case) -> Tensor:
+        """Returns [tokens, vocabulary]: the log-probabilities after each token of the prompt."""
+        return self._model(**self._inputs(*case)).logits[0].float().log_softmax(-1)  # type: ignore[no-any-return]
+
     def _inputs(self, result: RequestOutput, images: Sequence[Media]) -> Any:
         # A processor may add a start token by itself, or only when asked, or the text may have one.
         for options in ({"add_special_tokens": False}, {"add_special_tokens": True}, {}):

@@ -147,7 +147,7 @@ class Decoder:
         stored_head = embedding if self.ties_embeddings and not is_stored(head) else head
         stored_embedding = stored_head if self.ties_embeddings and not is_stored(embedding) else embedding
         output: Linear
-        if kernels.bits or reader.is_quantised(stored_head):
+        if (kernels.bits and not kernels.rounds_tables) or reader.is_quantised(stored_head):
             weight = reader.matrix(stored_head, shape)
             if weights.adapter and weights.adapter.touches([f"{head}.weight"]):
                 weight = weights.adapter.merged(head, expanded(weight))

@@ -108,15 +108,20 @@ class Weights:
         columns: range | None = None,
         gated: bool = False,
         rounds: bool = True,
+        is_sensitive: bool = False,
     ) -> Matrix:
-        """Reads a decoder's matrix, or those `columns` of it. Unless it `rounds`, --quantization leaves it alone."""
+        """Reads a decoder's matrix, or those `columns` of it.
+
+        Unless it `rounds`, --quantization leaves it alone. A sensitive one may keep more bits than the others.
+        """
         kernels = self.kernels
+        bits = kernels.sensitive_bits if is_sensitive else kernels.bits
         is_whole = columns in (None, range(inputs)) and all(p.rows in (None, range(p.outputs)) for p in pieces)
         shapes = {f"{self.prefix}{piece.name}.weight": (piece.outputs, inputs) for piece in pieces}
         compacted = self.reader.preloaded(shapes) if is_whole else None
 
         def place(weight: Weight, bias: Tensor | None, gated: bool) -> Linear:
-            return kernels.decoder_linear(weight, bias, gated, kernels.bits if rounds else None)
+            return kernels.decoder_linear(weight, bias, gated, bits if rounds else None)
 
         base: Linear | None = kernels.compacted_linear(compacted, self._bias(pieces), gated) if compacted else None
         base = base or self._stack(pieces, [inputs], columns, gated, place)

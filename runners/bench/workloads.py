@@ -102,12 +102,21 @@ def _agent(random: Random) -> list[ChatPrompt]:
     return prompts
 
 
+def _ocr(random: Random) -> list[ChatPrompt]:
+    page = PIL.Image.new("RGB", (3 * _TILE, 4 * _TILE), "white")
+    draw = ImageDraw.Draw(page)
+    for top in range(64, page.height - 64, 30):
+        draw.text((64, top), _words(random, 18), fill="black", font_size=22)
+    return [_user(_file(page, "PNG"), "Transcribe this page.")]
+
+
 WORKLOADS = {
     "single": Workload(_single, new_tokens=128, at_once=1, needs_images=False),
     "rewrite": Workload(_rewrite, new_tokens=64, at_once=16, needs_images=False),
     "ask": Workload(_ask, new_tokens=32, at_once=16),
     "caption": Workload(_caption, new_tokens=32, at_once=4),
     "agent": Workload(_agent, new_tokens=16, at_once=1),
+    "ocr": Workload(_ocr, new_tokens=1000, at_once=1),
     "batch": Workload(_batch, new_tokens=128, at_once=32, needs_images=False),
     "long": Workload(_long, new_tokens=64, at_once=4, needs_images=False),
 }

@@ -1,7 +1,9 @@
 """Runs a stream of rows through an engine. Rows are read ahead on threads; this thread alone writes."""
 
 import logging
+import math
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_LONG_JOB_SECONDS = 60
 _READERS, _FIRST_WINDOW, _TICK_SECONDS = 8, 32, 0.25
 _MOST_ERRORS_SHOWN = 50
 _ROWS_BETWEEN_TRIMS = 512  # small cache entries between freed images keep glibc from shrinking its heap
@@ -55,6 +58,7 @@ class Job:
         self._client: JobClient | None = None  # a job with nothing left to do never loads the model
         self._caller: BatchCaller | None = None
         self._tokens = 0
+        self._hint_due = time.monotonic() + _LONG_JOB_SECONDS
         self.counts: Counter[str] = Counter()
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._window = threading.Semaphore(_FIRST_WINDOW)  # rows between the input and the output
@@ -203,6 +207,17 @@ class Job:
             vector = None if result.pooled is None else result.pooled.tolist()
             row = {"id": row["id"], "embedding": vector, "error": row["error"], "usage": row["usage"]}
         self._store(position, task, sidecar, row)
+        if task.image_path and generated:
+            self._mention_faster_flag()
+
+    def _mention_faster_flag(self) -> None:
+        """Says once, when images have taken long and more are to come, that this CPU can go faster."""
+        if time.monotonic() > self._hint_due and self.counts["rows"] != self._total:
+            self._hint_due = math.inf
+            if flag := next((engine.faster_flag for engine in self._engine().engines()), None):
+                logger.info(
+                    "This job is exact. With %s, images take about half the time, and a few words change.", flag
+                )
 
     def _placed(self, error: VlmError | None, task: Task) -> VlmError | None:
         """The error with its row's file and line. If it is the engine that has failed, so does the job."""

@@ -28,8 +28,9 @@ def engine_recipe(settings: Settings) -> dict[str, Any]:
     if settings.chat_template and os.path.isfile(settings.chat_template):  # noqa: PTH113 (it may be too long for a path)
         recipe["chat_template"] = Path(settings.chat_template).read_text(errors="replace")
     recipe |= {name: value for name in FRAME_SETTINGS if (value := getattr(settings, name)) != getattr(Settings, name)}
-    if settings.kv_cache_dtype != "auto":
-        recipe["kv_cache_dtype"] = settings.kv_cache_dtype
+    recipe |= {
+        name: value for name in ("kv_cache_dtype", "compute_dtype") if (value := getattr(settings, name)) != "auto"
+    }
     if settings.lora:
         recipe["lora"] = _model(settings.lora)
     if settings.lora_modules:

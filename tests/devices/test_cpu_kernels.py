@@ -9,11 +9,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.support.emulator import emulated_neon
 from vlm.core.plan import Span
 from vlm.devices.cpu import memory
 from vlm.devices.cpu.kernels import CompiledKernels
-from vlm.devices.cpu.library import Library, compiled_versions, openmp_fork
+from vlm.devices.cpu.library import compiled_versions, openmp_fork
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Heads, Mlp, Norm, PoolShape, SelfAttention, Sublayer
 from vlm.devices.quantised import quantise
@@ -22,15 +21,6 @@ from vlm.devices.step import StepInputs
 REFERENCE = Kernels(torch.device("cpu"), torch.float32, grow_cache=True)
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 WIDTH = 37
-
-
-@pytest.fixture(scope="module", params=[*compiled_versions(), pytest.param("emulated neon", marks=pytest.mark.neon)])
-def library(request, tmp_path_factory):
-    if request.param == "emulated neon":
-        with emulated_neon(tmp_path_factory.mktemp("neon")) as emulated:
-            yield emulated
-    else:
-        yield Library(request.param)
 
 
 @pytest.fixture

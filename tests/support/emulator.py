@@ -24,6 +24,9 @@ class EmulatedLibrary(Library):
         self._process, self._shared = process, shared
         self._base, self._used, self._twins = int(process.stdout.readline()), 4096, {}
 
+    def instructions(self):
+        return "emulated", None
+
     def address(self, tensor):
         storage = tensor.untyped_storage()
         key = StorageWeakRef(storage)

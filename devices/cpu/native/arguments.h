@@ -10,14 +10,14 @@ using i64 = std::int64_t;
 constexpr int kPanelColumns = 32;
 constexpr int kPageTokens = 16;
 
-enum Format : i64 { kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kCompact, kFloat8 };
+enum Format : i64 { kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kCompact, kFloat8, kInteger8, kInteger4 };
 
 // Weights as [panel][input][32 columns], so that a panel is read front to back. bfloat16 stores columns c and c + 16
 // side by side, which a shift and a mask then widen. A gated panel holds 16 gate columns and their 16 up columns.
 //
 // Quantised panels come in groups of inputs: a row of scales, perhaps one of zero points, then rows of 16 words. Word c
 // holds the signed codes of columns c and c + 16 for one input after another, from the low bits up.
-// compact.h describes the 12-bit panels.
+// compact.h describes the 12-bit panels, and rounding.h those for integer arithmetic.
 struct Matrix {
   const void* panels;
   const float* bias;  // [panel][32], or null
@@ -29,6 +29,18 @@ struct Matrix {
   i64 has_zeros;
   const std::int32_t* order;  // null, or for each input its place in a row of `width` values. `width` itself means 0
   i64 width;
+  i64 narrows_rows;  // whether rows are rounded to bfloat16, and multiplied with bfloat16 panels as such
+  // For integer arithmetic only.
+  i64 run;             // 32 or 64: the inputs of a row that share a scale. `group` is a multiple of it
+  i64 is_rotated;      // whether each run of the weights went through a Hadamard rotation
+  double input_limit;  // on the norm of half a run's codes
+};
+
+// Fills the matrix's zeroed panels for integer arithmetic, from rows of floating-point weights.
+struct RoundArguments {
+  Matrix matrix;
+  const void* weights;
+  Format format;
 };
 
 struct Outlier {
@@ -45,7 +57,7 @@ struct CompactArguments {
   i64* used;
 };
 
-// Reads a compact matrix's weights back, as an embedding.
+// Reads a compact or quantised matrix's weights back, as an embedding.
 struct RowsArguments {
   Matrix matrix;
   const i64* indices;
@@ -82,6 +94,13 @@ struct LinearArguments {
   i64 rows, accumulate;
 };
 
+// The work around a bfloat16 product of torch's, for `count` panels from `first`. Columns are in the panels' order.
+struct BridgeArguments {
+  LinearArguments linear;
+  i64 first, count;
+  std::uint16_t *x, *weights, *sums;  // [rows][inputs], [inputs][count * 32] and [rows][count * 32]
+};
+
 // The sequences of one step, packed. Sequence s brings tokens [query_starts[s], query_starts[s + 1]), which are the
 // last of its lengths[s] tokens, and owns blocks[table_starts[s]...].
 struct Batch {
@@ -92,7 +111,8 @@ struct Batch {
 // One layer of one block is [kv head][page], and a page is keys [head size][16] then values [16][padded head size].
 struct Cache {
   float* data;
-  i64 block_size, block_stride;
+  i64 block_size, block_stride;  // the stride counts floats, whatever the format
+  Format format;
 };
 
 struct Heads {
@@ -189,7 +209,7 @@ struct DecoderArguments {
 struct ProbeArguments {
   const char* memory;
   float* result;
-  i64 operations, bytes;
+  i64 operations, bytes, integer_operations, bfloat16_operations;
 };
 
 }  // namespace vlm

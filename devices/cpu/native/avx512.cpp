@@ -3,12 +3,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx512f,avx2,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC push_options
-#pragma GCC target("avx512f,avx2,fma,f16c")
-#endif
+VLM_BEGIN_TARGET("avx512f,avx512bw,avx2,fma,f16c")
 
 namespace vlm::avx512 {
 
@@ -21,16 +16,56 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); 
 inline Vec load_float16(const void* from) {
   return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(static_cast<const __m256i*>(from)));
 }
+inline Bits load_halves(const void* from) {
+  return Bits(_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_si256(static_cast<const __m256i*>(from))));
+}
+inline void store_low_bytes(void* to, Bits words) {
+  _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(words)));
+}
 
 #include "kernels.h"
 
+namespace pairs {
+constexpr char kName[] = "AVX-512";
+constexpr int kWeightBias = 0, kSumBits = 16;
+inline Bits dot(Bits sums, Bits weights, Bits inputs) {
+  return Bits(_mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(weights), __m512i(inputs))));
+}
+inline Bits whole_sums(Bits sums) { return Bits(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1))); }
+#include "dot.h"
+}  // namespace pairs
+
 }  // namespace vlm::avx512
 
-#if defined(__clang__)
-#pragma clang attribute pop
-#else
-#pragma GCC pop_options
-#endif
+VLM_END_TARGET
 
-const vlm::Version vlm::kAvx512{"avx512", avx512::run};
+VLM_BEGIN_TARGET("avx512vnni,avx512f,avx512bw,avx2,fma,f16c")
+
+namespace vlm::avx512::vnni {
+constexpr char kName[] = "AVX-512 VNNI";
+constexpr int kWeightBias = 0, kSumBits = 32;
+inline Bits dot(Bits sums, Bits weights, Bits inputs) {
+  return Bits(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
+}
+inline Bits whole_sums(Bits sums) { return sums; }
+#include "dot.h"
+}  // namespace vlm::avx512::vnni
+
+VLM_END_TARGET
+
+VLM_BEGIN_TARGET("avx512bf16,avx512f,avx512bw,avx2,fma,f16c")
+
+namespace vlm::avx512::bfloat16 {
+inline Vec dot(Vec sums, Bits weights, Bits inputs) {
+  return _mm512_dpbf16_ps(sums, __m512bh(weights), __m512bh(inputs));
+}
+#include "bfloat16_dot.h"
+}  // namespace vlm::avx512::bfloat16
+
+VLM_END_TARGET
+
+const vlm::Dot* vlm::avx512::bfloat16_dot() { return __builtin_cpu_supports("avx512bf16") ? &bfloat16::kDot : nullptr; }
+const vlm::Dot& vlm::avx512::best_dot() { return __builtin_cpu_supports("avx512vnni") ? vnni::kDot : pairs::kDot; }
+
+const vlm::Version vlm::kAvx512{"avx512", avx512::run, avx512::best_dot, avx512::bfloat16_dot};
 #endif

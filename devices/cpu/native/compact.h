@@ -4,8 +4,6 @@
 // high exponent bits are zero: the weight, scaled down by its column's power of two. The few that do not fit are
 // listed beside the panel. Three rows of words hold three inputs' codes, and in their spare bits, a fourth's.
 
-using Half = std::uint16_t;
-
 struct CompactHeader {
   Half scales[kPanelColumns];  // bfloat16, which undo the column's scale and the boost
   const Outlier* outliers;
@@ -103,15 +101,7 @@ inline void restore_sums(const CompactHeader& header, const float* tile, int row
   }
 }
 
-inline float widen(std::uint32_t half) {
-  const std::uint32_t bits = half << 16;
-  float value;
-  std::memcpy(&value, &bits, sizeof value);
-  return value;
-}
-
 inline int exponent_of(Half weight) { return weight >> 7 & 255; }
-inline int slot_of(int column) { return column % kHalfPanel * 2 + column / kHalfPanel; }
 
 inline bool is_outlier(Half weight, int shift) {
   return (weight & 0x7fff) != 0 && Half(exponent_of(weight) - shift - 1) >= kExponents;
@@ -156,9 +146,9 @@ inline void compact_panel(const CompactArguments& args, i64 index, std::atomic<i
   int shifts[kPanelColumns];
   i64 count = 0;
   for (int column = 0; column < kPanelColumns; ++column) {
-    const i64 output = index * panel_outputs(matrix) + column % panel_outputs(matrix);
-    if (output >= matrix.outputs) continue;
-    const Half* weights = args.weights + (output + column / panel_outputs(matrix) * matrix.outputs) * matrix.inputs;
+    const i64 row = stored_row(matrix, index, column);
+    if (row < 0) continue;
+    const Half* weights = args.weights + row * matrix.inputs;
     const i64 outliers = compact_column(weights, matrix.inputs, column, panel, shifts[column]);
     if (outliers) columns[column] = weights;
     count += outliers;
@@ -185,29 +175,19 @@ void compact(const CompactArguments& args, const Threads& threads) {
   *args.used = used;
 }
 
-void read_rows(const RowsArguments& args, const Threads&) {
-  const Matrix& matrix = args.matrix;
-  for (i64 row = 0; row < args.count; ++row) {
-    const i64 index = args.indices[row];
-    float* to = args.out + row * matrix.inputs;
-    if (index < 0 || index >= matrix.outputs) {
-      std::fill(to, to + matrix.inputs, NAN);
-      continue;
-    }
-    const int column = index % kPanelColumns;
-    const char* panel = static_cast<const char*>(matrix.panels) + index / kPanelColumns * compact_bytes(matrix.inputs);
-    const auto& header = *reinterpret_cast<const CompactHeader*>(panel);
-    const float scale = widen(header.scales[slot_of(column)]);
-    const Half* codes = reinterpret_cast<const Half*>(&header + 1) + slot_of(column);
-    for (i64 i = 0; i < matrix.inputs; ++i) {
-      const Half* group = codes + i / kGroupInputs * 3 * kPanelColumns;
-      const std::uint32_t words[] = {group[0], group[kPanelColumns], group[2 * kPanelColumns]};
-      const int input = i % kGroupInputs;
-      const auto code = input < 3 ? words[input] & kCodeBits : gather_fourth(words[0], words[1], words[2]);
-      to[i] = widen(code) * kBoost * scale;
-    }
-    for (const Outlier* outlier = header.outliers; outlier < header.outliers + header.count; ++outlier) {
-      if (outlier->place % kPanelColumns == column) to[outlier->place / kPanelColumns] = outlier->weight;
-    }
+// One output's weights, from its panel.
+inline void read_compact_column(const char* panel, i64 inputs, int column, float* to) {
+  const auto& header = *reinterpret_cast<const CompactHeader*>(panel);
+  const float scale = widen(header.scales[slot_of(column)]);
+  const Half* codes = reinterpret_cast<const Half*>(&header + 1) + slot_of(column);
+  for (i64 i = 0; i < inputs; ++i) {
+    const Half* group = codes + i / kGroupInputs * 3 * kPanelColumns;
+    const std::uint32_t words[] = {group[0], group[kPanelColumns], group[2 * kPanelColumns]};
+    const int input = i % kGroupInputs;
+    const auto code = input < 3 ? words[input] & kCodeBits : gather_fourth(words[0], words[1], words[2]);
+    to[i] = widen(code) * kBoost * scale;
+  }
+  for (const Outlier* outlier = header.outliers; outlier < header.outliers + header.count; ++outlier) {
+    if (outlier->place % kPanelColumns == column) to[outlier->place / kPanelColumns] = outlier->weight;
   }
 }

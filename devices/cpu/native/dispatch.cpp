@@ -8,7 +8,7 @@ std::vector<const Version*> detect_versions() {
 #if defined(__x86_64__)
   // Every CPU with AVX2 and FMA has F16C, which older compilers cannot ask about.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (avx2 && __builtin_cpu_supports("avx512f")) versions.push_back(&kAvx512);
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) versions.push_back(&kAvx512);
   if (avx2) versions.push_back(&kAvx2);
 #elif defined(__aarch64__)
   versions.push_back(&kNeon);

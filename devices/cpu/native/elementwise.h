@@ -2,19 +2,35 @@
 
 #define VLM_UNROLL _Pragma("GCC unroll 32")
 
+using Signed = std::int32_t __attribute__((vector_size(sizeof(Vec))));
+using Half = std::uint16_t;
+
 inline Vec load(const void* from) {
   Vec value;
   __builtin_memcpy(&value, from, sizeof value);
   return value;
 }
 
+// Makes the compiler take the value as it is, in a register.
+inline void pin(Bits& value) {
+#if defined(__x86_64__)
+  asm("" : "+v"(value));
+#elif defined(__aarch64__)
+  asm("" : "+w"(value));
+#endif
+}
+
 // For a value with several uses, which the compiler would otherwise load again for each.
 inline Bits load_once(const void* from) {
   Bits value = Bits(load(from));
-#if defined(__x86_64__)
-  asm("" : "+v"(value));
-#endif
+  pin(value);
   return value;
+}
+
+inline Bits repeated(const void* word) {
+  float value;
+  __builtin_memcpy(&value, word, sizeof value);
+  return Bits(splat(value));
 }
 
 inline void store(float* to, Vec value) { __builtin_memcpy(to, &value, sizeof value); }
@@ -32,16 +48,95 @@ inline void store_some(float* to, Vec value, i64 count) {
   __builtin_memcpy(to, &value, count * sizeof(float));
 }
 
-inline float sum_lanes(Vec value) {
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
-  return sum;
+template <int Stride, std::size_t... Lane>
+inline Vec swapped(Vec value, std::index_sequence<Lane...>) {
+  return Vec{value[Lane ^ Stride]...};
 }
 
+// Each lane takes the value of the one `Stride` away, within blocks of twice that.
+template <int Stride>
+inline Vec swapped(Vec value) {
+  return swapped<Stride>(value, std::make_index_sequence<kLanes>());
+}
+
+inline Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+inline Vec magnitude(Vec value) { return Vec(Bits(value) & 0x7fffffffu); }
+
+// Gives each lane the sum of all the lanes that agree with it in the bit `Apart`.
+template <int Apart = 0, int Stride = kLanes / 2>
+inline Vec summed(Vec value) {
+  if constexpr (Stride != Apart) value += swapped<Stride>(value);
+  if constexpr (Stride > 1) value = summed<Apart, Stride / 2>(value);
+  return value;
+}
+
+template <int Stride = kLanes / 2>
 inline float max_lanes(Vec value) {
-  float largest = value[0];
-  for (int lane = 1; lane < kLanes; ++lane) largest = value[lane] > largest ? value[lane] : largest;
-  return largest;
+  value = larger(value, swapped<Stride>(value));
+  if constexpr (Stride > 1) return max_lanes<Stride / 2>(value);
+  return value[0];
+}
+
+inline float sum_lanes(Vec value) { return summed(value)[0]; }
+
+// Adding this leaves the nearest integer in a float's low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+inline Vec load_bfloat16(const void* from) { return Vec(load_halves(from) << 16); }
+
+inline float widen(std::uint32_t half) {
+  const std::uint32_t bits = half << 16;
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// The nearest bfloat16, in the low half of each word.
+inline Bits to_bfloat16(Vec value) {
+  const Bits bits = Bits(value);
+  return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Bits{} + 0x7fc0;
+}
+
+// The same for float16. A value that is too large becomes the largest that there is.
+inline Bits to_float16(Vec value) {
+  const Vec size = magnitude(value) > 65504.f ? splat(65504) : magnitude(value);
+  const Bits normal = (Bits(size) - (112u << 23) + 0xfff + (Bits(size) >> 13 & 1)) >> 13;
+  const Bits subnormal = Bits(size + 0.5f) & 0x7ff;  // the sum's last place is worth float16's
+  return value == value ? (size < 0x1p-14f ? subnormal : normal) | (Bits(value) >> 16 & 0x8000) : Bits{} + 0x7e00;
+}
+
+// Numbers that lie one after another in a floating-point format.
+template <Format F>
+struct Numbers {
+  using Element = std::conditional_t<F == kFloat32, float, Half>;
+
+  static Vec read(const Element* from) {
+    return F == kFloat32 ? load(from) : F == kFloat16 ? load_float16(from) : load_bfloat16(from);
+  }
+
+  static void write(const float* from, i64 count, Element* to, i64 stride = 1) {
+    for (i64 first = 0; first < count; first += kLanes) {
+      const Vec value = load_some(from + first, count - first);
+      const Bits halves = F == kFloat16 ? to_float16(value) : to_bfloat16(value);
+      if (F != kFloat32 && stride == 1 && count - first >= kLanes) {
+        using Halves = Half __attribute__((vector_size(sizeof(Vec) / 2)));
+        const Halves narrow = __builtin_convertvector(halves, Halves);
+        __builtin_memcpy(to + first, &narrow, sizeof narrow);
+        continue;
+      }
+      for (i64 lane = 0; lane < std::min<i64>(kLanes, count - first); ++lane) {
+        to[(first + lane) * stride] = F == kFloat32 ? Element(value[lane]) : Element(halves[lane]);
+      }
+    }
+  }
+};
+
+// Calls body(std::integral_constant<Format, format>), for a floating-point format.
+template <class Body>
+inline void with_format(Format format, Body body) {
+  if (format == kFloat16) return body(std::integral_constant<Format, kFloat16>());
+  if (format == kBfloat16) return body(std::integral_constant<Format, kBfloat16>());
+  body(std::integral_constant<Format, kFloat32>());
 }
 
 // Beyond this, softmax and sigmoid are flat in float32; stopping here keeps slow subnormals out of later products.
@@ -49,9 +144,8 @@ constexpr float kExpLimit = 60;
 
 // e^x for x <= kExpLimit: exactly 0 below -kExpLimit, and NaN for NaN.
 inline Vec exponential(Vec x) {
-  const Vec rounder = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
-  const Vec shifted = multiply_add(x, splat(1.44269504f), rounder);
-  const Vec power = shifted - rounder;
+  const Vec shifted = multiply_add(x, splat(1.44269504f), splat(kRounder));
+  const Vec power = shifted - kRounder;
   // ln 2 in two parts, the first short enough that its product is exact.
   Vec rest = multiply_add(power, splat(-0.693359375f), x);
   rest = multiply_add(power, splat(2.12194440e-4f), rest);
@@ -65,8 +159,7 @@ inline Vec exponential(Vec x) {
 
 // Abramowitz and Stegun's 7.1.26, whose error in erf is below 1.5e-7.
 inline Vec exact_gelu(Vec x) {
-  const Vec magnitude = x < 0.f ? -x : x;
-  const Vec t = 1.f / multiply_add(magnitude, splat(0.3275911f * 0.70710678f), splat(1));
+  const Vec t = 1.f / multiply_add(magnitude(x), splat(0.3275911f * 0.70710678f), splat(1));
   Vec series = splat(1.061405429f);
   for (const float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
     series = multiply_add(series, t, splat(term));

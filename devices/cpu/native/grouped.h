@@ -40,7 +40,7 @@ inline void run_grouped(Worker& worker, LinearArguments args, const Matrix* matr
     const Group& group = grouping.groups[index];
     args.matrix = matrices[group.matrix];
     float* tile = packed + group.first_tile * tile_floats(inputs);
-    for (i64 row = group.first_row; row < group.end_row; row += kRows, tile += tile_floats(args.matrix.inputs)) {
+    for (i64 row = group.first_row; row < group.end_row; row += kRows, tile += tile_stride(args.matrix)) {
       pack_tile(args, row, std::min(group.end_row, row + kRows), tile, sources);
     }
   });

@@ -1,5 +1,6 @@
 // The operations, written once. Each version includes this file in its own namespace, after defining Vec, Bits,
-// splat, multiply_add, load_float16 and its register budget (kLanes, kAccumulators, kRows).
+// splat, multiply_add, load_float16, load_halves, store_low_bytes and its register budget (kLanes, kAccumulators,
+// kRows). Afterwards it defines best_dot and bfloat16_dot.
 
 #include "elementwise.h"
 
@@ -8,12 +9,18 @@
 #include "compact.h"
 #include "quantised.h"
 
+#include "pages.h"
+#include "rounding.h"
+
 #include "attention.h"
 #include "delta_rule.h"
 #include "linear.h"
 #include "probe.h"
 
+#include "bridge.h"
 #include "grouped.h"
+#include "rounded_attention.h"
+#include "weights.h"
 
 #include "experts.h"
 
@@ -37,6 +44,12 @@ bool run(std::string_view operation, const Call& call) {
   if (operation == "attention") return call.to(attention);
   if (operation == "decoder") return call.to(decoder);
   if (operation == "compact") return call.to(compact);
+  if (operation == "round") return call.to(round_weights);
+  if (operation == "integer_attention") return call.to(rounded_attention<true>);
+  if (operation == "bfloat16_attention") return bfloat16_dot() && call.to(rounded_attention<false>);
+  if (operation == "narrow_rows") return call.to(narrow_rows);
+  if (operation == "unpack_panels") return call.to(unpack_panels);
+  if (operation == "finish_rows") return call.to(finish_rows);
   if (operation == "rows") return call.to(read_rows);
   return operation == "probe" && call.to(probe);
 }

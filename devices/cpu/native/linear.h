@@ -1,8 +1,7 @@
 // Matrix products on packed weights, for any number of rows.
 
-constexpr i64 kSlabRows = 1152;      // bounds the copy of the rows
-constexpr i64 kBandBytes = 300'000;  // the rows that stay in L2 while the panels go by
-constexpr int kDecodedTiles = 4;     // past this many, expanding a panel costs less than decoding it for each
+constexpr i64 kSlabRows = 1152;   // bounds the copy of the rows
+constexpr int kDecodedTiles = 4;  // past this many, expanding a panel costs less than decoding it for each
 
 inline i64 tile_floats(i64 inputs) { return round_up(inputs, kChunk) * kRows; }
 inline i64 expanded_floats(i64 inputs) { return round_up(inputs, kChunk) * kPanelColumns; }
@@ -13,8 +12,24 @@ inline i64 packed_floats(i64 rows, i64 inputs, int threads) {
 
 inline i64 panel_bytes(const Matrix& matrix) {
   if (matrix.format == kCompact) return compact_bytes(matrix.inputs);
-  return is_quantised(matrix.format) ? ceil_div(matrix.inputs, matrix.group) * group_bytes(matrix)
-                                     : matrix.inputs * panel_row_bytes(matrix.format);
+  const bool has_groups = is_quantised(matrix.format) || is_integer(matrix.format);
+  return has_groups ? ceil_div(matrix.inputs, matrix.group) * group_bytes(matrix)
+                    : matrix.inputs * panel_row_bytes(matrix.format);
+}
+
+inline char* panel_at(const Matrix& matrix, i64 panel) {
+  return const_cast<char*>(static_cast<const char*>(matrix.panels)) + panel * panel_bytes(matrix);
+}
+
+// From one tile of this matrix's rows to the next. It is never more than tile_floats(inputs).
+inline i64 tile_stride(const Matrix& matrix) {
+  if (is_integer(matrix.format)) return rounded_tile_bytes(matrix.inputs, matrix.run) / 4;
+  return tile_floats(matrix.inputs) / (matrix.narrows_rows ? 2 : 1);
+}
+
+// How many tiles stay in L2 while the panels go by.
+inline i64 band_tiles(const Matrix& matrix) {
+  return std::max<i64>(48 / kRows, level2_bytes() / 2 / (tile_stride(matrix) * 4));
 }
 
 // Bias, activation, gate and residual, while the sums are still in L1.
@@ -58,7 +73,7 @@ inline void multiply_rows(int rows, const float* tile, const char* panel, const 
 inline void multiply_band(const LinearArguments& args, const float* tiles, i64 first_row, i64 end_row, i64 panel,
                           float* expanded) {
   const Matrix& matrix = args.matrix;
-  const char* weights = static_cast<const char*>(matrix.panels) + panel * panel_bytes(matrix);
+  const char* weights = panel_at(matrix, panel);
   const auto* header = matrix.format == kCompact ? reinterpret_cast<const CompactHeader*>(weights) : nullptr;
   if (header) __builtin_prefetch(header->outliers);
   Format format = matrix.format;
@@ -82,37 +97,50 @@ inline void multiply_band(const LinearArguments& args, const float* tiles, i64 f
                         : format == kInt4    ? multiply_rows<kInt4>
                         : format == kFloat8  ? multiply_rows<kFloat8>
                                              : multiply_rows<kFloat32>;
+  const Dot* dot = is_integer(format) ? &best_dot() : matrix.narrows_rows ? bfloat16_dot() : nullptr;
+  const i64 stride = tile_stride(matrix), bytes = panel_bytes(matrix);
+  // While its tiles pass over an integer panel, each fetches a part of the next.
+  const i64 part = std::min<i64>(4096, round_up(bytes / ceil_div(end_row - first_row, kRows), 64));
+  const char* next = weights + bytes;
   alignas(64) float sums[kRows * kPanelColumns];
-  for (i64 row = first_row; row < end_row; row += kRows, tiles += tile_floats(matrix.inputs)) {
+  for (i64 row = first_row; row < end_row; row += kRows, tiles += stride) {
     const int rows = std::min<i64>(kRows, end_row - row);
     for (i64 ahead = row; ahead < row + rows; ++ahead) {
       const float* y = args.y[ahead] + panel * panel_outputs(matrix);
       for (i64 column = 0; column < panel_outputs(matrix); column += kHalfPanel) __builtin_prefetch(y + column, 1);
     }
-    multiply(rows, tiles, weights, matrix, sums);
+    if (is_integer(format) && rows == kRows) {
+      for (const char* end = next + part; next < end; next += 64) __builtin_prefetch(next, 0, 2);
+    }
+    dot ? dot->multiply(rows, tiles, weights, matrix, sums) : multiply(rows, tiles, weights, matrix, sums);
     if (header) restore_sums(*header, tiles, rows, sums);
     finish_tile(args, sums, panel, row, rows);
   }
 }
 
+// Copies a row of x to its place in a tile.
+inline void pack_row(const LinearArguments& args, i64 source, int row, float* tile) {
+  const Matrix& matrix = args.matrix;
+  if (is_integer(matrix.format) || matrix.narrows_rows) {
+    return read_chunks(args, source, [&](i64 start, const float* values) {
+      round_chunk(values, matrix, start, row, tile);
+    });
+  }
+  const float boost = matrix.format == kCompact ? kBoost : 1;
+  read_chunks(args, source, [&](i64 start, const float* values) {
+    for (int i = 0; i < kChunk; i += kLanes) store(tile + start * kRows + row * kChunk + i, load(values + i) * boost);
+  });
+}
+
 // `sources`, if given, has the row of x for each row.
 inline void pack_tile(const LinearArguments& args, i64 first_row, i64 end_row, float* tile,
                       const i64* sources = nullptr) {
-  const Matrix& matrix = args.matrix;
-  const float boost = matrix.format == kCompact ? kBoost : 1;
-  for (i64 row = first_row; row < end_row; ++row, tile += kChunk) {
-    const i64 source = sources ? sources[row] : row;
-    if (matrix.order) {
-      pack_reordered(args.x + source * matrix.width, matrix, args.norm, tile);
-    } else {
-      pack_row(args.x + source * matrix.inputs, matrix.inputs, args.norm, boost, tile);
-    }
-  }
+  for (i64 row = first_row; row < end_row; ++row) pack_row(args, sources ? sources[row] : row, row - first_row, tile);
 }
 
 // `packed` holds packed_floats(rows, inputs, threads).
 inline void run_linear(Worker& worker, const LinearArguments& args, float* packed) {
-  const i64 inputs = args.matrix.inputs, per_tile = tile_floats(inputs), panels = panel_count(args.matrix);
+  const i64 inputs = args.matrix.inputs, per_tile = tile_stride(args.matrix), panels = panel_count(args.matrix);
   // A lone tile waits on memory, where long runs prefetch best. More rows wait on arithmetic, and want even loads.
   const i64 runs = std::min<i64>(panels, worker.team_size * (args.rows <= kRows ? 1 : 4));
   float* own = packed + worker.id * expanded_floats(inputs);
@@ -129,10 +157,10 @@ inline void run_linear(Worker& worker, const LinearArguments& args, float* packe
   packed += worker.team_size * expanded_floats(inputs);
   for (i64 slab = 0; slab < args.rows; slab += kSlabRows) {
     const i64 end = std::min(args.rows, slab + kSlabRows), tiles = ceil_div(end - slab, kRows);
-    worker.share(tiles, [&](i64 tile) {
-      pack_tile(args, slab + tile * kRows, std::min(end, slab + (tile + 1) * kRows), packed + tile * per_tile);
+    worker.share_range(end - slab, [&](i64 row) {
+      pack_row(args, slab + row, row % kRows, packed + row / kRows * per_tile);
     });
-    const i64 bands = ceil_div(tiles, std::max<i64>(48 / kRows, kBandBytes / (per_tile * 4)));
+    const i64 bands = ceil_div(tiles, band_tiles(args.matrix));
     worker.share(bands * runs, [&](i64 item) {
       const i64 band = item / runs, run = item % runs;
       const i64 first_tile = band * tiles / bands, end_row = std::min(end, slab + (band + 1) * tiles / bands * kRows);

@@ -17,6 +17,17 @@ PyObject* versions(PyObject*, PyObject*) {
   return names;
 }
 
+PyObject* instructions(PyObject*, PyObject* args) {
+  const char* name;
+  if (!PyArg_ParseTuple(args, "s", &name)) return nullptr;
+  for (const vlm::Version* version : vlm::runnable_versions()) {
+    if (std::string_view(name) != version->name) continue;
+    const vlm::Dot* bfloat16 = version->bfloat16_dot();
+    return Py_BuildValue("sz", version->best_dot().name, bfloat16 ? bfloat16->name : nullptr);
+  }
+  return PyErr_Format(PyExc_ValueError, "this CPU cannot run the %s kernels", name);
+}
+
 PyObject* call(PyObject*, PyObject* args) {
   const char *version, *operation;
   Py_buffer arguments;
@@ -43,6 +54,7 @@ PyObject* call(PyObject*, PyObject* args) {
 
 PyMethodDef methods[] = {
     {"versions", versions, METH_NOARGS, "The kernel versions this CPU can run, fastest first."},
+    {"instructions", instructions, METH_VARARGS, "What a version multiplies 8-bit integers with, and bfloat16 if any."},
     {"call", call, METH_VARARGS, "call(version, operation, arguments, fork_address, threads)"},
     {},
 };

@@ -25,7 +25,9 @@ void probe(const ProbeArguments& args, const Threads& threads) {
   run_team(threads, [&](Worker& worker) {
     const i64 shares = worker.team_size, bytes = args.bytes / shares;
     worker.share(shares, [&](i64 share) {
-      volatile float kept = spin(args.operations / shares) + sweep(args.memory + share * bytes, bytes);
+      volatile float kept = spin(args.operations / shares) + best_dot().spin(args.integer_operations / shares) +
+                            sweep(args.memory + share * bytes, bytes);
+      if (bfloat16_dot()) kept = kept + bfloat16_dot()->spin(args.bfloat16_operations / shares);
       if (share == 0) *args.result = kept;
     });
   });

@@ -1,7 +1,8 @@
 // Panels of 8-bit and 4-bit codes.
 
 constexpr bool is_quantised(Format format) { return format == kInt8 || format == kInt4 || format == kFloat8; }
-constexpr int code_bits(Format format) { return format == kInt4 ? 4 : 8; }
+constexpr bool is_integer(Format format) { return format == kInteger8 || format == kInteger4; }
+constexpr int code_bits(Format format) { return format == kInt4 || format == kInteger4 ? 4 : 8; }
 
 inline i64 header_bytes(const Matrix& matrix) { return panel_row_bytes(matrix.scale_format) * (1 + matrix.has_zeros); }
 inline i64 group_bytes(const Matrix& matrix) {
@@ -9,8 +10,6 @@ inline i64 group_bytes(const Matrix& matrix) {
 }
 // The most inputs that never straddle two groups, nor two chunks of a tile.
 inline i64 run_inputs(const Matrix& matrix) { return std::min<i64>(kChunk, matrix.group & -matrix.group); }
-
-using Signed = std::int32_t __attribute__((vector_size(sizeof(Vec))));
 
 // An e4m3 number in the top byte of each word. Subnormals take no detour through float32's own, which are slow.
 inline Vec widen_float8(Bits words) {

@@ -1,6 +1,8 @@
 // Threads and scratch memory.
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
@@ -96,6 +98,15 @@ void run_team(const Threads& threads, Body body) {
   } else {
     enter(&call);
   }
+}
+
+// One core's L2 cache, where the system tells it. Some report what several cores share.
+inline i64 level2_bytes() {
+#if defined(_SC_LEVEL2_CACHE_SIZE)
+  static const i64 reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (reported > 0) return std::clamp<i64>(reported, 256 << 10, 2 << 20);
+#endif
+  return 512 << 10;
 }
 
 constexpr i64 ceil_div(i64 value, i64 step) { return (value + step - 1) / step; }

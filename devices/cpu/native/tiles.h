@@ -11,35 +11,41 @@ constexpr int kPrefetchBytes = 3072;
 constexpr int panel_row_bytes(Format format) { return kPanelColumns * (format == kFloat32 ? 4 : 2); }
 inline i64 panel_outputs(const Matrix& matrix) { return matrix.gated ? kHalfPanel : kPanelColumns; }
 inline i64 panel_count(const Matrix& matrix) { return ceil_div(matrix.outputs, panel_outputs(matrix)); }
+inline int slot_of(int column) { return column % kHalfPanel * 2 + column / kHalfPanel; }  // in a bfloat16 row
 
-inline void pack_row(const float* __restrict x, i64 inputs, const Norm& norm, float boost, float* __restrict to) {
-  const float centre = norm.bias ? mean_of(x, inputs) : 0;
-  const float scale = norm.weight ? inverse_rms(x, inputs, norm.eps, centre) : 1;
-  for (i64 start = 0; start < inputs; start += kChunk, to += kRows * kChunk) {
-    const i64 count = std::min<i64>(kChunk, inputs - start);
-    if (norm.bias) {
-      for (i64 i = 0; i < count; ++i) {
-        to[i] = ((x[start + i] - centre) * scale * norm.weight[start + i] + norm.bias[start + i]) * boost;
-      }
-    } else if (norm.weight) {
-      for (i64 i = 0; i < count; ++i) to[i] = x[start + i] * scale * norm.weight[start + i] * boost;
-    } else {
-      for (i64 i = 0; i < count; ++i) to[i] = x[start + i] * boost;
-    }
-    for (i64 i = count; i < kChunk; ++i) to[i] = 0;  // coded panels are read in whole groups
-  }
+// The row of the stored weights that a panel's column holds, or -1 for padding.
+inline i64 stored_row(const Matrix& matrix, i64 panel, int column) {
+  const i64 output = panel * panel_outputs(matrix) + column % panel_outputs(matrix);
+  return output < matrix.outputs ? output + column / panel_outputs(matrix) * matrix.outputs : -1;
 }
 
-// The same, for a matrix that takes its inputs in an order of its own.
-inline void pack_reordered(const float* x, const Matrix& matrix, const Norm& norm, float* to) {
-  const float centre = norm.bias ? mean_of(x, matrix.width) : 0;
-  const float scale = norm.weight ? inverse_rms(x, matrix.width, norm.eps, centre) : 1;
-  for (i64 input = 0; input < round_up(matrix.inputs, kChunk); ++input) {
-    const i64 i = input < matrix.inputs ? matrix.order[input] : matrix.width;
-    float value = 0;
-    if (i < matrix.width) value = norm.weight ? (x[i] - centre) * scale * norm.weight[i] : x[i];
-    if (i < matrix.width && norm.bias) value += norm.bias[i];
-    to[input / kChunk * kRows * kChunk + input % kChunk] = value;
+// Calls put(first input, values) for each chunk of one normed row of x, in the order that the matrix takes them.
+template <class Put>
+inline void read_chunks(const LinearArguments& args, i64 row, Put put) {
+  const Matrix& matrix = args.matrix;
+  const Norm& norm = args.norm;
+  const i64 width = matrix.order ? matrix.width : matrix.inputs;
+  const float* x = args.x + row * width;
+  const float centre = norm.bias ? mean_of(x, width) : 0;
+  const float scale = norm.weight ? inverse_rms(x, width, norm.eps, centre) : 1;
+  alignas(64) float values[kChunk];
+  for (i64 start = 0; start < matrix.inputs; start += kChunk) {
+    const i64 count = std::min<i64>(kChunk, matrix.inputs - start);
+    if (matrix.order) {
+      for (i64 at = 0; at < count; ++at) {
+        const i64 i = matrix.order[start + at];
+        values[at] = i == width ? 0 : norm.weight ? (x[i] - centre) * scale * norm.weight[i] : x[i];
+        if (i < width && norm.bias) values[at] += norm.bias[i];
+      }
+    } else {
+      for (i64 at = 0, i = start; at < count; at += kLanes, i += kLanes) {
+        Vec value = load_some(x + i, count - at);
+        if (norm.weight) value = (value - centre) * scale * load_some(norm.weight + i, count - at);
+        store(values + at, norm.bias ? value + load_some(norm.bias + i, count - at) : value);
+      }
+    }
+    std::fill(values + count, values + kChunk, 0.f);  // coded panels are read in whole groups
+    put(start, values);
   }
 }
 

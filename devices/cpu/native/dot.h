@@ -1,0 +1,95 @@
+// A tile of rounded rows times a panel of integer codes. rounding.h has both layouts.
+//
+// It is included once for each kind of instruction, after these are defined:
+//   dot(sums, weights, inputs)  adds the products of each word's unsigned and signed bytes to its sums
+//   whole_sums(sums)            makes each word one 32-bit sum
+//   kSumBits                    32, or 16 if a word holds two sums
+//   kWeightBias                 what `dot` itself takes from each weight
+
+// Adds one run's products to `sums`, for `Vectors` vectors of each half panel.
+template <int Rows, int Run, Format F, int Vectors>
+__attribute__((always_inline)) inline void add_run(const RoundedRun<Run>* rows, const char* words,
+                                                   const Codes<kInt8>* header, bool has_zeros, float* sums) {
+  constexpr int kStepsPerRow = 8 / code_bits(F);
+  Bits totals[Rows][Vectors][2];
+  VLM_UNROLL for (int row = 0; row < Rows; ++row) {
+    const Bits start = kSumBits == 16 ? repeated(&rows[row].narrow_start)
+                                      : repeated(&rows[row].total) * std::uint32_t(kWeightBias - code_bias(F));
+    VLM_UNROLL for (int v = 0; v < Vectors; ++v) totals[row][v][0] = totals[row][v][1] = start;
+  }
+  VLM_PRAGMA(GCC unroll 4) for (int step = 0; step < Run / 4; ++step) {
+    const char* from = words + step / kStepsPerRow * kCodeRowBytes;
+    Bits weights[Vectors][2];
+    VLM_UNROLL for (int v = 0; v < Vectors; ++v) {
+      VLM_UNROLL for (int half = 0; half < 2; ++half) {
+        const Bits word = load_once(from + 4 * (half * kHalfPanel + v * kLanes));
+        weights[v][half] = F == kInteger4 ? word >> 4 * (step % 2) & 0x0f0f0f0fu : word;
+      }
+    }
+    VLM_UNROLL for (int row = 0; row < Rows; ++row) {
+      const Bits inputs = repeated(rows[row].codes + 4 * step);
+      VLM_UNROLL for (int v = 0; v < Vectors; ++v) {
+        VLM_UNROLL for (int half = 0; half < 2; ++half) {
+          // Left to itself, the compiler reorders the additions, and runs out of registers.
+          pin(totals[row][v][half] = dot(totals[row][v][half], weights[v][half], inputs));
+        }
+      }
+    }
+  }
+  VLM_UNROLL for (int row = 0; row < Rows; ++row) {
+    VLM_UNROLL for (int v = 0; v < Vectors; ++v) {
+      VLM_UNROLL for (int half = 0; half < 2; ++half) {
+        float* to = sums + row * kPanelColumns + half * kHalfPanel + v * kLanes;
+        const Vec total = __builtin_convertvector(Signed(whole_sums(totals[row][v][half])), Vec);
+        Vec sum = multiply_add(total, header[v].scales[half] * rows[row].scale, load(to));
+        if (has_zeros) sum = multiply_add(header[v].offsets[half], splat(rows[row].scaled_total), sum);
+        store(to, sum);
+      }
+    }
+  }
+}
+
+template <int Rows, int Run, Format F, bool HasZeros>
+__attribute__((noinline)) void multiply_runs(const void* tile, const char* words, const Matrix& matrix, float* sums) {
+  constexpr int kVectors = vectors_per_pass(Rows), kRunBytes = Run * kPanelColumns * code_bits(F) / 8;
+  VLM_UNROLL for (int i = 0; i < Rows * kPanelColumns; i += kLanes) store(sums + i, Vec{});
+  Codes<kInt8> header[kHalfPanel / kLanes] = {};
+  const auto* rows = static_cast<const RoundedRun<Run>*>(tile);
+  const i64 inputs = matrix.inputs, group = matrix.group, header_size = header_bytes(matrix);
+  for (i64 start = 0, group_end = 0; start < inputs; start += Run, rows += kRows, words += kRunBytes) {
+    if (start == group_end) {
+      VLM_UNROLL for (int v = 0; v < kHalfPanel / kLanes; ++v) header[v].read_header(matrix, words, v * kLanes);
+      words += header_size, group_end += group;
+    }
+    if (Rows < kRows) {  // a lone tile waits on memory. For full ones, linear.h fetches the next panel
+      const char* ahead = words + kPrefetchBytes;
+      VLM_UNROLL for (int at = 0; at < kRunBytes + kCodeRowBytes; at += 64) __builtin_prefetch(ahead + at);
+    }
+    VLM_PRAGMA(GCC unroll 1) for (int lane = 0; lane < kHalfPanel; lane += kVectors * kLanes) {
+      add_run<Rows, Run, F, kVectors>(rows, words + 4 * lane, header + lane / kLanes, HasZeros, sums + lane);
+    }
+  }
+}
+
+void multiply_integers(int rows, const void* tile, const char* panel, const Matrix& matrix, float* sums) {
+  with_rows(rows, [&](auto count) {
+    constexpr int kCount = decltype(count)::value;
+    const auto multiply = matrix.format == kInteger4 ? multiply_runs<kCount, 32, kInteger4, true>
+                          : matrix.has_zeros         ? multiply_runs<kCount, 32, kInteger8, true>
+                          : matrix.run == 64         ? multiply_runs<kCount, 64, kInteger8, false>
+                                                     : multiply_runs<kCount, 32, kInteger8, false>;
+    multiply(tile, panel, matrix, sums);
+  });
+}
+
+// Does so many operations in registers, as fast as the CPU can.
+float spin_integers(i64 operations) {
+  Bits totals[kAccumulators] = {}, weights = Bits{} + 1;
+  for (i64 left = operations; left > 0; left -= 8 * kLanes * kAccumulators) {
+    VLM_UNROLL for (Bits& total : totals) pin(weights), total = dot(total, weights, weights);
+  }
+  for (const Bits& total : totals) weights += total;
+  return weights[0];
+}
+
+const Dot kDot{kName, multiply_integers, spin_integers};
