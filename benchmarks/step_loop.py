@@ -1,4 +1,7 @@
-"""Whether a step's cost grows with the queue or the context. Run: python benchmarks/step_loop.py [MODEL]"""
+"""Whether a step's cost grows with the queue or the context. Run: python benchmarks/step_loop.py [MODEL]
+
+VLM_QUANTIZATION and the other settings' variables choose the arithmetic.
+"""
 
 import random
 import sys

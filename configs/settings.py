@@ -90,7 +90,7 @@ class Settings:
         "auto, float32, float16, bfloat16 or fp8: the type of the cached keys and values. auto follows the arithmetic.",
     )
     quantization: str | None = option(
-        choice("int8", "w8a8", "int4", "checkpoint", bitsandbytes="int4", **_PREQUANTISED),
+        choice("int8", "int4", "w8a8", "checkpoint", bitsandbytes="int4", **_PREQUANTISED),
         None,
         "int8 or int4: round the language model's weights as they load. w8a8: compute in 8 bits too (CPU only).",
     )

@@ -18,7 +18,6 @@ from vlm.devices.cpu.linear import PackedLinear
 from vlm.devices.layers import Rotation
 from vlm.devices.quantised import Weight
 
-_FEWEST_ROWS = 128  # with fewer, copying the weights out of their panels costs more than torch's product saves
 _WEIGHTS_AT_ONCE = 2**22
 
 
@@ -42,11 +41,11 @@ def torchs_instructions() -> str | None:
 class BridgedLinear(PackedLinear):
     """A bfloat16 matrix that hands many rows to torch's product. native/bridge.h does the work around it."""
 
-    rows_for_torch = _FEWEST_ROWS
+    rows_for_torch = 128  # with fewer, copying the weights out of their panels costs more than it saves
 
     def multiply(self, arguments: Any) -> None:
         rows, inputs, library = arguments.rows, self._inputs, self._library
-        if rows < _FEWEST_ROWS:
+        if rows < self.rows_for_torch:
             return super().multiply(arguments)
         panels = len(self._weights)
         step = min(panels, max(1, _WEIGHTS_AT_ONCE // (inputs * abi.PANEL_COLUMNS)))

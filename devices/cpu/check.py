@@ -93,4 +93,4 @@ class _Trial:
         return quantise(weight, int(self._form[3:])) if "int" in self._form else weight.to(getattr(torch, self._form))
 
     def _linear(self, outputs: int, inputs: int = _WIDTH, gated: bool = False) -> Linear:
-        return self._kernels.decoder_linear(self._weight(outputs, inputs), None, gated)
+        return self._kernels.decoder_linear(self._weight(outputs, inputs), None, gated, self._kernels.bits)

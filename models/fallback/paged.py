@@ -113,8 +113,10 @@ class PagedModel(Model):
         self._adapter.measure_states(states[0])
         if len(self._adapter.shapes) != self._adapter.attending_layers:
             raise UnknownMechanism("not all of its layers use transformers' attention interface")
-        if (
-            not (gap := float((logits - expected).abs().max() / expected.abs().max()))
-            <= _PROBE_TOLERANCE[self.kernels.dtype]
-        ):
+        # Once anything is rounded, the smallest difference can move a value by a whole step.
+        is_rounded = (
+            self.kernels.cache_dtype or self.kernels.rounds_activations or self.kernels.arithmetic == "bfloat16"
+        )
+        tolerance = _PROBE_TOLERANCE[torch.bfloat16 if is_rounded else self.kernels.dtype]
+        if not (gap := float((logits - expected).abs().max() / expected.abs().max())) <= tolerance:
             raise UnknownMechanism(f"its logits differ by {gap:.1%} when it is paged")

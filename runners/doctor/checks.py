@@ -29,6 +29,12 @@ _SHAPES = (
     replace(TYPICAL, heads=Heads(16, 4, 256), vision_head_size=72, delta_heads=DeltaHeads(16, 32, 128, 128, 4)),
 )
 _CPU_TOLERANCE = 1e-4
+# The CPU's faster arithmetic: its settings, the weights that it is given, and the gap that its rounding may cause.
+_CPU_MODES: dict[str, tuple[Json, str, float]] = {
+    "w8a8": ({"quantization": "w8a8"}, "bfloat16", 0.06),
+    "w4a8": ({"quantization": "w8a8"}, "int4", 0.06),
+    "bf16-compute": ({"compute_dtype": "bfloat16"}, "bfloat16", 0.03),
+}
 # For the median step of each answer. The largest would fail whenever rounding picks another expert.
 _FAMILY_TOLERANCES = {"float32": 1e-3, "float16": 0.08}
 _TINY_LIMITS: Json = {"max_seqs_per_batch": 4, "max_cache_size": 2**26, "usual_context": 8192}
@@ -65,7 +71,11 @@ def _set_up(devices: str) -> Json:
         faults += [f"{device}: {fault}." for fault in device.faults()]
         # The checks that tell most come first, in case time runs out.
         usual, *others = reversed(device.dtypes())
-        others += ["int8", "int4"] if device.kind == "cpu" else ["fp8"] * device.has_fp8_cache
+        others += (
+            ["int8", "int4", *(_CPU_MODES if device.faster_arithmetic() else ())]
+            if device.kind == "cpu"
+            else ["fp8"] * device.has_fp8_cache
+        )
         checks = [f"kernels {usual}", f"family {FAMILIES[0]}", "speed", *(f"kernels {other}" for other in others)]
         orders += [{"device": name, "check": one} for one in (*checks, *(f"family {one}" for one in FAMILIES[1:]))]
     return {"status": "failed" if faults else "passed", "detail": " ".join(facts + faults), "next": orders}
@@ -74,8 +84,11 @@ def _set_up(devices: str) -> Json:
 def _kernels(device: Device, form: str) -> Json:
     device.activate(None)
     if device.kind == "cpu":
-        gap = largest_gap(kernels := device.kernels(Settings(), None), form)
-        return _verdict(gap <= _CPU_TOLERANCE, f"{kernels.name}: within {gap:.1g} of plain torch.")
+        given, weights, tolerance = _CPU_MODES.get(form, ({}, form, _CPU_TOLERANCE))
+        gap = largest_gap(kernels := device.kernels(Settings(**given), None), weights)
+        if given and kernels.arithmetic == "float32":
+            return {"status": "skipped", "detail": "This CPU has no bfloat16 that beats its float32."}
+        return _verdict(gap <= tolerance, f"{kernels.name}: within {gap:.1g} of plain torch.")
     settings, names = Settings(kv_cache_dtype=form) if form == "fp8" else Settings(dtype=form), dict[str, str]()
     for shapes in _SHAPES[: 1 if form == "fp8" else None]:
         kernels = device.kernels(settings, None)

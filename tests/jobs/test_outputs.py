@@ -167,3 +167,10 @@ def test_a_full_disk_stops_the_job_and_loses_nothing(long_job):
     )
     assert "done before" in run_process(*long_job).stderr
     assert results() == results("calm.jsonl")
+
+
+def test_a_long_image_job_mentions_the_faster_arithmetic_once(job, photos, monkeypatch):
+    assert "--quantization" not in job("--input", photos).err
+    monkeypatch.setattr("vlm.runners.generate.job._LONG_JOB_SECONDS", 0)
+    assert job("--input", photos).err.count("With --quantization w8a8") == 1
+    assert "With --quantization" not in job("--input", photos, "--quantization", "w8a8").err

@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.models.test_quantisation import divergence
 from tests.support import tiny
 from tests.support.helpers import run_process
 from tests.support.quantising import IN_DECODER, awq, compressed, fp8, gptq, packed
@@ -52,6 +53,13 @@ def error_of(whole, quantised, exact, **settings):
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5_moe", "mixtral"])
 def test_awq_gptq_and_fp8(case, name, scheme, tmp_path):
     assert error_of(case(name), *packed(case(name).folder, tmp_path, scheme)) < LIMIT
+
+
+@pytest.mark.parametrize("scheme", ["AWQ", "GPTQ, desc_act", "GPTQ, 8 bits by channel", "FP8 by block"])
+def test_they_run_in_integer_arithmetic_too(case, scheme, tmp_path):
+    quantised, _ = packed(case("qwen3_vl").folder, tmp_path, PACKED[scheme])
+    with LLM(quantised) as exact:
+        assert 1e-7 < divergence(exact, quantised, quantization="w8a8") < 0.02
 
 
 @pytest.mark.parametrize("preset", COMPRESSED)

@@ -7,6 +7,7 @@ from tests.support.helpers import greedy, noise, user
 from vlm import LLM, SettingsError
 from vlm.configs.loader import load_settings
 from vlm.devices import products, quantised
+from vlm.devices.cpu import bfloat16, device
 from vlm.devices.layers import Heads, Shapes
 from vlm.devices.operations import Operations
 from vlm.devices.trials import Trial
@@ -19,16 +20,57 @@ def first_logprobs(llm):
     return torch.tensor([step[token].logprob for token in sorted(step)])
 
 
+def divergence(exact_llm, model, **settings):
+    exact = first_logprobs(exact_llm).double()
+    with LLM(model, **settings) as llm:
+        return float((exact.softmax(0) * (exact.log_softmax(0) - first_logprobs(llm).double().log_softmax(0))).sum())
+
+
 @pytest.mark.parametrize("settings", [{}, {"kernels": "reference"}, {"route": "paged"}, {"route": "plain"}], ids=str)
 def test_fewer_bits_move_the_logits_more(tiny_qwen, qwen_llm, settings, monkeypatch):
     rounded, quantise = [], quantised._round
     monkeypatch.setattr(quantised, "_round", lambda rows, *rest: rounded.append(rows.shape[1]) or quantise(rows, *rest))
-    exact, divergences = first_logprobs(qwen_llm), []
-    for flag in ("load_in_8bit", "load_in_4bit"):
-        with LLM(tiny_qwen, **settings, **{flag: True}) as llm:
-            divergences.append(float((exact.exp() * (exact - first_logprobs(llm))).sum()))
-    assert 1e-6 < divergences[0] < 0.01 < divergences[1] < 0.6
+    eight, four = (divergence(qwen_llm, tiny_qwen, **settings, **{f"load_in_{bits}bit": True}) for bits in (8, 4))
+    assert 1e-6 < eight < 0.01
+    assert 4 * eight < four < 0.6
     assert set(rounded) == {96, 152}, "only the language model's widths"
+
+
+@pytest.mark.parametrize("route", ["fused", "paged", "plain"])
+@pytest.mark.parametrize("mode", ["w8a8", "bfloat16", "bridged", "cache"])
+def test_faster_arithmetic_moves_the_logits_a_little(tiny_qwen, qwen_llm, route, mode, monkeypatch, caplog):
+    monkeypatch.setattr(bfloat16.BridgedLinear, "rows_for_torch", 2)
+    monkeypatch.setattr(device, "torchs_instructions", lambda: "AMX")
+    if mode == "bridged":
+        monkeypatch.setattr(device, "own_instructions", lambda library: None)
+    settings = {"w8a8": {"quantization": "w8a8"}, "cache": {"kv_cache_dtype": "bfloat16"}}
+    gap = divergence(qwen_llm, tiny_qwen, route=route, **settings.get(mode, {"compute_dtype": "bfloat16"}))
+    assert gap < (0.02 if mode == "w8a8" else 0.005)
+    assert "slower plain route" not in caplog.text
+    assert gap > 1e-7 or (mode, route) == ("cache", "plain")
+
+
+def test_bfloat16_is_not_used_where_it_is_slower(tiny_text, cli, monkeypatch):
+    monkeypatch.setattr(bfloat16, "_cpu_words", lambda: {"GenuineIntel", "avx512_bf16"})
+    done = cli("generate", "Hi", "-m", tiny_text, "--compute-dtype", "bfloat16", "--max-tokens", 1)
+    assert "compute_dtype stays float32" in done.err
+    assert "kernels, float32" in done.err
+    assert "--compute-dtype" not in cli("devices").out
+
+
+def test_a_w8a8_answer_is_the_same_alone_and_in_a_batch(tiny_qwen):
+    chats = [[user(noise(seed), "What is this?" * seed)] for seed in range(1, 4)]
+    with LLM(tiny_qwen, quantization="w8a8", enable_prefix_cache=False, enable_encoder_cache=False) as llm:
+        together = llm.chat(chats, greedy(12, logprobs=2))
+        alone = [llm.chat(chat, greedy(12, logprobs=2))[0] for chat in chats]
+    assert [one.outputs[0].logprobs for one in together] == [one.outputs[0].logprobs for one in alone]
+
+
+def test_each_arithmetic_has_its_own_saved_encodings(tiny_qwen, tmp_path):
+    for quantization in (None, "w8a8"):
+        with LLM(tiny_qwen, quantization=quantization, encoder_cache_dir=tmp_path) as llm:
+            first_logprobs(llm)
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -56,6 +98,8 @@ def test_spellings(tiny_text, cli):
     assert "int4 weights" in cli("generate", "Hi", "-m", tiny_text, "-4", "--max-tokens", 1).err
     with pytest.raises(SettingsError, match="not a quantised checkpoint"):
         LLM(tiny_text, quantization="awq")
+    with pytest.raises(SettingsError, match="w8a8 needs the CPU's compiled kernels"):
+        LLM(tiny_text, quantization="w8a8", kernels="reference")
 
 
 @pytest.mark.sweep
