@@ -35,7 +35,7 @@ PAGES = (
     "Invoice 2291. Three oak shelves at 64.50 each; one box of brass screws at 7.95; delivery to the second floor, "
     "25.00. The total is 226.45, due within thirty days. Please quote the invoice number with your payment, and tell "
     "us within a week if anything arrived damaged or does not match your order.",
-    "Method. We planted forty seedlings in each of four beds, and watered two of the beds daily and two of them weekly. "
+    "Method. We planted forty seedlings in each of four beds, and watered two of the beds daily and two weekly. "
     "After ten weeks the daily beds had a mean height of 31 cm, and the weekly beds one of 24 cm. The roots of the "
     "weekly plants were longer, and fewer of those plants wilted during the hot spell in July.",
     "Lentil soup. Soften an onion, two carrots and a stick of celery in oil. Add 250 g of red lentils, a teaspoon of "

@@ -64,7 +64,8 @@ def main() -> None:
     if arguments.torch_index and not on_ascend:
         torch = next(pin for pin in pins if pin.startswith("torch=="))
         pip("--force-reinstall", "--no-deps", "--index-url", arguments.torch_index, torch)
-    pip("--constraint", str(constraints), "--editable", f"{ROOT}[dev]" if arguments.dev else str(ROOT))
+    extras = "docling,parquet,dev" if arguments.dev else "docling,parquet"
+    pip("--constraint", str(constraints), "--editable", f"{ROOT}[{extras}]")
 
 
 if __name__ == "__main__":

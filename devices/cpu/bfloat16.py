@@ -34,7 +34,7 @@ def own_instructions(library: Library) -> str | None:
 
 def torchs_instructions() -> str | None:
     """Names the bfloat16 instructions that only torch's product uses, if this CPU has them."""
-    words = _cpu_words() if torch.backends.mkldnn.is_available() else set()  # type: ignore[no-untyped-call]
+    words = _cpu_words() if torch.backends.mkldnn.is_available() else set()
     return "AMX" if "amx_bf16" in words else "Arm BF16" if "bf16" in words else None
 
 

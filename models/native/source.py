@@ -114,7 +114,8 @@ class NativeSource:
             # Where memory is taken only as it is used, so is the tower's: a run with no image never reads it.
             for name, shape in self._tower_shapes.items():
                 checkpoint.check(name, shape)
-            deferred_bytes = self._tower_weights * weights.kernels.weight_bytes(getattr(torch, dtype or "float32"))
+            each = weights.kernels.weight_bytes(getattr(torch, dtype or "float32"))
+            deferred_bytes = int(self._tower_weights * each)
         else:
             tower = {adapter: tower(adapter) for adapter in (0, *self.tower_adapters())}.__getitem__  # type: ignore[assignment]
         model.attach_tower(partial(_encode_by_adapter, tower, place.kernels.dtype), _INPUTS_AT_ONCE, deferred_bytes)

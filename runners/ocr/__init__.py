@@ -1,0 +1,1 @@
+"""`vlm ocr`: documents in, one file for each out."""
