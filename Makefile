@@ -30,21 +30,26 @@ demo: $(VENV)/.installed
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-# FastChat's pins are not ours, so it gets an environment of its own.
+# FastChat's pins are not ours, so it gets an environment of its own. So do the agent libraries.
 build/fastchat/.installed:
 	$(PYTHON) -m venv build/fastchat
 	build/fastchat/bin/pip install --quiet fschat==0.2.36 pydantic-settings tiktoken
+	@touch $@
+
+build/agents/.installed:
+	$(PYTHON) -m venv build/agents
+	build/agents/bin/pip install --quiet 'pydantic-ai-slim[openai]==2.84.0' langchain==1.7.1 langchain-openai==1.8.11
 	@touch $@
 
 # PyPI's torchvision needs PyPI's own build of torch, whatever the main environment has.
 build/sweep/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv build/sweep
 	grep -v '^torch==\|^triton==' constraints.txt > build/sweep/constraints.txt
-	build/sweep/bin/pip install --quiet -c build/sweep/constraints.txt -e '.[dev]' torch==2.14.1 torchvision==0.29.1 \
+	build/sweep/bin/pip install --quiet -c build/sweep/constraints.txt -e '.[docling,parquet,dev]' torch==2.14.1 torchvision==0.29.1 \
 		sentence-transformers bitsandbytes
 	@touch $@
 
-test-full: test-sweep $(VENV)/.developing build/fastchat/.installed
+test-full: test-sweep $(VENV)/.developing build/fastchat/.installed build/agents/.installed
 	$(BIN)/pytest -m full $(TESTS)
 
 test-sweep: build/sweep/.installed

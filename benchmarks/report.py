@@ -12,15 +12,17 @@ from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 VLM = [sys.executable, "-m", "vlm"]
-NO_SPECULATION = "vlm, no speculation"
+NO_SPECULATION = "vlm without speculation"
+WORKLOADS = "single,rewrite,ask,caption,agent"
+MODES = {"exact": [], "bfloat16": ["--compute-dtype", "bfloat16"], "w8a8": ["--quantization", "w8a8"]}
 
 
-def bench(peers: list[str], *flags: str) -> dict:
-    no_speculation = shlex.join([*VLM, "serve", "--disable-speculation", *flags[2:]]) + " --port {port}"
-    command = [*VLM, "bench", "--serve", "--runs", "3", "--image-runs", "1", "--json", *flags]
-    return json.loads(
-        subprocess.check_output([*command, *(f"--beside={p}" for p in (f"{NO_SPECULATION}={no_speculation}", *peers))])
-    )
+def bench(mode: str, peers: list[str], image_runs: int) -> dict:
+    no_speculation = shlex.join([*VLM, "serve", "--disable-speculation", *MODES[mode]]) + " --port {port}"
+    runs = ["--runs", "3", "--image-runs", str(image_runs)]
+    beside = (f"--beside={peer}" for peer in (f"{NO_SPECULATION}:single={no_speculation}", *peers))
+    command = [*VLM, "bench", "--serve", "--json", "-w", WORKLOADS, *runs, *MODES[mode], *beside]
+    return json.loads(subprocess.check_output(command))
 
 
 def best_peer(row: dict) -> tuple[str, dict] | None:
@@ -45,7 +47,7 @@ def table(rows: list[dict]) -> list[str]:
 def chart(rows: list[dict]) -> str:
     """A bar for each workload's lead, and a line where the best peer stands."""
     leads = [(row["name"], best[0], best[1]["speedup"]) for row in rows if (best := best_peer(row))]
-    left, scale, height = 110, 380 / max(1, *(lead for _, _, lead in leads)), 30 * len(leads) + 44
+    left, scale, height = 140, 380 / max(1, *(lead for _, _, lead in leads)), 30 * len(leads) + 44
     shapes = ['<text x="8" y="20" font-weight="bold">How many times as fast as the best peer</text>']
     for index, (name, peer, lead) in enumerate(leads):
         y = 34 + 30 * index
@@ -55,34 +57,40 @@ def chart(rows: list[dict]) -> str:
             f'<text x="{left + max(lead, 1) * scale + 6:.0f}" y="{y + 16}">{lead:.2f}x {escape(peer)}</text>',
         ]
     shapes.append(f'<path d="M{left + scale:.0f} 30V{height - 12}" stroke="black" stroke-dasharray="3"/>')
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="680" height="{height}" style="font: 14px sans-serif">'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{height}" style="font: 14px sans-serif">'
     return "\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *shapes, "</svg>\n"])
+
+
+def section(mode: str, report: dict) -> list[str]:
+    ceilings = report["ceilings"]
+    peaks = {name: facts["peak_memory_bytes"] for name, facts in ({"vlm": report} | report["peers"]).items()}
+    peaks.pop(NO_SPECULATION)
+    return [
+        f"**{mode}**: {report['engine'].partition(': ')[2]}. Ceilings: {ceilings['operations_per_second'] / 1e9:.0f} "
+        f"billion operations and {ceilings['bytes_per_second'] / 1e9:.0f} GB a second.",
+        f"Peak memory: {'; '.join(f'{name} {peak / 1e9:.2f} GB' for name, peak in peaks.items() if peak)}.",
+        "",
+        *table(report["workloads"]),
+        "",
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--beside", action="append", default=[], help="A peer, as for vlm bench.")
+    parser.add_argument("--beside-bfloat16", action="append", default=[], help="A peer in bfloat16, on a CPU with it.")
     parser.add_argument("--beside-int8", action="append", default=[], help="A peer with 8-bit weights.")
+    parser.add_argument("--image-runs", type=int, default=3)
     given = parser.parse_args()
-    report = bench(
-        [*given.beside, "transformers:single,rewrite,caption,agent"], "-w", "single,rewrite,ask,caption,agent"
-    )
-    (quantised,) = bench(given.beside_int8, "-w", "single", "--quantization", "int8")["workloads"]
-    rows, ceilings = report["workloads"], report["ceilings"]
-    rows.insert(1, quantised | {"name": "single, int8"})
-    peaks = {name: facts["peak_memory_bytes"] for name, facts in ({"vlm": report} | report["peers"]).items()}
-    lines = [
-        *table(rows),
-        "",
-        f"{report['engine']}. torch {version('torch')}, transformers {version('transformers')}.",
-        f"Ceilings of the {report['hardware']}: {ceilings['operations_per_second'] / 1e9:.0f} GFLOP/s and "
-        f"{ceilings['bytes_per_second'] / 1e9:.0f} GB/s.",
-        f"Peak memory: {'; '.join(f'{name} {peak / 1e9:.2f} GB' for name, peak in peaks.items() if peak)}.",
-    ]
+    peers = {"exact": given.beside, "bfloat16": given.beside_bfloat16, "w8a8": given.beside_int8}
+    reports = {mode: bench(mode, own, given.image_runs) for mode, own in peers.items() if own or mode != "bfloat16"}
+    lines = [line for mode, report in reports.items() for line in section(mode, report)]
+    lines.append(f"{reports['exact']['hardware']}; torch {version('torch')}.")
     page = DOCS / "performance.md"
     print(figures := "\n".join(lines))
     marked = r"(?s)(<!-- make bench -->\n).*(<!-- end -->)"
     page.write_text(re.sub(marked, lambda found: f"{found[1]}{figures}\n{found[2]}", page.read_text()))
+    rows = [row | {"name": f"{row['name']}, {mode}"} for mode, own in reports.items() for row in own["workloads"]]
     (DOCS / "performance.svg").write_text(chart(rows))
 
 

@@ -10,11 +10,12 @@ from vlm.cli.console import write, write_json
 from vlm.cli.target import Target
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, VlmError
-from vlm.core.events import Prefilled, Token
-from vlm.core.outputs import RequestOutput, record, require_json, result_row
+from vlm.core.events import Accepted, Prefilled, Token
+from vlm.core.outputs import RequestOutput, part_thinking, record, require_json, result_row
 from vlm.core.requests import ChatPrompt, Media, Message, Prompt, RawPrompt, Request
 from vlm.core.sampling import resolve_sampling
 from vlm.core.text import count, decode_text
+from vlm.core.thinking import ThinkingSplitter, effort_variables
 from vlm.inputs.messages import check_image_count, read_detail, usual_prompt
 from vlm.inputs.sources import open_media
 from vlm.launch.client import JobClient
@@ -29,12 +30,17 @@ _STDIN_PATIENCE = 2.0
 
 
 class _TextWriter:
-    """Drops leading whitespace, and ends in exactly one newline."""
+    """Drops leading whitespace, and ends in exactly one newline. Any thinking goes to stderr."""
 
     def __init__(self) -> None:
-        self._started, self._newlines = False, ""
+        self._started, self._newlines, self._is_thinking = False, "", False
+        self.splitter: ThinkingSplitter | None = None
 
-    def write(self, text: str) -> None:
+    def write(self, text: str, is_last: bool) -> None:
+        thought, text = self.splitter.feed(text, is_last) if self.splitter else ("", text)
+        if (thought or self._is_thinking) and logger.isEnabledFor(logging.INFO):
+            self._is_thinking = not (text or is_last)
+            print(thought, end="" if self._is_thinking else "\n", file=sys.stderr, flush=True)
         text = self._newlines + text if self._started else text.lstrip()
         body = text.rstrip("\n")
         self._started, self._newlines = self._started or bool(body), text[len(body) :]
@@ -56,7 +62,7 @@ def answer(
         # Whatever can be refused without torch is, and whatever can be refused without the weights comes next.
         wants_json = resolve_sampling(question.params, settings.sampling, {}).wants_json
         prompt = _read_prompt(question, images, videos, settings, encoding)
-        request = Request(_ROW_ID, prompt, question.params, target.frames)
+        request = Request(_ROW_ID, prompt, question.params, target.frames, may_think=not question.raw)
         if target.is_own and request.prompt.media:
             from vlm.inputs.decode import decode_image
 
@@ -72,7 +78,7 @@ def answer(
     client.start()
     try:
         hint = "" if question.detail == "low" or videos else "(--detail low is much faster)"
-        result = _run(client, request, as_json, wants_json, hint)
+        result = print_answer(client, request, as_json, wants_json, hint)
     except Exception:  # not an interrupt, which must not wait for the step to end
         client.close()
         raise
@@ -103,7 +109,8 @@ def _read_prompt(
     if text is not None and not text.strip() and not images:
         raise InputError("The prompt is empty.")
     user = Message("user", (*images, usual_prompt(images, settings) if text is None else text))
-    return ChatPrompt((user,) if question.system is None else (Message("system", (question.system,)), user))
+    messages = (user,) if question.system is None else (Message("system", (question.system,)), user)
+    return ChatPrompt(messages, template_variables=effort_variables(question.effort))
 
 
 def _read_image(source: str, kind: str, detail: str, settings: Settings) -> Media:
@@ -123,7 +130,8 @@ def _read_stdin(encoding: str | None) -> str:
         raise InputError(f"The prompt on stdin {error} Or name its --encoding. For an image, use --image -.") from None
 
 
-def _run(client: JobClient, request: Request, as_json: bool, wants_json: bool, hint: str) -> RequestOutput:
+def print_answer(client: JobClient, request: Request, as_json: bool, wants_json: bool, hint: str) -> RequestOutput:
+    """Runs a request, and prints its answer as it comes, or its result row."""
     result, writer = RequestOutput(request.id), _TextWriter()
     start = first_token = time.perf_counter()
     with EncodingProgress(hint) as progress:
@@ -132,13 +140,17 @@ def _run(client: JobClient, request: Request, as_json: bool, wants_json: bool, h
                 progress(event)
             if event is not None:
                 record(result, event)
-            if isinstance(event, Prefilled):
+            if isinstance(event, Accepted) and request.may_think:
+                writer.splitter = ThinkingSplitter(event.prompt)
+            elif isinstance(event, Prefilled):
                 first_token = time.perf_counter()
             elif isinstance(event, Token) and event.index == 0 and not as_json:
-                writer.write(event.text)
+                writer.write(event.text, is_last=event.finish_reason is not None)
     end = time.perf_counter()
     if result.cancelled:
         result.error = VlmError("The engine stopped before the answer was complete.")
+    if request.may_think:
+        part_thinking(result)
     if wants_json:
         require_json(result)
     if as_json:

@@ -20,10 +20,15 @@ def bench(
     workloads: Annotated[
         list[str] | None,
         typer.Option(
-            "--workload", "-w", metavar="NAME", help="single, rewrite, ask, caption, agent (the default); batch, long."
+            "--workload",
+            "-w",
+            metavar="NAME",
+            help="single, rewrite, ask, caption, agent (the default); ocr, batch, long.",
         ),
     ] = None,
-    url: Annotated[str | None, typer.Option(metavar="URL", help="Time this OpenAI-style server instead.")] = None,
+    url: Annotated[
+        str | None, typer.Option("--url", metavar="URL", help="Time this OpenAI-style server instead.")
+    ] = None,
     serve: Annotated[bool, typer.Option("--serve", help="Start vlm serve, and time it over HTTP.")] = False,
     beside: Annotated[
         list[str] | None,

@@ -67,6 +67,12 @@ def write_json(value: object, indent: int | None = None) -> None:
     write(json.dumps(value, ensure_ascii=False, indent=indent) + "\n")
 
 
+def aligned(rows: list[list[str]]) -> str:
+    """Returns a table of names and numbers as plain text."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in rows)
+
+
 def write_table(headers: list[str], rows: list[list[str]]) -> None:
     from rich.console import Console
     from rich.table import Table

@@ -12,6 +12,7 @@ from vlm.cli.job_options import (
     Encoding,
     Inputs,
     KeepAlive,
+    KeepColumns,
     Output,
     Overwrite,
     Pages,
@@ -31,6 +32,7 @@ def embed(
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", metavar="TEXT", help="Text for every row.")] = None,
     detail: Detail = "auto",
     truncate: Annotated[bool, typer.Option("--truncate", help="Cut a text that is longer than the context.")] = False,
+    keep_columns: KeepColumns = False,
     pages: Pages = None,
     dpi: Dpi = None,
     encoding: Encoding = None,
@@ -48,6 +50,9 @@ def embed(
     from vlm.runners.generate.files import Destinations
     from vlm.runners.generate.question import Question
 
-    question = Question(prompt, detail, None, False, pooling=Pooling("embed"), truncate=-1 if truncate else None)
+    kept = -1 if truncate else None
+    question = Question(
+        prompt, detail, None, False, pooling=Pooling("embed"), truncate=kept, keeps_columns=keep_columns
+    )
     target = choose_target(engine, keep_alive, server_url, api_key, dry_run)
     run_job(inputs, question, target, Destinations(output, overwrite=overwrite), pages, dpi, encoding, dry_run)

@@ -1,6 +1,5 @@
 """`vlm generate`"""
 
-import json
 import os
 from functools import partial
 from pathlib import Path
@@ -13,35 +12,23 @@ from vlm.cli.job_options import (
     Detail,
     Dpi,
     DryRun,
+    Effort,
     Encoding,
     Inputs,
     KeepAlive,
+    KeepColumns,
     Output,
     Overwrite,
     Pages,
     Server,
+    System,
     job_option,
 )
 from vlm.cli.options import command
+from vlm.cli.sampling_files import read_sampling
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError
 from vlm.core.sampling import SamplingParams
-from vlm.core.text import decode_text
-
-
-def _read_schema(given: str) -> Any:
-    is_inline = given.lstrip().startswith("{")
-    name = "The schema" if is_inline else f"The schema {given}"
-    try:
-        return json.loads(given if is_inline else decode_text(Path(given).expanduser().read_bytes()))
-    except OSError as error:
-        raise InputError(f"{name} cannot be read: {error.strerror}.") from None
-    except json.JSONDecodeError as error:
-        raise InputError(f"{name} is not valid JSON: {error}.") from None
-    except RecursionError:
-        raise InputError(f"{name} is nested too deeply.") from None
-    except ValueError as error:
-        raise InputError(f"{name} {error}") from None
 
 
 @command(SamplingParams, Settings)
@@ -58,7 +45,8 @@ def generate(
         list[str] | None, typer.Option("--video", metavar="VIDEO", help="The same, for a video. See --fps.")
     ] = None,
     detail: Detail = "auto",
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    system: System = None,
+    effort: Effort = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="The prompt is formatted already, image markers included.")
     ] = False,
@@ -69,6 +57,14 @@ def generate(
         str | None, job_option(metavar="ENDING", help="Write each answer beside its image: .txt.")
     ] = None,
     report: Annotated[Path | None, job_option(metavar="FILE", help="Write a page of thumbnails and answers.")] = None,
+    keep_columns: KeepColumns = False,
+    expect: Annotated[
+        list[str] | None,
+        job_option(metavar="FIELD", help="Score the answers against this column. For a folder of files: folder."),
+    ] = None,
+    min_accuracy: Annotated[
+        float | None, job_option(min=0, max=1, metavar="X", help="Exit 1 if less than this share is right: 0.9.")
+    ] = None,
     pages: Pages = None,
     dpi: Dpi = None,
     encoding: Encoding = None,
@@ -83,13 +79,17 @@ def generate(
         raise InputError("The prompt is given twice, as an argument and as --prompt. Each image needs its own --image.")
     if raw and system is not None:
         raise InputError("--system cannot be added to a --raw prompt. Write it into the prompt.")
-    if "schema" in sampling:
-        sampling["schema"] = _read_schema(sampling["schema"])
-    params = SamplingParams(**sampling)
+    if raw and effort:
+        raise InputError("--reasoning-effort is for the chat template, which a --raw prompt does not use.")
+    if min_accuracy is not None and not expect:
+        raise InputError("--min-accuracy needs --expect.")
+    params = read_sampling(sampling)
     from vlm.cli.target import choose_target
     from vlm.runners.generate.question import Question
 
-    question = Question(prompt if text is None else text, detail, system, raw, params)
+    columns = tuple(name.strip().lower() for name in expect or ())
+    text = prompt if text is None else text
+    question = Question(text, detail, system, raw, params, effort=effort, expect=columns, keeps_columns=keep_columns)
     target = partial(choose_target, engine, keep_alive, server_url, api_key, dry_run)
     if inputs:
         if images or videos:
@@ -99,12 +99,13 @@ def generate(
         from vlm.cli.jobs import run_job
         from vlm.runners.generate.files import Destinations
 
-        run_job(
-            inputs, question, target(), Destinations(output, sidecar, report, overwrite), pages, dpi, encoding, dry_run
-        )
+        to = Destinations(output, sidecar, report, overwrite)
+        run_job(inputs, question, target(), to, pages, dpi, encoding, dry_run, min_accuracy)
         return
     if any((output, sidecar, report, pages, dpi, overwrite, dry_run)):
         raise InputError("--output, --sidecar, --report, --pages, --dpi, --overwrite and --dry-run need --input.")
+    if expect or keep_columns:
+        raise InputError("--expect and --keep-columns need --input.")
     if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
         raise InputError("Log-probabilities are printed only in a result row. Add --json.")
     from vlm.cli.answer import answer

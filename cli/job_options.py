@@ -1,4 +1,4 @@
-"""The flags that `vlm generate --input` and `vlm embed` share."""
+"""The flags that several commands share."""
 
 from functools import partial
 from pathlib import Path
@@ -21,12 +21,14 @@ def _text_encoding(name: str) -> str:
 Inputs = Annotated[
     list[str] | None,
     job_option(
-        "--input", metavar="INPUT", help="A folder, glob, image, video, PDF, JSONL, CSV or text file, or -. Repeatable."
+        "--input", metavar="INPUT", help="A folder, glob, image, video, PDF, table or text file, or -. Repeatable."
     ),
 ]
 Output = Annotated[
-    Path | None, job_option("--output", "-o", metavar="FILE", help="A .jsonl or .csv file. Running again resumes it.")
+    Path | None,
+    job_option("--output", "-o", metavar="FILE", help="A .jsonl, .csv, .xlsx or .parquet file. Running again resumes."),
 ]
+KeepColumns = Annotated[bool, job_option("--keep-columns", help="Copy each row's own fields to the output.")]
 Overwrite = Annotated[bool, job_option("--overwrite", help="Start again, and replace files that are in the way.")]
 DryRun = Annotated[bool, job_option("--dry-run", help="Check every row without loading the weights.")]
 Pages = Annotated[str | None, job_option("--pages", metavar="PAGES", help="Of each document, as in 1-3,7,10-.")]
@@ -37,6 +39,11 @@ Encoding = Annotated[
 ]
 Detail = Annotated[
     Literal["low", "high", "auto"], typer.Option(help="low looks at a small copy of each image, and is much faster.")
+]
+System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system message.")]
+Effort = Annotated[
+    str | None,
+    typer.Option("--reasoning-effort", metavar="LEVEL", help="For a thinking model: none, low, medium or high."),
 ]
 
 KeepAlive = Annotated[

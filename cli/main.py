@@ -19,7 +19,10 @@ from vlm.configs.flags import respell
 from vlm.core.errors import VlmError, summary
 
 _HELP = ["-h", "--help"]
-_COMMANDS = ("generate", "serve", "embed", "devices", "doctor", "models", "pull", "verify", "bench", "stop")
+_COMMANDS = (
+    *("generate", "ocr", "chat", "serve", "embed", "search"),
+    *("devices", "doctor", "models", "pull", "verify", "bench", "stop"),
+)
 _YOUNG_OBJECTS = 50_000  # between collections, of which start-up needs none
 
 
@@ -39,7 +42,7 @@ def _root_command(name: str) -> Any:
     """With only the named subcommand, if there is one: building them all would slow every call in a script."""
     # Plain help: Rich's takes longer to import than the rest of the command takes to run, and clips long flags.
     app = typer.Typer(
-        add_completion=False,
+        add_completion=name not in _COMMANDS,
         rich_markup_mode=None,
         context_settings={"help_option_names": _HELP, "max_content_width": 120},
     )

@@ -33,7 +33,12 @@ class Target:
 
 
 def choose_target(
-    engine: dict[str, Any], keep_alive: str | None, server: str | None, api_key: str | None, checks_only: bool = False
+    engine: dict[str, Any],
+    keep_alive: str | None,
+    server: str | None,
+    api_key: str | None,
+    checks_only: bool = False,
+    usual_model: str | None = None,
 ) -> Target:
     if server is not None:
         if keep_alive:
@@ -41,7 +46,7 @@ def choose_target(
         return _server(dict(engine), server, api_key)
     if api_key:
         raise SettingsError("--api-key needs --server.")
-    settings = load_settings(engine)
+    settings = load_settings(engine, usual_model=usual_model)
     wanted_devices(settings)
     target = _local(settings, keep_alive, checks_only)
     if settings.config and "config" not in engine:
@@ -88,7 +93,7 @@ def _server(engine: dict[str, Any], url: str, api_key: str | None) -> Target:
     if theirs := [name for name in engine if name not in (*_ON_THIS_SIDE, *FRAME_SETTINGS)]:
         raise SettingsError(f"{flag(theirs[0])} cannot be used with --server. Give it to `vlm serve`.")
     settings = load_settings(engine)
-    link = HttpLink(url, api_key or settings.first_api_key, settings)
+    link = HttpLink(url, api_key or settings.first_api_key, settings, model)
     about = link.description
     recipe = {name: value for name, value in about.recipe.items() if name != "lora_modules"}
     if model in about.facts.adapters:
@@ -98,7 +103,7 @@ def _server(engine: dict[str, Any], url: str, api_key: str | None) -> Target:
             f"The server has no model '{model}'. It has {', '.join([about.names[0], *about.facts.adapters])}."
         )
     frames = {name: options_of(Settings)[name].type.parse(engine[name]) for name in FRAME_SETTINGS if name in engine}
-    settings = replace(settings, model=about.names[0], prompt=about.prompt, sampling=about.sampling)
+    settings = replace(settings, model=about.names[0], prompt=about.prompt, sampling=about.sampling, ocr=about.ocr)
     return Target(settings, partial(RemoteClient, link, settings), recipe=recipe, frames=frames)
 
 

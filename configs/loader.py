@@ -32,9 +32,13 @@ def load_settings(
     keywords: Mapping[str, object],
     environment: Mapping[str, str] = os.environ,
     server_keywords: Mapping[str, object] | None = None,
+    usual_model: str | None = None,
 ) -> Settings:
+    """`usual_model` is a command's own default."""
     engine_variables, server_variables = read_environment(environment)
     given = layered(engine_variables, read_keywords(keywords))
+    if usual_model and given.keys().isdisjoint(("model", "config")):
+        given["model"] = usual_model
     max_nesting, named = given.get("max_nesting", Settings.max_nesting), given.get("config", NO_CONFIG)
 
     config, usual_context = ModelConfig(), None
@@ -55,6 +59,7 @@ def load_settings(
         prompt=config.prompt or DEFAULT_PROMPT,
         sampling=config.sampling,
         pooling=config.pooling,
+        ocr=config.ocr,
         usual_context=usual_context,
         server=config.server | server_variables | read_keywords(server_keywords or {}, ServerSettings),
         per_device={
@@ -108,5 +113,6 @@ def as_config(settings: Settings) -> dict[str, Any]:
         "engine": engine,
         "per_device": settings.per_device,
         "pooling": settings.pooling,
+        "ocr": settings.ocr,
         "server": {name: value for name, value in settings.server.items() if name != "api_key"},
     }

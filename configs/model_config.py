@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm.configs.reading import KNOWN_NAMES, read_setting
-from vlm.configs.server import PoolingSettings, ServerSettings
+from vlm.configs.server import OcrSettings, PoolingSettings, ServerSettings
 from vlm.configs.settings import DEVICE_KINDS
 from vlm.configs.yaml_file import Section, read_yaml
 from vlm.core.errors import InputError, SettingsError, suggestion
@@ -16,9 +16,9 @@ FORMAT_VERSION = 1
 _SHIPPED = Path(__file__).parent / "models"
 _KEYS = (
     *("version", "extends", "description", "model", "prompt"),
-    *("engine", "processor", "sampling", "per_device", "server", "pooling"),
+    *("engine", "processor", "sampling", "per_device", "server", "pooling", "ocr"),
 )
-_OWN_SECTIONS = {"server": ServerSettings, "pooling": PoolingSettings}
+_OWN_SECTIONS = {"server": ServerSettings, "pooling": PoolingSettings, "ocr": OcrSettings}
 _MAY_BE_PATHS = (
     "model",
     "lora",
@@ -27,6 +27,7 @@ _MAY_BE_PATHS = (
     "encoder_cache_dir",
     "weight_cache_dir",
     "allowed_local_media_path",
+    "batch_dir",
     "ssl_certfile",
     "ssl_keyfile",
 )
@@ -54,6 +55,7 @@ class ModelConfig:
     per_device: dict[str, dict[str, Any]] = field(default_factory=dict)
     server: dict[str, Any] = field(default_factory=dict)
     pooling: dict[str, Any] = field(default_factory=dict)
+    ocr: dict[str, Any] = field(default_factory=dict)
 
     def under(self, other: "ModelConfig") -> "ModelConfig":
         return ModelConfig(
@@ -67,6 +69,7 @@ class ModelConfig:
             },
             self.server | other.server,
             self.pooling | other.pooling,
+            self.ocr | other.ocr,
         )
 
 

@@ -1,4 +1,4 @@
-"""The settings of `vlm serve`, and of pooling."""
+"""The settings of `vlm serve`, of pooling and of `vlm ocr`."""
 
 import json
 from dataclasses import dataclass
@@ -47,6 +47,14 @@ class ServerSettings:
         integer(1), 4096, "Answer 429 once this many requests wait.", "max_num_queued_reqs"
     )
     max_logprobs: int = option(integer(-1), 20, "The most log-probabilities a token that a request may ask for.")
+    max_total_logprobs: int = option(
+        integer(1), 350_000, "The most log-probabilities that a request with several answers could be sent."
+    )
+    batch_dir: str | None = option(
+        TEXT, None, "Where uploaded files and batches are kept. Unset: ~/.local/share/vlm/batches/MODEL-PORT."
+    )
+    batch_dir_size: int = option(SIZE, 20 * 1024**3, "Refuse uploads and new batches once that folder holds this much.")
+    max_loaded_models: int | None = option(integer(1), None, "Of several, keep this many loaded. Unset: all that fit.")
     unload_timer: float | None = option(
         number(0, exclusive=True), None, "Free the model after this many idle seconds. The next request loads it."
     )
@@ -75,3 +83,17 @@ class PoolingSettings:
     )
     normalize: bool | None = option(BOOLEAN, None, "Scale embeddings to length 1.")
     matryoshka: bool = option(BOOLEAN, False, "The model is trained for `dimensions`, so requests may use it.")
+
+
+@dataclass(frozen=True)
+class OcrSettings:
+    """A config's `ocr` section."""
+
+    prompt: str = option(
+        TEXT,
+        "Convert this page to Markdown. Keep the headings, the reading order and the tables. Write nothing else.",
+        "What the model is asked about each page.",
+    )
+    format: str = option(choice("markdown", "doctags", "text"), "markdown", "What the model answers in.")
+    dpi: int = option(integer(10, 1200), 150, "The resolution of PDF pages.")
+    max_tokens: int = option(integer(1), 8192, "The most tokens for a page.")

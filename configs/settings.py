@@ -161,6 +161,7 @@ class Settings:
     max_image_pixels: int = option(integer(1), 200_000_000, "The most pixels in an image.")
     max_images_per_prompt: int = option(integer(0), 64, "The most images in a prompt.", "limit_image_per_prompt")
     max_n: int = option(integer(1), 128, "The most answers a request may ask for.")
+    max_list_length: int = option(integer(1), 2048, "The most items in stop, bad_words, choice or logit_bias.")
     max_nesting: int = option(integer(1, 200), 100, "The deepest nesting in YAML and JSON.")
     fetch_timeout: float = option(number(0, exclusive=True), 30.0, "Seconds in all to fetch an image URL.")
 
@@ -168,6 +169,7 @@ class Settings:
     server: dict[str, Any] = field(default_factory=dict)
     # Only a YAML config sets these.
     pooling: dict[str, Any] = field(default_factory=dict)
+    ocr: dict[str, Any] = field(default_factory=dict)
     prompt: str = DEFAULT_PROMPT
     sampling: dict[str, Any] = field(default_factory=dict)
     per_device: dict[str, dict[str, Any]] = field(default_factory=dict)

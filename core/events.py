@@ -62,6 +62,7 @@ class Token(Struct, frozen=True, tag=True):
     logprobs: TokenLogprobs | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    probabilities: dict[str, float] | None = None  # of each label, on the last token of a choice
 
 
 class Finished(Struct, frozen=True, tag=True):
@@ -86,6 +87,8 @@ class ModelFacts:
     has_chat_template: bool
     carries_tools: bool
     adapters: tuple[str, ...] = ()  # the names that a request may pick
+    calls_in_json: bool = False  # its tool calls are JSON in <tool_call> tags
+    scores_pairs: bool = False  # it is a cross-encoder
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Prepares a JSON schema for the grammar engine."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _COMBINING = ("anyOf", "oneOf", "allOf", "$ref")
+_SOME_NAMES = re.compile(r"\^(?:([\w -]+)|\((?:\?:)?([\w |-]+)\))\$")
 _ASK_FOR_MORE = ("additionalProperties", "patternProperties", "minProperties")
 
 
@@ -49,7 +51,18 @@ def _adapted(schema: Any, closes: bool) -> Any:
         warn_once("A schema has uniqueItems, which a grammar cannot enforce. An item may repeat.")
     properties, required = node.get("properties"), node.get("required", [])
     names = list(properties) if isinstance(properties, dict) else []
+    if names and isinstance(node.get("patternProperties"), dict):
+        _fold_patterns(node)
     has_all = isinstance(required, list) and all(name in names for name in required)
     if closes and names and has_all and not any(key in node for key in _ASK_FOR_MORE):
         node["additionalProperties"] = False
     return node
+
+
+def _fold_patterns(node: dict[str, Any]) -> None:
+    """Merges a pattern that only listed keys can match into their schemas. It would allow a comma and then no key."""
+    for pattern, rule in list(node["patternProperties"].items()):
+        names = (found[1] or found[2]).split("|") if (found := _SOME_NAMES.fullmatch(pattern)) else []
+        if names and all(name in node["properties"] for name in names):
+            node["properties"] |= {name: {"allOf": [node["properties"][name], rule]} for name in names}
+            del node["patternProperties"][pattern]

@@ -6,6 +6,7 @@ from typing import Any
 
 from vlm.core.errors import VlmError
 from vlm.core.events import Accepted, Event, Finished, FinishReason, Pooled, Prefilled, Token, TokenLogprobs
+from vlm.core.thinking import ThinkingSplitter
 
 
 @dataclass
@@ -19,6 +20,8 @@ class CompletionOutput:
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    probabilities: dict[str, float] | None = None  # of each label of a choice
+    reasoning: str | None = None  # if it has been parted from the text
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -88,6 +91,7 @@ def record(result: RequestOutput, event: Event) -> None:
             output.text += event.text
             output.token_ids.append(event.token_id)
             output.finish_reason, output.stop_reason = event.finish_reason, event.stop_reason
+            output.probabilities = event.probabilities
             if event.logprobs is not None:
                 output.logprobs = output.logprobs or []
                 output.logprobs.append(event.logprobs)
@@ -103,6 +107,13 @@ def record(result: RequestOutput, event: Event) -> None:
             result.finished, result.error = True, event.error
             for output in result.outputs:
                 output.finish_reason = output.finish_reason or ("abort" if event.aborted else "error")
+
+
+def part_thinking(result: RequestOutput) -> None:
+    """Moves each answer's thinking from its text to its `reasoning`."""
+    for output in result.outputs:
+        thought, output.text = ThinkingSplitter(result.prompt).feed(output.text, is_last=True)
+        output.reasoning = thought or None
 
 
 def require_json(result: RequestOutput) -> None:
@@ -138,6 +149,7 @@ def result_row(result: RequestOutput, with_json: bool = False) -> dict[str, Any]
 
 def _answer(output: CompletionOutput) -> dict[str, Any]:
     answer: dict[str, Any] = {"text": output.text, "finish_reason": output.finish_reason}
+    answer |= {name: value for name in ("reasoning", "probabilities") if (value := getattr(output, name))}
     if output.logprobs is not None:
         answer["logprobs"] = list(map(_scored_token, output.token_ids, output.logprobs))
     return answer

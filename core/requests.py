@@ -70,10 +70,11 @@ Prompt = ChatPrompt | RawPrompt
 class Pooling:
     """Asks for the prompt's final hidden states in place of an answer: every token's, or one vector."""
 
-    task: Literal["embed", "token_embed"]
+    task: Literal["embed", "token_embed", "score"]
     normalize: bool | None = None
     dimensions: int | None = None
     fallback_method: str = "last"  # for a model whose files and config name none
+    query: str = ""  # what a cross-encoder scores the prompt against
 
 
 def pooling_task(name: str) -> Literal["embed", "token_embed"]:
@@ -97,4 +98,5 @@ class Request:
     # Keep this many of the prompt's tokens, or with -1 as many as fit: the first for pooling, else the last.
     truncate: int | None = None
     adapter: str | None = None  # a name from lora_modules
-    may_think: bool = False  # if the prompt opens a thought, a constraint waits for its end
+    may_think: bool = False  # the caller parts any thinking from the answer, so a constraint waits for its end
+    grammar_after: str = ""  # if set, the grammar applies only each time that the answer has written this mark

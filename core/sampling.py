@@ -11,6 +11,7 @@ from vlm.core.values import BIASES, BOOLEAN, SCHEMA, TEXT, TEXTS, TOKEN_IDS, int
 
 _SHAPE_OF_DISTRIBUTION = ("temperature", "top_p", "top_k", "min_p")
 CONSTRAINTS = ("schema", "json_object", "regex", "choice", "grammar")
+SPEED_ONLY = ("prediction", "cache_salt")  # they never change an answer
 # Fields of vLLM and xLLM that we accept only at the value that asks for nothing.
 _NEUTRAL_ONLY: dict[str, object] = {
     "beam_width": 0,
@@ -61,8 +62,20 @@ class SamplingParams:
     )
     json_object: bool | None = unset_option(BOOLEAN, False, "Answer with any JSON object.")
     regex: str | None = unset_option(TEXT, None, "Answer with text that matches this pattern.", "guided_regex")
-    choice: list[str] | None = unset_option(TEXTS, None, "Answer with one of these. Repeatable.", "guided_choice")
+    choice: list[str] | None = unset_option(
+        TEXTS, None, "Answer with the likeliest of these. Repeatable.", "guided_choice"
+    )
     grammar: str | None = unset_option(TEXT, None, "Answer by this Lark or GBNF grammar.", "guided_grammar")
+    no_repeat_ngram_size: int | None = unset_option(
+        integer(0), 0, "Never write the same run of this many tokens twice."
+    )
+    thinking_token_budget: int | None = unset_option(
+        integer(0), None, "End a thinking model's thought after this many tokens.", "thinking_budget"
+    )
+    prediction: str | None = unset_option(
+        TEXT, None, "Text that the answer is likely to resemble; as a flag, a file. It changes speed only."
+    )
+    cache_salt: str | None = unset_option(TEXT, None, "Share cached prompts only with requests that have this salt.")
     logprobs: int | None = unset_option(
         integer(-1), None, "Report the log-probability of each token and of this many best ones; -1 means all."
     )
@@ -177,6 +190,10 @@ class Sampling:
     regex: str | None
     choice: list[str] | None
     grammar: str | None
+    no_repeat_ngram_size: int
+    thinking_token_budget: int | None
+    prediction: str | None
+    cache_salt: str | None
     logprobs: int | None
     prompt_logprobs: int | None
     skip_special_tokens: bool

@@ -1,5 +1,6 @@
 """Tokens to text, a token at a time. What it gives out is final: never half a character or part of a stop string."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Container, Sequence
 
 _INCOMPLETE = "\ufffd"
@@ -54,7 +55,7 @@ class StopStrings:
     """Holds back text that may turn out to begin a stop string."""
 
     def __init__(self, stops: Sequence[str], include: bool) -> None:
-        self._stops, self._include = stops, include
+        self._stops, self._include = sorted(stops), include
         self._held = ""
 
     def add(self, text: str, may_stop: bool) -> tuple[str, str | None]:
@@ -68,11 +69,13 @@ class StopStrings:
                 end, start, stop = min(matches)
                 self._held = ""
                 return text[: end if self._include else start], stop
-        longest = max(map(len, self._stops), default=0)
-        tails = range(max(0, len(text) - longest + 1), len(text))
-        cut = next((i for i in tails if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
+        cut = next((i for i in range(len(text)) if self._begins_a_stop(text[i:])), len(text))
         self._held = text[cut:]
         return text[:cut], None
 
     def flush(self) -> str:
         return self._held
+
+    def _begins_a_stop(self, tail: str) -> bool:
+        place = bisect_right(self._stops, tail)
+        return place < len(self._stops) and self._stops[place].startswith(tail)

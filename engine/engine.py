@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,6 +13,7 @@ from vlm.core.events import Accepted, EngineFacts, EngineStats, Event, Finished
 from vlm.devices.base import Device
 from vlm.devices.ranks import Ranks
 from vlm.engine.cache_manager import CacheManager
+from vlm.engine.choices import ChoiceSearch
 from vlm.engine.disk_cache import DiskCache
 from vlm.engine.pending import PendingResult
 from vlm.engine.runner import ModelRunner
@@ -58,8 +59,9 @@ class Engine:
         self._overlaps = _overlaps(model, devices[0], settings, speculates=step_cost is not None)
         self._open: PendingResult | None = None
         self.scheduler = Scheduler(replace(limits, sequences=size.shape.sequences), cache, step_cost)
-        self.runner = ModelRunner(model, processor.tokenizer, disk_cache, on_event)
+        self.runner = ModelRunner(model, processor.tokenizer, disk_cache, self._tell)
         self._sequence_ids = itertools.count()
+        self._choices: dict[str, ChoiceSearch] = {}  # by the id of a choice, and by those of its running requests
         description = f"{model.route} route, {kernels.name} kernels, {kernels.arithmetic}"
         self.facts = EngineFacts(
             description=f"{description}, int{kernels.bits} weights" if kernels.bits else description,
@@ -108,6 +110,13 @@ class Engine:
 
     def add(self, request: PreparedRequest) -> None:
         self._on_event(request.id, Accepted(request.prompt.text, request.prompt.token_ids, request.sampling.n))
+        if request.labels:
+            self._choices[request.id] = search = ChoiceSearch(request)
+            request = search.start()
+            self._choices[request.id] = search
+        self._queue(request)
+
+    def _queue(self, request: PreparedRequest) -> None:
         spans, unfinished = self._model.bidirectional_spans(request.prompt), []
         for index in range(request.sampling.n):
             stop_checker = StopChecker(request, self._processor)
@@ -121,7 +130,10 @@ class Engine:
             self._on_event(request.id, Finished())
 
     def abort(self, request_id: str) -> None:
-        self._report(self.scheduler.end(request_id, Finished(aborted=True)))
+        if search := self._choices.get(request_id):
+            self._end_choice(search, [Finished(aborted=True)])
+        else:
+            self._report(self.scheduler.end(request_id, Finished(aborted=True)))
 
     def stats(self) -> EngineStats:
         """Returns a snapshot of the counters. It is safe from any thread."""
@@ -137,8 +149,36 @@ class Engine:
         )
 
     def _report(self, events: Events) -> None:
+        tell = self._tell if self._choices else self._on_event
         for request_id, event in events:
+            tell(request_id, event)
+
+    def _tell(self, request_id: str, event: Event) -> None:
+        """Passes an event to the caller, or to the choice that its request is a part of."""
+        if (search := self._choices.get(request_id)) is None:
             self._on_event(request_id, event)
+            return
+        passed_on = search.on_event(request_id, event)
+        if isinstance(event, Finished):
+            del self._choices[request_id]
+        if isinstance(passed_on, Finished):
+            self._end_choice(search, [passed_on])
+        elif passed_on:
+            self._on_event(search.request.id, passed_on)
+        elif not search.running:
+            for part in search.next_round():
+                self._choices[part.id] = search
+                self._queue(part)
+            if not search.running:
+                self._end_choice(search, search.answers())
+
+    def _end_choice(self, search: ChoiceSearch, events: Iterable[Event]) -> None:
+        for part_id in search.running:
+            self.scheduler.end(part_id, Finished(aborted=True))
+            del self._choices[part_id]
+        del self._choices[search.request.id]
+        for event in events:
+            self._on_event(search.request.id, event)
 
 
 def _step_cost(model: Model, settings: Settings, has_states: bool) -> StepCost | None:

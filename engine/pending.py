@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from msgspec import Struct
 from torch import Tensor
@@ -42,6 +43,8 @@ class _Round:
         self._rows = None if is_dense else upload([turn.row for turn in turns], device)
         self._tops = {index: top for index, one in enumerate(sequences) if (top := one.sampling.logprobs) is not None}
         self._scored = upload(list(self._tops), device) if self._tops else None
+        watched = [(row, token) for row, index in enumerate(self._tops) for token in sequences[index].request.watched]
+        self._watched = upload(watched, device, np.int64) if watched else None
 
     def start(self, logits: Tensor, awaited: Tensor | None = None) -> None:
         first, last = self.turns[0].row, self.turns[-1].row
@@ -52,16 +55,21 @@ class _Round:
             raw = logits.index_select(0, self._scored).log_softmax(-1)  # from before any penalty or temperature
             self.tokens = self._sampler(logits, awaited)
             table = score_table(raw, self.tokens.index_select(0, self._scored).clamp(min=0), list(self._tops.values()))
-            sampled = torch.cat((self.tokens.float(), table.flatten()))  # so that one copy brings all back
+            watched = () if self._watched is None else (raw[self._watched[:, 0], self._watched[:, 1]],)
+            sampled = torch.cat((self.tokens.float(), table.flatten(), *watched))  # so that one copy brings all back
         self._download = download(sampled)
 
     def wait(self, tokenizer: Tokenizer) -> list[Outcome]:
         sampled, tops = self._download(), self._tops
         token_ids = sampled[: len(self.turns)].long().tolist()
         outcomes: list[Outcome] = list(map(SampledToken, token_ids))
-        for index, scores in zip(tops, sampled[len(outcomes) :].view(len(tops), -1) if tops else (), strict=True):
-            if (token_id := token_ids[index]) >= 0:
-                outcomes[index] = SampledToken(token_id, read_scores(scores, token_id, tops[index], tokenizer))
+        if tops:
+            end = len(sampled) - (0 if self._watched is None else len(self._watched))
+            values = iter(sampled[end:].tolist())
+            for (index, top), row in zip(tops.items(), sampled[len(outcomes) : end].view(len(tops), -1), strict=True):
+                watched = dict(zip(self.turns[index].sequence.request.watched, values, strict=False))
+                if (token_id := token_ids[index]) >= 0:
+                    outcomes[index] = SampledToken(token_id, read_scores(row, token_id, top, tokenizer, watched))
         if min(token_ids) < 0:
             for index, code in enumerate(token_ids):
                 if code < 0:

@@ -1,5 +1,6 @@
 """The runner's state for each running sequence. It lasts from step to step, and changes only by difference."""
 
+import math
 import random
 from array import array
 from collections.abc import Callable, Sequence
@@ -11,15 +12,22 @@ from torch import Tensor
 
 from vlm.core.events import TokenLogprobs
 from vlm.devices.transfer import upload
+from vlm.engine.guide import Guide
 from vlm.engine.step import NewSequence, SchedulerOutput
 from vlm.models.batch import resolved
 from vlm.models.prepared import Array
+from vlm.models.prompts.tokenizer import Tokenizer
+
+
+def token_bits(token_ids: Sequence[int]) -> Array:
+    """Returns a mask with a bit for each token, lowest first."""
+    return np.packbits(np.bincount(token_ids) > 0, bitorder="little")
 
 
 class RunningSequence:
     """What the model and the sampler need of one sequence: its tokens, block table, random numbers and grammar."""
 
-    def __init__(self, new: NewSequence) -> None:
+    def __init__(self, new: NewSequence, tokenizer: Tokenizer) -> None:
         self.id, self.request, self.sampling, self.ending_ids = (
             new.id,
             new.request,
@@ -31,27 +39,37 @@ class RunningSequence:
         self.model_state: dict[str, Any] = {}  # what the model keeps for it outside the blocks
         # Its own stream of numbers, one a token, so that other requests cannot change what it draws.
         self.random = random.Random(new.seed)
-        self.grammar = new.request.grammar.copy() if new.request.grammar else None
+        self.guide = Guide.of(new.request, tokenizer)
+        self._read_settings()
         for token_id in new.generated:
             self.random.random()
             self.append(token_id)
         self.needs_every_position = new.needs_every_position
         self.prompt_logprobs: list[TokenLogprobs | None] = [None]
         self.hidden_states: list[Tensor] = []  # for pooling, in chunks
-        self._read_settings()
 
     def _read_settings(self) -> None:
         """Works out once what the sampler would otherwise ask at every step."""
         own, bad_runs = self.sampling, self.request.bad_token_runs
-        self.is_restricted = bool(self.grammar or own.allowed_token_ids or own.logit_bias or own.min_tokens or bad_runs)
+        # On the host, to choose the next.
+        self.reads_last_token = bool(self.guide or bad_runs or own.no_repeat_ngram_size)
+        has_rules = own.allowed_token_ids or own.logit_bias or own.min_tokens or self.request.forced
+        self.is_restricted = bool(self.reads_last_token or has_rules)
+        biases = own.logit_bias | {run[0]: -math.inf for run in bad_runs if len(run) == 1}
+        self.biases = np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)
+        # The tokens that may not follow each run of the answer's tokens, by the run's length.
+        self.banned_after: dict[int, dict[tuple[int, ...], list[int]]] = {}
+        for run in bad_runs:
+            if len(run) > 1:
+                self._ban(run)
         self.is_penalised = bool(own.repetition_penalty != 1 or own.frequency_penalty or own.presence_penalty)
-        self.reads_last_token = bool(self.grammar or bad_runs)  # on the host, to choose the next
         penalties = (own.repetition_penalty, own.frequency_penalty, own.presence_penalty)
         self.penalties = array("f", (*penalties, len(self.request.prompt.token_ids)))
         self.filters = array("f", (own.temperature, own.min_p, min(own.top_k, 2**24), own.top_p))
-        self.allowed_bits: Array | None = None
-        if own.allowed_token_ids:
-            self.allowed_bits = np.packbits(np.bincount(own.allowed_token_ids) > 0, bitorder="little")
+        self.allowed_bits = token_bits(own.allowed_token_ids) if own.allowed_token_ids else None
+
+    def _ban(self, run: Sequence[int]) -> None:
+        self.banned_after.setdefault(len(run) - 1, {}).setdefault(tuple(run[:-1]), []).append(run[-1])
 
     @property
     def generated(self) -> int:
@@ -60,8 +78,10 @@ class RunningSequence:
     def append(self, token_id: int) -> None:
         self.token_ids.append(token_id)
         self.needs_every_position = False
-        if self.grammar:
-            self.grammar.advance(token_id)
+        if self.guide:
+            self.guide.advance(token_id)
+        if 0 < (size := self.sampling.no_repeat_ngram_size) <= self.generated:
+            self._ban(self.token_ids[-size:])
 
 
 class TokenTable:
@@ -115,8 +135,9 @@ class TokenTable:
 class PersistentBatch:
     """The running sequences, by id."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, tokenizer: Tokenizer) -> None:
         self._sequences: dict[int, RunningSequence] = {}
+        self._tokenizer = tokenizer
         self.token_table = TokenTable(device)
 
     def __getitem__(self, sequence_id: int) -> RunningSequence:
@@ -128,7 +149,7 @@ class PersistentBatch:
             self._sequences.pop(sequence_id, None)
             self.token_table.release(sequence_id)
         for new in batch.new:
-            self._sequences[new.id] = RunningSequence(new)
+            self._sequences[new.id] = RunningSequence(new, self._tokenizer)
         for scheduled in batch.scheduled:
             if scheduled.new_blocks or scheduled.new_window_blocks:
                 sequence = self._sequences[scheduled.sequence_id]

@@ -1,9 +1,12 @@
 """Proposes draft tokens, so that one step can check several. A wrong draft costs time, and nothing else."""
 
+import re
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from vlm.models.prompts.grammar import Grammar
+from vlm.engine.guide import Guide
+from vlm.models.prompts.tokenizer import Tokenizer
 
 _MOST_TOKENS = 11
 _LONGEST_SEARCH = 8
@@ -11,6 +14,11 @@ _LEARNING_RATE = 0.15
 # How often a draft token is right until the sequence shows otherwise.
 _RATE_WHEN_FORCED = 0.8
 _RATES_BY_MATCH = (0.2, 0.35, 0.5, 0.7, 0.85, 0.95)  # after a match of 1, 2, 3 to 4, 5 to 8, 9 to 16, and more tokens
+_RATES_WHEN_PREDICTED = (0.5, 0.7, 0.8, 0.9, 0.95, 0.95)
+_LETTERS_AHEAD = 120
+# How many of the answer's last letters are looked for. Fewer than _SURE count only close ahead.
+_ANCHORS, _SURE, _REACH = (24, 12, 8, 5, 3), 8, 8
+_TAG_START, _TAG_END = re.compile(r"\s*</?([a-z|]|$)"), re.compile(r"[>\n]")
 
 
 class Proposer(Protocol):
@@ -23,16 +31,11 @@ class Proposer(Protocol):
         """Yields draft tokens, each with the chance that it and all before it are right."""
 
 
-def make_proposers(token_ids: Sequence[int], grammar: Grammar | None) -> list[Proposer]:
-    """Returns a sequence's proposers, the most trusted first."""
-    return [GrammarProposer(grammar), NgramProposer(token_ids)] if grammar else [NgramProposer(token_ids)]
-
-
 class GrammarProposer:
     """Proposes the text that a grammar leaves no choice about, such as the keys of a JSON object."""
 
-    def __init__(self, grammar: Grammar) -> None:
-        self._grammar, self._rate = grammar, _RATE_WHEN_FORCED
+    def __init__(self, guide: Guide) -> None:
+        self._guide, self._rate = guide, _RATE_WHEN_FORCED
         self._expected: list[int] = []
 
     def observe(self, token_id: int) -> None:
@@ -42,7 +45,7 @@ class GrammarProposer:
             self._expected = self._expected[1:] if is_right else []
 
     def propose(self) -> Iterator[tuple[int, float]]:
-        self._expected = self._grammar.forced()
+        self._expected = self._guide.forced()
         for count, token_id in enumerate(self._expected[:_MOST_TOKENS], start=1):
             yield token_id, self._rate**count
 
@@ -72,6 +75,67 @@ class NgramProposer:
         for ahead in range(_MOST_TOKENS if self._matched else 0):
             chance *= self._rates[_bucket(self._matched + ahead)]
             yield ord(self._text[self._source + ahead % period]), chance
+
+
+class PredictionProposer:
+    """Proposes the next words of a text that the answer is expected to follow.
+
+    It keeps its place by letters, so spacing, markup and other tokenisation do not lose it. After a mismatch it looks
+    for the answer's last letters, first ahead of its place and then from the start.
+    """
+
+    def __init__(self, prediction: str, tokenizer: Tokenizer, answer: Sequence[int] = ()) -> None:
+        self._text, self._tokenizer = prediction, tokenizer
+        self._letters = "".join(prediction.split())
+        self._ends = array("i", (found.end() for found in re.finditer(r"\S", prediction)))  # of each letter in the text
+        self._place, self._written = 0, ""
+        self._matched = 1  # tokens since the last mismatch, or 0 while the place is lost
+        self._gap, self._is_in_tag, self._follows_tag = "", False, False
+        self._rates, self._expected = list(_RATES_WHEN_PREDICTED), list[int]()
+        for token_id in answer:
+            self.observe(token_id)
+
+    def observe(self, token_id: int) -> None:
+        if self._expected:
+            is_right, bucket = self._expected[0] == token_id, _bucket(self._matched)
+            self._rates[bucket] += _LEARNING_RATE / 2 * (is_right - self._rates[bucket])
+            self._expected = self._expected[1:] if is_right else []
+        text = self._tokenizer.token_bytes(token_id).decode(errors="ignore")
+        if self._is_in_tag or (_TAG_START.match(text) and not self._letters.startswith("<", self._place)):
+            self._is_in_tag, self._follows_tag, self._expected = not _TAG_END.search(text), True, []
+            self._matched = min(self._matched, 1)
+            return
+        letters = "".join(text.split())
+        self._gap = text[len(text.rstrip()) :] if letters else self._gap + text
+        if not letters:
+            return
+        self._written, self._follows_tag = (self._written + letters)[-_ANCHORS[0] :], False
+        if self._letters.startswith(letters, self._place):
+            self._place, self._matched = self._place + len(letters), self._matched + 1
+        else:
+            self._expected = []
+            self._find_place()
+
+    def propose(self) -> Iterator[tuple[int, float]]:
+        if self._is_in_tag or not self._matched:
+            return
+        start = self._ends[self._place - 1] if self._place else 0
+        ahead = self._text[start : start + _LETTERS_AHEAD]
+        if self._follows_tag or not ahead.startswith(self._gap):
+            ahead = ahead.lstrip()
+        self._expected, chance = self._tokenizer.continuation(ahead.removeprefix(self._gap))[:_MOST_TOKENS], 1.0
+        for count, token_id in enumerate(self._expected):
+            chance *= self._rates[_bucket(self._matched + count)]
+            yield token_id, chance
+
+    def _find_place(self) -> None:
+        for length in _ANCHORS:
+            anchor = self._written[-length:]
+            near = self._letters.find(anchor, max(0, self._place - length), self._place + _REACH * length**2)
+            if (found := near if near >= 0 or length < _SURE else self._letters.find(anchor)) >= 0:
+                self._place, self._matched = found + len(anchor), 1 + len(anchor) // _SURE
+                return
+        self._matched = 0
 
 
 def _bucket(matched: int) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vlm.devices.transfer import upload
-from vlm.engine.persistent_batch import RunningSequence
+from vlm.engine.persistent_batch import RunningSequence, token_bits
 from vlm.models.prepared import Array
 
 
@@ -18,21 +18,25 @@ class Restrictions:
 
     def __init__(self, sequences: Sequence[RunningSequence], device: torch.device) -> None:
         masks: dict[int, Array] = {}
-        changes: dict[tuple[int, int], float] = {}
+        rows, tokens, amounts = [], [], []
         for row, sequence in enumerate(sequences):
             if sequence.is_restricted:
                 if (mask := _mask(sequence)) is not None:
                     masks[row] = mask
-                changes |= {(row, token): bias for token, bias in (sequence.sampling.logit_bias or {}).items()}
-                changes |= {(row, token): -math.inf for token in _banned(sequence)}
+                own_tokens, own_amounts = _changes(sequence)
+                if len(own_tokens):
+                    rows.append(np.full(len(own_tokens), row))
+                    tokens.append(own_tokens)
+                    amounts.append(own_amounts)
         self._masks = self._changes = None
         if masks:
             bits = np.zeros((len(masks), max(map(len, masks.values()))), np.uint8)
             for own, mask in zip(bits, masks.values(), strict=True):
                 own[: len(mask)] = mask
             self._masks = upload(list(masks), device, np.int64), upload(bits, device)
-        if changes:
-            self._changes = upload(list(changes), device, np.int64), upload(list(changes.values()), device, np.float32)
+        if rows:
+            places = np.column_stack((np.concatenate(rows), np.concatenate(tokens)))
+            self._changes = upload(places, device, np.int64), upload(np.concatenate(amounts), device, np.float32)
 
     def __call__(self, logits: Tensor) -> None:
         if self._masks:
@@ -54,17 +58,30 @@ def _unset_bits(device: torch.device) -> Tensor:
 
 
 def _mask(sequence: RunningSequence) -> Array | None:
-    listed = sequence.allowed_bits
-    if not sequence.grammar:
+    listed, guide, forced = sequence.allowed_bits, sequence.guide, sequence.request.forced
+    only = forced[sequence.generated] if sequence.generated < len(forced) else guide and guide.only_token
+    if isinstance(only, int):
+        return token_bits([only])
+    if not guide or (allowed := guide.allowed()) is None:
         return listed
-    bits = np.frombuffer(sequence.grammar.allowed(), np.uint8)
+    bits = np.frombuffer(allowed, np.uint8)
     return bits if listed is None else bits[: len(listed)] & listed[: len(bits)]
 
 
+def _changes(sequence: RunningSequence) -> tuple[Array, Array]:
+    """Returns the tokens whose logits change in this step, each once, and by how much."""
+    tokens, amounts = sequence.biases
+    if not (banned := _banned(sequence)):
+        return tokens, amounts
+    kept = ~np.isin(tokens, own := np.unique(banned))
+    return np.concatenate((tokens[kept], own)), np.concatenate((amounts[kept], np.full(len(own), -math.inf)))
+
+
 def _banned(sequence: RunningSequence) -> list[int]:
-    token_ids, generated = sequence.token_ids, sequence.generated
-    banned = list(sequence.ending_ids) if generated < sequence.sampling.min_tokens else []
-    for *opening, last in sequence.request.bad_token_runs:
-        if len(opening) <= generated and token_ids[len(token_ids) - len(opening) :] == opening:
-            banned.append(last)
+    token_ids, generated, guide = sequence.token_ids, sequence.generated, sequence.guide
+    owes_answer = guide and guide.owes_answer
+    banned = list(sequence.ending_ids) if generated < sequence.sampling.min_tokens or owes_answer else []
+    for length, followers in sequence.banned_after.items():
+        if length <= generated:
+            banned += followers.get(tuple(token_ids[len(token_ids) - length :]), ())
     return banned

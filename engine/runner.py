@@ -26,7 +26,7 @@ class ModelRunner:
     ) -> None:
         """`on_event` gets the tower's progress, since one step's images can take many seconds."""
         self._model, self._tokenizer, self._disk_cache, self._on_event = model, tokenizer, disk_cache, on_event
-        self._persistent = PersistentBatch(model.kernels.device)
+        self._persistent = PersistentBatch(model.kernels.device, tokenizer)
         self._features: dict[Hashable, Features] = {}
 
     @torch.inference_mode()

@@ -103,7 +103,7 @@ class Draw:
 def failure(code: int, sequence: RunningSequence) -> VlmError:
     if code == _NOT_FINITE:
         return VlmError(NOT_FINITE)
-    if sequence.grammar and (problem := sequence.grammar.problem()):
+    if sequence.guide and sequence.guide.grammar and (problem := sequence.guide.grammar.problem()):
         constraint = sequence.sampling.constraint
         return InputError(f"The {constraint} could not be followed: {problem}", constraint)
     return InputError("The request rules out every token.")

@@ -10,7 +10,6 @@ from vlm.core.events import EngineStats, Event, Finished, Pooled, Prefilled
 from vlm.core.lru import ByteCache
 from vlm.engine.budget import SchedulerLimits, StepBudget
 from vlm.engine.cache_manager import CacheManager
-from vlm.engine.proposers import make_proposers
 from vlm.engine.sequence import SequenceState
 from vlm.engine.speculation import StepCost, add_drafts
 from vlm.engine.step import ScheduledTokens, SchedulerOutput, StepResult
@@ -41,11 +40,11 @@ class Scheduler:
         return bool(self._unfinished or self._released or self._evicted)
 
     def add(self, sequences: Sequence[SequenceState]) -> None:
-        """Queues the sequences of one request."""
+        """Queues the sequences of one request. One that scores a label goes first, while its prompt is cached."""
         if not self._unfinished:
             self._max_running = self.limits.sequences
         self._unfinished[sequences[0].request.id] = list(sequences)
-        self.waiting.extend(sequences)
+        (self.waiting.extendleft if sequences[0].request.forced else self.waiting.extend)(sequences)
 
     def end(self, request_id: str, ending: Finished) -> Events:
         """Ends a request now, unless it is over."""
@@ -178,10 +177,10 @@ class Scheduler:
                 self.cache.publish(sequence, sequence.computed, len(sequence))
                 sequence.computed = len(sequence)
                 self.stats.confirmed_tokens += 1
-            if sequence.index == sequence.generated == 0:
+            if sequence.index == sequence.generated == 0 and not sequence.request.forced:
                 events.append((request_id, self._prefilled(sequence, result)))
             if self._step_cost and not sequence.proposers:
-                sequence.proposers = make_proposers(sequence.token_ids, sequence.stop_checker.grammar)
+                sequence.start_proposing()
             if isinstance(outcome, Pooled):
                 events += [(request_id, outcome), *self._finish(sequence)]
                 return

@@ -17,8 +17,13 @@ def score_table(logprobs: Tensor, token_ids: Tensor, tops: Sequence[int]) -> Ten
     return torch.cat((own, (logprobs > own).sum(1, keepdim=True).float() + 1, values, best.float()), dim=1)
 
 
-def read_scores(row: Tensor, token_id: int, top: int, tokenizer: Tokenizer) -> TokenLogprobs:
-    """Reads one row of the table: the token's own entry, then those of the `top` likeliest."""
+def read_scores(
+    row: Tensor, token_id: int, top: int, tokenizer: Tokenizer, watched: dict[int, float] | None = None
+) -> TokenLogprobs:
+    """Reads one row of the table: the token's own entry, then those of the `top` likeliest.
+
+    `watched` has further tokens' log-probabilities, which get the rank 0.
+    """
 
     def entry(candidate: int, logprob: float, rank: int) -> Logprob:
         raw = tokenizer.token_bytes(candidate)
@@ -28,4 +33,4 @@ def read_scores(row: Tensor, token_id: int, top: int, tokenizer: Tokenizer) -> T
     values, best = row[2:].view(2, -1)[:, : None if top < 0 else top].tolist()
     for rank, (value, candidate) in enumerate(zip(values, map(int, best), strict=True), start=1):
         entries[candidate] = entry(candidate, value, rank)
-    return entries
+    return entries | {key: Logprob(value, 0, "", b"") for key, value in (watched or {}).items() if key not in entries}

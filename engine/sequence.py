@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Hashable, Sequence
 
 from vlm.core.events import Token
-from vlm.engine.proposers import Proposer
+from vlm.engine.proposers import GrammarProposer, NgramProposer, PredictionProposer, Proposer
 from vlm.engine.step import NewSequence, SampledToken
 from vlm.engine.stopping import StopChecker
 from vlm.models.prepared import PlacedInput, PreparedPrompt
@@ -13,9 +13,9 @@ from vlm.models.prompts.processor import PreparedRequest
 
 
 def extend_hashes(hashes: list[bytes], prompt: PreparedPrompt, token_ids: Sequence[int], size: int) -> list[bytes]:
-    """Adds a hash for each further full block. It covers the block before, the tokens, their media and the adapter."""
+    """Hashes each further full block. It covers the block before, the tokens, their media, the adapter and salt."""
     for start in range(len(hashes) * size, len(token_ids) - size + 1, size):
-        digest = hashlib.sha256(hashes[-1] if hashes else prompt.adapter.to_bytes(8))
+        digest = hashlib.sha256(hashes[-1] if hashes else prompt.adapter.to_bytes(8) + prompt.salt)
         digest.update(array("q", token_ids[start : start + size]))
         for placed in prompt.inputs_in(start, start + size):
             digest.update(placed.input.key + placed.start.to_bytes(8))
@@ -74,6 +74,13 @@ class SequenceState:
         if pooler := self.request.pooler:
             return pooler.method != "last"
         return self.index == self.generated == 0 and self.request.sampling.prompt_logprobs is not None
+
+    def start_proposing(self) -> None:
+        guide, prediction = self.stop_checker.guide, self.request.sampling.prediction
+        self.proposers = [NgramProposer(self.token_ids), *([GrammarProposer(guide)] if guide else ())]
+        if prediction:
+            answer = self.token_ids[len(self.prompt.token_ids) :]
+            self.proposers.append(PredictionProposer(prediction, self.stop_checker.tokenizer, answer))
 
     def append(self, sampled: SampledToken) -> Token:
         """Adds a token, and returns its event, which says whether the sequence is finished."""

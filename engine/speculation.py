@@ -39,16 +39,16 @@ def add_drafts(step: StepBudget, cost: StepCost, make_room: Callable[[SequenceSt
         return  # a batch this large spends its time on arithmetic, of which a draft saves none
     offers: list[tuple[float, int, int, SequenceState, Iterator[tuple[int, float]]]] = []
 
-    def offer(sequence: SequenceState, drafts: Iterator[tuple[int, float]]) -> bool:
-        has_room = step.ends[sequence] + 1 < sequence.stop_checker.max_length
-        if draft := next(drafts, None) if has_room else None:
-            heapq.heappush(offers, (-draft[1], sequence.id, draft[0], sequence, drafts))
-        return draft is not None
+    def offer(sequence: SequenceState, *sources: Iterator[tuple[int, float]]) -> None:
+        """Offers the next token of whichever source is surest of it."""
+        if step.ends[sequence] + 1 < sequence.stop_checker.max_length:
+            firsts = [(draft, drafts) for drafts in sources if (draft := next(drafts, None))]
+            if firsts:
+                (token_id, chance), drafts = max(firsts, key=lambda first: first[0][1])
+                heapq.heappush(offers, (-chance, sequence.id, token_id, sequence, drafts))
 
     for sequence in step.ends:
-        for proposer in sequence.proposers:
-            if offer(sequence, proposer.propose()):
-                break
+        offer(sequence, *(proposer.propose() for proposer in sequence.proposers))
     expected = float(step.tokens)
     while offers:
         negated_chance, _, token_id, sequence, drafts = heapq.heappop(offers)

@@ -2,6 +2,7 @@
 
 from vlm.core.events import FinishReason
 from vlm.engine.detokenizer import Detokenizer, StopStrings
+from vlm.engine.guide import Guide
 from vlm.models.prompts.processor import PreparedRequest, Processor
 
 _LOOP_TOKENS, _LOOP_TURNS, _LONGEST_TURN = 256, 5, 128  # long enough that rules and empty table cells pass
@@ -14,13 +15,15 @@ class StopChecker:
         self._sampling = sampling = request.sampling
         self._prompt_length = len(request.prompt.token_ids)
         self.max_length = min(self._prompt_length + sampling.max_tokens, processor.context)
-        self.grammar = request.grammar.copy() if request.grammar else None
+        self.guide = Guide.of(request, processor.tokenizer)
+        follows_mark = request.thinks_first or request.grammar_after  # then the lead is dropped with the mark
+        self._has_lead = bool(request.grammar and request.grammar.has_lead and not follows_mark)
         eos_token_ids = () if sampling.ignore_eos else processor.eos_token_ids
         self._stop_ids, self._usual_eos = frozenset([*sampling.stop_token_ids, *eos_token_ids]), eos_token_ids[:1]
         # A grammar ends at an end token even under ignore_eos.
-        self.ending_ids = self._stop_ids.union(processor.eos_token_ids if self.grammar else ())
-        tokenizer = processor.tokenizer
-        skipped = tokenizer.special_ids if sampling.skip_special_tokens else ()
+        self.ending_ids = self._stop_ids.union(processor.eos_token_ids if request.grammar else ())
+        self.tokenizer = tokenizer = processor.tokenizer
+        skipped = tokenizer.special_ids - request.marks if sampling.skip_special_tokens else ()
         self._detokenizer = Detokenizer(tokenizer.decode, request.prompt.token_ids, skipped, tokenizer.own_text)
         self._stop_strings = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
 
@@ -32,7 +35,7 @@ class StopChecker:
         is_stop_id = token_id in self._stop_ids
         if is_stop_id:
             finish, reason = "stop", None if token_id in self._usual_eos else token_id
-        elif self.grammar and self.grammar.advance(token_id):
+        elif self.guide and self.guide.advance(token_id):
             finish = "stop"  # nothing but an end token could follow
         elif len(token_ids) >= self.max_length:
             finish = "length"
@@ -43,6 +46,8 @@ class StopChecker:
         text = self._detokenizer.add(token_id) if not is_stop_id or sampling.include_stop_str_in_output else ""
         if finish:
             text += self._detokenizer.flush()
+        if self._has_lead and text:
+            text, self._has_lead = text.removeprefix(" "), False
         text, stop = self._stop_strings.add(text, may_stop=generated > sampling.min_tokens)
         if stop:
             return text, "stop", stop

@@ -1,6 +1,7 @@
 """Which files and hosts a server's clients may name."""
 
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from pathlib import Path
@@ -26,6 +27,7 @@ class Access:
 
     folder: Path | None = None  # resolved
     hosts: tuple[str, ...] = ()  # if there are any, only these, whatever their addresses
+    upload: Callable[[str], tuple[str, Path]] | None = None  # returns the name and the place of a file, by its id
 
     def local_file(self, name: str) -> Path:
         """Returns an allowed file's path. Every refusal reads the same, so that it does not tell which files exist."""

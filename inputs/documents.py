@@ -12,6 +12,7 @@ from typing import Any
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, summary
+from vlm.core.interest import stop_if_unwanted
 from vlm.core.requests import Detail, Media
 from vlm.inputs.kinds import OPENING_BYTES, TIFF_OPENINGS, is_pdf
 
@@ -50,10 +51,20 @@ class Page:
         with _reading(self.name):
             return f"{file_digest(self.source)} {self.index + 1} {self.dpi}"
 
+    def text(self, settings: Settings) -> str:
+        """Returns the page's text layer. A TIFF, like most scans, has none."""
+        with _reading(self.name), _open(self.source, settings) as document:
+            if hasattr(document, "seek"):
+                return ""
+            from vlm.inputs.pdf import page_text
+
+            return page_text(document, self.index)
+
     def render(self, settings: Settings, detail: Detail | None) -> Media:
         from vlm.inputs.decode import decode_image
 
         name = f"page {self.number} of {self.name}"
+        stop_if_unwanted()
         with _reading(name), _open(self.source, settings) as document:
             if hasattr(document, "seek"):
                 document.seek(self.index)

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +10,10 @@ from typing import Any
 
 from vlm.configs.settings import DEFAULT_PROMPT, Settings
 from vlm.core.errors import InputError, shorten
+from vlm.core.interest import stop_if_unwanted
 from vlm.core.requests import Clip, Detail, Media, Message
 from vlm.inputs.access import Access
-from vlm.inputs.documents import PageChoice, pages_of
+from vlm.inputs.documents import Page, PageChoice, pages_of
 from vlm.inputs.frames import has_timing, is_frames, timing_of
 from vlm.inputs.sources import file_bytes, open_media
 
@@ -57,10 +58,15 @@ def read_messages(
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("messages must be a list with at least one message.", "messages")
     reader = _Reader(settings, detail, access, folder)
+    # No page is drawn until all are counted.
+    return _each(reader.drawn, _each(reader.message, messages))
+
+
+def _each(read: Callable[[Any], Message], messages: Sequence[Any]) -> tuple[Message, ...]:
     result = []
     for index, message in enumerate(messages):
         try:
-            result.append(reader.message(message))
+            result.append(read(message))
         except InputError as error:
             raise InputError(f"messages[{index}]: {error}", f"messages[{index}]") from None
     return tuple(result)
@@ -103,23 +109,39 @@ class _Reader:
             extra["tool_calls"] = list(map(_tool_call, calls if isinstance(calls, list | tuple) else [calls]))
         return Message(_ROLES[role], tuple(item for part in parts for item in self._parts(part)) or ("",), extra)
 
+    def drawn(self, message: Message) -> Message:
+        def draw(part: str | Media) -> str | Media:
+            if isinstance(part, Media) and isinstance(part.content, Page):
+                return part.content.render(self._settings, part.detail)
+            return part
+
+        return replace(message, parts=tuple(map(draw, message.parts)))
+
     def _parts(self, part: Any) -> Sequence[str | Media]:
+        stop_if_unwanted()
+        if isinstance(part, Mapping) and (upload := self._upload(part)):
+            return self._file({"filename": upload[0], "file_data": upload[1], "detail": part.get("detail")})
         if isinstance(part, Mapping) and part.get("type") in ("file", "input_file"):
             return self._file(part["file"] if isinstance(part.get("file"), Mapping) else part)
         return [self._part(part)]
 
+    def _upload(self, part: Mapping[str, Any]) -> tuple[str, Path] | None:
+        file_id = (part["file"] if isinstance(part.get("file"), Mapping) else part).get("file_id")
+        return self._access.upload(str(file_id)) if file_id and self._access and self._access.upload else None
+
     def _file(self, file: Mapping[str, Any]) -> list[Media]:
         """Returns each page of a PDF or TIFF, or else the image or video that it is."""
         if (source := file.get("file_data") or file.get("file_url")) is None:
-            raise InputError("A file part needs its content in file_data. Uploads and file_id are not supported.")
+            raise InputError("A file part needs its content in file_data, or on a server a file_id.")
         if isinstance(source, str) and source.startswith(_PDF_IN_BASE64):
             source = f"data:;base64,{source}"
-        whole = open_media(source, self._settings, self._detail, self._access, self._folder)
+        detail = read_detail(file.get("detail")) or self._detail
+        whole = open_media(source, self._settings, detail, self._access, self._folder)
         data = b"" if whole.video_format else file_bytes(whole, self._settings) or b""
         name = shorten(file.get("filename") or whole.name)
         pages = pages_of(data, name, PageChoice(), self._settings)
         self._count(len(pages) if pages else 1)
-        return [page.render(self._settings, self._detail) for page in pages] if pages else [replace(whole, name=name)]
+        return [Media(page, name, detail) for page in pages] if pages else [replace(whole, name=name)]
 
     def _count(self, images: int) -> None:
         self._images += images

@@ -19,6 +19,7 @@ _PDFIUM_TURN = threading.Lock()  # it is not safe from several threads
 _POINTS_PER_INCH = 72
 _USER_UNIT = re.compile(rb"/Type/Page/UserUnit ([\d.]+)( 0 R)?")
 _UNSEEN = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)  # as is a scan's layer of recognised text
+_LINE_END_HYPHEN = re.compile("[\x02\xad\ufffe](\r\n)?")  # as PDFium marks it
 _FIRST_UNUSUAL = 0x250  # PDFium's own fonts have the Latin letters
 
 
@@ -41,6 +42,12 @@ def draw_page(document: Any, index: int, dpi: int, most_pixels: int) -> Any:
     with closing(document[index]) as page:
         _check_fonts(page)
     return picture
+
+
+def page_text(document: Any, index: int) -> str:
+    """Returns the page's own text on one line, with the words that a line break had parted made whole."""
+    with closing(document[index]) as page, closing(page.get_textpage()) as text:
+        return " ".join(_LINE_END_HYPHEN.sub("", text.get_text_range()).split())
 
 
 def _init_forms(document: Any) -> None:

@@ -15,9 +15,11 @@ from vlm.core.errors import InputError
 from vlm.core.text import count
 from vlm.inputs.documents import PageChoice, pages_of
 from vlm.inputs.kinds import kind_of
-from vlm.inputs.tables import read_table
+from vlm.inputs.sheets import SHEET_ENDINGS, read_sheet
+from vlm.inputs.tables import Record, read_table
 
-_TABLES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt"}
+_TABLES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", *SHEET_ENDINGS}
+_CELLS = {".csv", ".tsv", *SHEET_ENDINGS}
 _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 _LOOK_AHEAD = 100
 
@@ -40,7 +42,7 @@ class Reading:
     settings: Settings
     pages: PageChoice = PageChoice()  # noqa: RUF009 (it is frozen)
     encoding: str | None = None
-    columns: frozenset[str] = frozenset()  # those that the prompt names, by which a header is known
+    columns: frozenset[str] = frozenset()  # those that the prompt or --expect names, by which a header is known
     is_ours: Callable[[Path], bool] = lambda _: False  # says whether the job itself wrote a file
     skipped: Counter[str] = field(default_factory=Counter)  # by ending
 
@@ -80,30 +82,40 @@ def is_table(given: str) -> bool:
 def _rows_of(given: str, reading: Reading) -> Iterator[Row]:
     path = Path(given).expanduser()
     if given == "-":
-        yield from _table_rows(sys.stdin.buffer, "stdin", "", Path(), reading)
+        lines = read_table(sys.stdin.buffer, "stdin", "", reading.encoding, reading.columns)
+        yield from _table_rows(lines, "stdin", "", Path())
     elif path.is_dir():
         for file in _walk(path, set()):
             yield from _file_rows(file, file.relative_to(path).as_posix(), reading)
     elif path.is_file() and not is_table(given):
         if not kind_of(path):
-            kinds = "an image, a video, a PDF, or a .jsonl, .csv, .tsv or .txt file"
-            raise InputError(f"{given} is not {kinds}. Save a spreadsheet as CSV.")
+            kinds = "an image, a video, a PDF, a spreadsheet, or a .jsonl, .csv, .tsv, .txt or .parquet file"
+            raise InputError(f"{given} is not {kinds}.")
         yield from _file_rows(path, path.name, reading)
     elif path.exists():
-        try:
-            stream = path.open("rb")
-        except OSError as error:
-            raise InputError(f"Cannot read {given}: {error.strerror}.") from None
-        with stream:
-            yield from _table_rows(
-                stream, given, path.suffix.lower(), path.parent if path.is_file() else Path(), reading
-            )
+        lines = read_records(path, given, reading.encoding, reading.columns)
+        yield from _table_rows(lines, given, path.suffix.lower(), path.parent if path.is_file() else Path())
     elif glob.escape(given) != given:
         for name in sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 (Path.glob takes no absolute pattern)
             if not (Path(name).name.startswith(".") or Path(name).is_dir()):
                 yield from _file_rows(Path(name), Path(name).as_posix(), reading)
     else:
         raise InputError(f"There is no file or folder {given}.")
+
+
+def read_records(
+    path: Path, name: str, encoding: str | None = None, columns: frozenset[str] = frozenset()
+) -> Iterator[Record]:
+    """Yields the rows of a table in any format."""
+    try:
+        stream = path.open("rb")
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
+    with stream:
+        if (suffix := path.suffix.lower()) in SHEET_ENDINGS:
+            yield from read_sheet(path, name, columns)
+        else:
+            yield from read_table(stream, name, suffix, encoding, columns)
 
 
 def _walk(folder: Path, ancestors: set[Path]) -> Iterator[Path]:
@@ -128,18 +140,20 @@ def _file_rows(path: Path, name: str, reading: Reading) -> Iterator[Row]:
     except InputError as error:
         yield Row(name, name, error)
         return
+    # People sort photos into a folder for each label.
+    more = {"folder": path.absolute().parent.name} if "folder" in reading.columns else {}
     if pages is None:
-        yield Row(name, name, {"video" if kind == "video" else "image": path})
+        yield Row(name, name, {"video" if kind == "video" else "image": path} | more)
     for page in pages or ():
-        yield Row(own := f"{name}#page={page.number}", own, {"image": page})
+        yield Row(own := f"{name}#page={page.number}", own, {"image": page} | more)
 
 
 def _is_batch_line(fields: dict[str, Any], suffix: str) -> bool:
-    return "body" in fields and not {"custom_id", "url"}.isdisjoint(fields) and suffix not in (".csv", ".tsv")
+    return "body" in fields and not {"custom_id", "url"}.isdisjoint(fields) and suffix not in _CELLS
 
 
-def _table_rows(stream: Any, name: str, suffix: str, folder: Path, reading: Reading) -> Iterator[Row]:
-    lines, opening, is_batch = iter(read_table(stream, name, suffix, reading.encoding, reading.columns)), [], False
+def _table_rows(lines: Iterator[Record], name: str, suffix: str, folder: Path) -> Iterator[Row]:
+    opening, is_batch = [], False
     # A damaged line is answered in the format of the last good one, or at the start, of the first.
     for line, fields in islice(lines, _LOOK_AHEAD):
         opening.append((line, fields))

@@ -20,6 +20,16 @@ _OTHER_COLUMNS = {"id", "maxtokens", "temperature", "topp", "seed"}  # without s
 _MOST_CELL_LINES = 1000  # in a TSV, before an opening quotation mark is taken as plain text
 
 
+class Fields(dict[str, Any]):
+    """A row's values by lower-case name, less those that are null. `typed` has them all, named as in the file."""
+
+    def __init__(self, pairs: Iterable[tuple[str, Any]]) -> None:
+        self.typed = dict(pairs)
+        super().__init__((name.strip().lower(), value) for name, value in self.typed.items() if value is not None)
+        if self.get("id") == "":
+            del self["id"]
+
+
 def read_table(
     stream: Any, name: str, suffix: str, encoding: str | None = None, columns: frozenset[str] = frozenset()
 ) -> Iterator[Record]:
@@ -57,10 +67,6 @@ def _is_text(text: str) -> bool:
     return text.isascii() or not any("\udc80" <= letter <= "\udcff" for letter in text)
 
 
-def _fields(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    return {name.strip().lower(): value for name, value in pairs if value is not None}
-
-
 def _read_line(line: str, is_json: bool) -> dict[str, Any] | InputError:
     if not is_json:
         return {"prompt": line}
@@ -68,14 +74,14 @@ def _read_line(line: str, is_json: bool) -> dict[str, Any] | InputError:
         value = json.loads(line.removeprefix("\ufeff"))  # files joined by cat keep their marks
     except (ValueError, RecursionError) as error:
         return InputError(f"It is not one whole JSON object: {getattr(error, 'msg', 'it is nested too deeply')}.")
-    return _fields(value.items()) if isinstance(value, dict) else InputError("It is not a JSON object.")
+    return Fields(value.items()) if isinstance(value, dict) else InputError("It is not a JSON object.")
 
 
 def _read_csv(
     first: tuple[int, str], rest: Iterator[str], name: str, suffix: str, undecodable: str, columns: frozenset[str]
 ) -> Iterator[Record]:
     ahead = [first[1], *islice(rest, _MOST_TITLE_LINES)]
-    titles = _title_lines(ahead, columns)
+    titles = title_lines(ahead, columns)
     line, opening, rest = first[0] + titles, ahead[titles], chain(ahead[titles + 1 :], rest)
     separator = max(_SEPARATORS, key=opening.count)
     if suffix == ".tsv" and ("\t" in opening or separator not in opening):
@@ -93,7 +99,7 @@ def _read_csv(
                 raise InputError(f"{name} {undecodable}")
             yield line, InputError(f"It {undecodable}")
         elif not header:
-            header = _header(cells, name)
+            header = read_header(cells, name)
         elif any(map(str.strip, cells[len(header) :])):
             yield (
                 line,
@@ -101,7 +107,7 @@ def _read_csv(
             )
         else:
             padded = zip(header, chain(cells, [""] * len(header)), strict=False)
-            yield line, _fields((column, cell) for column, cell in padded if column and (cell or column != "id"))
+            yield line, Fields((column, cell) for column, cell in padded if column)
         line += lines
 
 
@@ -140,7 +146,7 @@ def _records(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[s
         yield len(taken), cells
 
 
-def _title_lines(lines: list[str], columns: frozenset[str]) -> int:
+def title_lines(lines: list[str], columns: frozenset[str]) -> int:
     """Counts the lines above the header.
 
     A header names a known column. So might a cell, so it must also be wider than any title, or follow an empty row, or
@@ -158,8 +164,8 @@ def _title_lines(lines: list[str], columns: frozenset[str]) -> int:
     return 0
 
 
-def _header(cells: list[str], name: str) -> list[str]:
-    header = [cell.strip().lower() for cell in cells]
-    if repeated := [column for column in header if column and header.count(column) > 1]:
+def read_header(cells: list[str], name: str) -> list[str]:
+    lowered = [cell.strip().lower() for cell in cells]
+    if repeated := [column for column in lowered if column and lowered.count(column) > 1]:
         raise InputError(f"{name} has two columns named '{repeated[0]}'.")
-    return header
+    return [cell.strip() for cell in cells]

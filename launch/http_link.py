@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any
+from urllib.parse import urlencode
 
 import httpx
 import msgspec
@@ -32,7 +33,7 @@ class _Unreachable(VlmError):
 class HttpLink:
     """Makes one HTTP request for each order, and tries again while the server is busy or briefly away."""
 
-    def __init__(self, url: str, api_key: str | None, settings: Settings) -> None:
+    def __init__(self, url: str, api_key: str | None, settings: Settings, model: str | None = None) -> None:
         base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         if not base.startswith(("http://", "https://")):
             raise SettingsError(f"--server must be a URL, such as http://localhost:8000, not '{shorten(url)}'.")
@@ -50,7 +51,7 @@ class HttpLink:
         self._slots, self._running = threading.Semaphore(_MOST_AT_ONCE), set[str]()
         self._reports: SimpleQueue[messages.Report] = SimpleQueue()
         self.adapter: str | None = None  # for requests that name none
-        with self._exchange("GET", "/vlm/engine", None, waits=()) as response:
+        with self._exchange("GET", f"/vlm/engine?{urlencode({'model': model or ''})}", None, waits=()) as response:
             about = _document(response)
         if about.get("version") != messages.SERVER_VERSION:
             raise VlmError(f"{self._name} is not a server of this version of vlm.")
@@ -98,7 +99,9 @@ class HttpLink:
             case messages.Describe():
                 return self.description
             case messages.Detokenize(token_ids):
-                with self._exchange("POST", "/detokenize", {"tokens": token_ids}) as response:
+                with self._exchange(
+                    "POST", "/detokenize", {"tokens": token_ids, "model": self.description.names[0]}
+                ) as response:
                     return _document(response)["prompt"]
             case messages.Check(request):
                 with self._exchange("POST", _REQUESTS, self._body(request) | {"check_only": True}) as response:
@@ -120,10 +123,12 @@ class HttpLink:
     def _body(self, request: Request) -> dict[str, Any]:
         prompt, pooling = request.prompt, request.pooling
         body: dict[str, Any] = {
-            "model": request.adapter or self.adapter,
+            "model": request.adapter or self.adapter or self.description.names[0],
             "sampling": request.params.given(),
             "mm_processor_kwargs": request.processor_kwargs,
             "truncate_prompt_tokens": request.truncate,
+            "may_think": request.may_think,
+            "grammar_after": request.grammar_after,
         }
         body |= (
             {"task": pooling.task, "normalize": pooling.normalize, "dimensions": pooling.dimensions} if pooling else {}

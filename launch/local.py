@@ -94,7 +94,7 @@ class LocalClient:
         return [replica.ready.result() for replica in self._replicas]
 
     def stats(self) -> EngineStats:
-        return self._replica_stats() + EngineStats(waiting=self._started().waiting())
+        return self._replica_stats() + EngineStats(waiting=self._dispatcher.waiting() if self._dispatcher else 0)
 
     def load_tokenizer(self) -> Any:
         return self._loader.transformers_tokenizer(self._processor.tokenizer_folder)

@@ -14,7 +14,7 @@ from vlm.core.requests import Request
 if TYPE_CHECKING:  # a caller of the daemon or a server never imports the models
     from vlm.models.prompts.processor import PreparedRequest
 
-SERVER_VERSION = 2  # of the /vlm/ routes
+SERVER_VERSION = 3  # of the /vlm/ routes
 
 
 class Add(Struct, frozen=True):
@@ -87,6 +87,7 @@ class ServerDescription(Description, frozen=True):
     prompt: str
     sampling: dict[str, Any]
     recipe: dict[str, Any]
+    ocr: dict[str, Any]
     version: int = SERVER_VERSION
 
 

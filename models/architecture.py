@@ -29,6 +29,8 @@ class Architecture:
     sampling: dict[str, Any]
     generates: bool = True  # an encoder only embeds
     is_encoder_decoder: bool = False
+    scores_pairs: bool = False  # a cross-encoder
+    is_dual: bool = False  # like CLIP, it embeds an image or a text as a whole
     stored_bits: int | None = None  # of the decoder's matrices, if the checkpoint is quantised
 
     @property

@@ -31,6 +31,7 @@ from vlm.models.source import ModelSource
 logger = logging.getLogger(__name__)
 
 _SCALES_OVERHEAD = 1.125  # on a quantised weight's bits
+_MIXED_OVERHEAD = 1.35  # where 4-bit groups are small, and the sensitive matrices keep 8 bits
 
 
 class ModelLoader:
@@ -73,7 +74,9 @@ class ModelLoader:
         each = kernels.weight_bytes(getattr(torch, architecture.checkpoint_dtype or "float32"))
         bits = bits or architecture.stored_bits or kernels.bits or 0
         packed = counts.quantisable if bits else 0
-        layer_bytes = packed * bits / 8 * _SCALES_OVERHEAD + (counts.in_layers - packed) * each
+        keeps_some = bits == 4 and device.kind == "cpu" and not architecture.is_prequantised
+        overhead = _MIXED_OVERHEAD if keeps_some else _SCALES_OVERHEAD
+        layer_bytes = packed * bits / 8 * overhead + (counts.in_layers - packed) * each
         share = len(split_heads(heads.query, heads.kv, rank, ranks)[0]) / heads.query if self.is_fused else 1 / ranks
         elsewhere = (counts.total - counts.in_layers) * each if rank == 0 else 0
         return int(layer_bytes * share + elsewhere)

@@ -35,6 +35,9 @@ class EncoderInput:
         digest.update(pixels.data)
         return cls({"pixels": pixels, "normalisation": normalisation}, tokens, digest.digest(), grid)
 
+    def keyed_by(self, more: bytes) -> Self:
+        return replace(self, key=hashlib.sha256(self.key + more).digest())
+
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in leaves(list(self.arrays.values())))
@@ -70,6 +73,13 @@ class PreparedPrompt:
     text: str | None = None
     rope_positions: Array | None = None  # [3, tokens] under M-RoPE, where images bend the positions
     adapter: int = 0  # its number among the model's LoRA adapters, from 1
+    segments: list[int] | None = None  # of a cross-encoder's pair: 0 for each token of the query, 1 for the others
+    salt: bytes = b""  # prompts share cached work only if theirs are the same
+
+    def with_salt(self, salt: str) -> Self:
+        digest = hashlib.sha256(ascii(salt).encode()).digest()
+        inputs = (replace(one, input=one.input.keyed_by(digest)) for one in self.encoder_inputs)
+        return replace(self, salt=digest, encoder_inputs=tuple(inputs))
 
     def with_adapter(self, adapter: int, tower_identity: str | None) -> Self:
         """Returns the prompt for an adapter. One that changes the tower has an identity, and features of its own."""
@@ -77,7 +87,7 @@ class PreparedPrompt:
             return replace(self, adapter=adapter)
 
         def own(one: EncoderInput) -> EncoderInput:
-            return replace(one, adapter=adapter, key=hashlib.sha256(one.key + ascii(tower_identity).encode()).digest())
+            return replace(one.keyed_by(ascii(tower_identity).encode()), adapter=adapter)
 
         inputs = tuple(PlacedInput(own(placed.input), placed.start) for placed in self.encoder_inputs)
         return replace(self, adapter=adapter, encoder_inputs=inputs)

@@ -41,7 +41,8 @@ def seeded_tensors():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_weight_cache(tmp_path_factory):
+def own_folders(tmp_path_factory):
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
     os.environ["VLM_WEIGHT_CACHE_DIR"] = str(tmp_path_factory.mktemp("rounded"))
 
 

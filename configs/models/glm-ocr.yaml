@@ -6,3 +6,7 @@ engine:
   max_model_len: 32768
 sampling:
   max_tokens: 8192
+ocr:
+  prompt: "Text Recognition:"
+  format: markdown
+  dpi: 200

@@ -13,3 +13,7 @@ sampling:
   max_tokens: 4096
   stop: <|im_end|>
   skip_special_tokens: false  # or the stop string could not be seen
+ocr:
+  prompt: "OCR:"
+  format: text
+  max_tokens: 4096

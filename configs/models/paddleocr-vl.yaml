@@ -9,3 +9,8 @@ processor:
   max_pixels: 1003520
 sampling:
   max_tokens: 4096
+ocr:
+  prompt: "OCR:"
+  format: text
+  dpi: 110  # an A4 page then just fills max_pixels
+  max_tokens: 4096

@@ -1,10 +1,13 @@
 """Reads a model's config with transformers, and decides its route."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import transformers
 from transformers.models.auto import modeling_auto
+from transformers.utils import logging as transformers_logging
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError, summary
@@ -24,6 +27,8 @@ _VISION, _CAUSAL, _SEQ2SEQ, _ENCODER = (
     "AutoModelForSeq2SeqLM",
     "AutoModel",
 )
+_SCORER = "AutoModelForSequenceClassification"
+_DUAL_ENCODERS = ("clip", "siglip")
 _UNKNOWN_CONTEXT = 8192
 
 
@@ -47,6 +52,19 @@ class TransformersConfig:
         return self.architecture.is_prequantised and not self.scheme
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silences transformers' bars, tables and warnings, some of which are about its own defaults."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.disable_progress_bar()
+    transformers_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+
+
+@quietly()
 def read_config(files: ModelFiles, settings: Settings) -> TransformersConfig:
     stored = read_json(files.folder / "config.json")
     is_florence_original = florence.is_original(stored)
@@ -82,6 +100,8 @@ def read_config(files: ModelFiles, settings: Settings) -> TransformersConfig:
     generation, dtype = read_json(files.folder / "generation_config.json"), config.dtype or text.dtype
     longest = _number(text, "max_position_embeddings", settings.max_model_len or _UNKNOWN_CONTEXT)
     trained_length = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
+    has_head = any(name.endswith("ForSequenceClassification") for name in stored.get("architectures") or ())
+    scores_pairs = has_head and not generates and not is_remote and config.num_labels == 1
     architecture = Architecture(
         model_type=config.model_type,
         route=route,
@@ -95,9 +115,14 @@ def read_config(files: ModelFiles, settings: Settings) -> TransformersConfig:
         sampling=model_sampling(generation, files.folder),
         generates=generates,
         is_encoder_decoder=bool(config.is_encoder_decoder),
+        scores_pairs=scores_pairs,
+        is_dual=config.model_type in _DUAL_ENCODERS,
         stored_bits=min(scheme.bits) if scheme else 4 if quantised else None,  # 4 is the least that others take
     )
-    auto_class, instead = getattr(transformers, loader), _instead_of(files, stored) if is_remote else ""
+    auto_class, instead = (
+        getattr(transformers, _SCORER if scores_pairs else loader),
+        _instead_of(files, stored) if is_remote else "",
+    )
     return TransformersConfig(
         architecture, config, auto_class, is_remote, has_vision, reason, scheme, instead, is_florence_original
     )
@@ -118,6 +143,7 @@ def _loader(stored: dict[str, Any], files: ModelFiles, settings: Settings) -> tu
         _CAUSAL: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     }
     native = next((name for name, types in known.items() if model_type in types), None)
+    native = _ENCODER if model_type in _DUAL_ENCODERS else native
     # First releases that share their type's name with the converted checkpoints.
     is_original = "mm_vision_tower" in stored or (own and "dim_embed" in stored.get("vision_config", {}))
     if (

@@ -28,7 +28,9 @@ def neutral_generation(model: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Output:
+class PlainOutput:
+    """The logits and the states of one step."""
+
     scores: dict[int, Tensor] = field(default_factory=dict)  # by row
     hidden: dict[int, Tensor] = field(default_factory=dict)  # by each entry's first row
 
@@ -62,6 +64,13 @@ class _Driven(GenerationMixin):  # type: ignore[misc]
         settings = {*GenerationConfig().to_dict(), "generation_config", "logits_processor", "stopping_criteria"}
         kept = {name: value for name, value in given.items() if name not in settings}
         return super().generate(*inputs, **kept, max_new_tokens=run.most_tokens, logits_processor=[ask])
+
+
+def _as_scores(logits: Tensor, config: Any) -> Tensor:
+    """As in sentence-transformers, a cross-encoder's logit goes through a sigmoid unless its config says otherwise."""
+    stated = getattr(config, "sentence_transformers", {}).get("activation_fn")
+    name = stated or getattr(config, "sbert_ce_default_activation_function", None) or ""
+    return logits if name.endswith("Identity") else logits.float().sigmoid()
 
 
 def generators(model: Any) -> list[Any]:
@@ -105,8 +114,8 @@ class PlainModel(Model):
     def encode(self, inputs: Sequence[EncoderInput]) -> list[Features]:
         return [{} for _ in inputs]  # the model's own forward pass does
 
-    def forward(self, batch: Batch) -> _Output:
-        output = _Output()
+    def forward(self, batch: Batch) -> PlainOutput:
+        output = PlainOutput()
         if not self._architecture.generates:
             self._encode_texts(batch.entries, output)
             return output
@@ -156,16 +165,21 @@ class PlainModel(Model):
         state["rope_deltas"] = [module.rope_deltas for module in self._stateful]
         return logits
 
-    def _encode_texts(self, entries: Sequence[BatchEntry], output: _Output) -> None:
-        """Texts of like length share a padded batch."""
-        alike: dict[int, list[BatchEntry]] = {}
+    def _encode_texts(self, entries: Sequence[BatchEntry], output: PlainOutput) -> None:
+        """Texts of like length share a padded batch. A pair's one state is its score."""
+        alike: dict[tuple[int, bool], list[BatchEntry]] = {}
         for entry in entries:
-            alike.setdefault(len(entry.span).bit_length(), []).append(entry)
-        for group in alike.values():
+            alike.setdefault((len(entry.span).bit_length(), entry.prompt.segments is not None), []).append(entry)
+        config = self._model.config
+        for (_, are_pairs), group in alike.items():
             texts = [torch.tensor(entry.token_ids) for entry in group]
-            token_ids = pad_sequence(texts, True, getattr(self._model.config, "pad_token_id", None) or 0)
-            mask = pad_sequence(list(map(torch.ones_like, texts)), True)
-            hidden = self._model(
-                input_ids=token_ids.to(self.kernels.device), attention_mask=mask.to(self.kernels.device)
-            )[0]
+            inputs = {
+                "input_ids": pad_sequence(texts, True, getattr(config, "pad_token_id", None) or 0),
+                "attention_mask": pad_sequence(list(map(torch.ones_like, texts)), True),
+            }
+            if are_pairs and getattr(config, "type_vocab_size", 0) > 1:
+                inputs["token_type_ids"] = pad_sequence([torch.tensor(one.prompt.segments) for one in group], True)
+            model = self._model.base_model if self._architecture.scores_pairs and not are_pairs else self._model
+            hidden = model(**{name: value.to(self.kernels.device) for name, value in inputs.items()})[0]
+            hidden = _as_scores(hidden, config)[:, None] if are_pairs else hidden
             output.hidden.update({m.first_row: states[: len(m.span)] for m, states in zip(group, hidden, strict=True)})

@@ -11,13 +11,12 @@ import transformers
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
-from transformers.utils import logging as transformers_logging
 
 from vlm.core.errors import SettingsError, summary
 from vlm.devices.kernels import Kernels
 from vlm.devices.quantised import expanded
 from vlm.models.fallback import florence
-from vlm.models.fallback.config import TransformersConfig
+from vlm.models.fallback.config import TransformersConfig, quietly
 from vlm.models.fallback.packages import missing_package
 from vlm.models.fallback.placing import weights_read_by
 from vlm.models.fallback.projections import Projection
@@ -28,18 +27,14 @@ from vlm.models.loading.files import ModelFiles
 @contextmanager
 def loading(files: ModelFiles, config: TransformersConfig) -> Iterator[None]:
     """Silences transformers' bars and tables, and explains its errors."""
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.disable_progress_bar()
-    transformers_logging.set_verbosity_error()
     try:
-        yield
+        with quietly():
+            yield
     except (SettingsError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         advice = missing_package(error) or config.instead
         raise SettingsError(f"Cannot load '{files.name}': {summary(error)}. {advice.strip()}".strip()) from error
-    finally:
-        transformers_logging.set_verbosity(verbosity)
 
 
 def load_options(config: TransformersConfig, pretrained: Any = None) -> dict[str, Any]:

@@ -21,7 +21,8 @@ from vlm.models.architecture import WeightCounts
 from vlm.models.batch import Model, Place
 from vlm.models.fallback.capture import UnknownMechanism, capture
 from vlm.models.fallback.chat_method import ChatMethod, ChatPreprocessor
-from vlm.models.fallback.config import read_config
+from vlm.models.fallback.config import quietly, read_config
+from vlm.models.fallback.dual import DualEncoder, DualPreprocessor, dual_tokenizer
 from vlm.models.fallback.paged import PagedModel
 from vlm.models.fallback.placing import decoder_layers, move_to_devices
 from vlm.models.fallback.plain import PlainModel, generators
@@ -80,8 +81,11 @@ class TransformersSource:
             self.architecture.width, self.architecture.heads, block_size, has_windows, is_prequantised=is_packed
         )
 
+    @quietly()
     def prompt_parts(self, tokenizer_folder: Path) -> tuple[Tokenizer, Preprocessor | None]:
         source = load_transformers_tokenizer(tokenizer_folder, self._settings.trust_remote_code)
+        if self.architecture.is_dual:
+            return dual_tokenizer(source, tokenizer_folder), DualPreprocessor(self._files, self._settings)
         if self._chat:
             return (tokenizer := Tokenizer.of_transformers(source)), ChatPreprocessor(
                 self._chat, tokenizer, self._settings
@@ -114,7 +118,9 @@ class TransformersSource:
                 logger.warning("Taking the slower plain route: %s.", reason)
         elif config.route_reason and self.architecture.generates:
             logger.info("Taking the plain route: %s.", config.route_reason)
-        return PlainModel(model, config, kernels, len(places), self._chat)
+        return (DualEncoder if self.architecture.is_dual else PlainModel)(
+            model, config, kernels, len(places), self._chat
+        )
 
     @cached_property
     def _skeleton(self) -> Any:

@@ -11,6 +11,8 @@ from vlm.models.native.rotary import Rope
 from vlm.models.native.shares import split_columns, split_heads
 from vlm.models.native.weights import Piece, Weights
 
+_NARROW = 1024  # a model no wider loses the most to rounding, and has the least memory to save
+
 
 def _rows(
     heads: range, size: int, order: Sequence[int] | None = None, stride: int = 0, first: int = 0
@@ -62,7 +64,7 @@ class Blocks:
 
         return SelfAttention(
             norm=self.norm("input_layernorm"),
-            qkv=weights.matrix(pieces, self.width),
+            qkv=weights.matrix(pieces, self.width, is_sensitive=True),
             out=self._output(weights, "o_proj", heads.query * size, range(query.start * size, query.stop * size)),
             heads=Heads(len(query), len(kv), size),
             scale=size**-0.5,
@@ -107,7 +109,8 @@ class Blocks:
         if is_stacked:
             pieces = [Piece("gate_up_proj", 2 * inner, _rows(own, 1, first=first)) for first in (0, inner)]
         gate_up = weights.matrix(pieces, self.width, gated=True)
-        return Mlp(norm, gate_up, self._output(weights, "down_proj", inner, own), activation)
+        down = self._output(weights, "down_proj", inner, own, is_sensitive=self.width <= _NARROW)
+        return Mlp(norm, gate_up, down, activation)
 
     def experts(
         self, norm: Norm, count: int, inner: int, chosen: int, normalises: bool = True,
@@ -124,6 +127,7 @@ class Blocks:
     def _piece(self, name: str, outputs: int, rows: Sequence[int]) -> Piece:
         return Piece(name, outputs, rows, name in self.biased)
 
-    def _output(self, weights: Weights, name: str, inputs: int, own: range) -> Matrix:
+    def _output(self, weights: Weights, name: str, inputs: int, own: range, is_sensitive: bool = False) -> Matrix:
         # The ranks' outputs are summed, so only one adds the bias.
-        return weights.matrix([Piece(name, self.width, bias=name in self.biased and self.ranks.rank == 0)], inputs, own)
+        piece = Piece(name, self.width, bias=name in self.biased and self.ranks.rank == 0)
+        return weights.matrix([piece], inputs, own, is_sensitive=is_sensitive)

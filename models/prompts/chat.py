@@ -77,6 +77,11 @@ class ChatFormat:
     def carries_tools(self) -> bool:
         return bool(self._template) and self._fit(self._template).shows_tools
 
+    @property
+    def calls_in_json(self) -> bool:
+        template = self._template or ""
+        return "<tool_call>" in template and "<function=" not in template and "<arg_key>" not in template
+
     def carries_videos(self, prompt: ChatPrompt) -> bool:
         return "video" in (prompt.template or self._template or "")
 

@@ -4,12 +4,11 @@ import copy
 import json
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from vlm.core.errors import InputError, shorten
 from vlm.core.json_grammar import for_grammar
 from vlm.core.sampling import Sampling
-from vlm.core.thinking import CLOSE
 from vlm.models.prompts.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # most runs have no grammar, and need not wait for the import
@@ -19,11 +18,14 @@ if TYPE_CHECKING:  # most runs have no grammar, and need not wait for the import
 class Grammar:
     """One answer's place in its grammar."""
 
-    def __init__(self, matcher: "LLMatcher") -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: "LLMatcher", has_lead: bool) -> None:
+        """With `has_lead`, the answer may open with a space that the constraint did not ask for."""
+        self._matcher, self.has_lead = matcher, has_lead
 
-    def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
+    def copy(self) -> Self:
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def allowed(self) -> bytes:
         """Returns a bit for each token, lowest first. If the grammar has broken down, it allows nothing."""
@@ -39,34 +41,8 @@ class Grammar:
         return self._matcher.compute_ff_tokens()
 
     def problem(self) -> str:
-        return shorten(" ".join(self._matcher.get_error().split()), 300)
-
-
-class AfterThinking(Grammar):
-    """Allows any token but an end token until the model closes its thought, and then follows the grammar."""
-
-    def __init__(self, matcher: "LLMatcher", tokenizer: Tokenizer, free: bytes) -> None:
-        super().__init__(matcher)
-        self._tokenizer, self._free = tokenizer, free
-        self._tail: bytes | None = b""  # the latest of the thought, while it lasts
-
-    def copy(self) -> "Grammar":
-        other = copy.copy(self)
-        other._matcher = self._matcher.deep_copy()
-        return other
-
-    def allowed(self) -> bytes:
-        return super().allowed() if self._tail is None else self._free
-
-    def advance(self, token_id: int) -> bool:
-        if self._tail is None:
-            return super().advance(token_id)
-        tail = self._tail[-len(CLOSE) :] + self._tokenizer.token_bytes(token_id)
-        self._tail = None if CLOSE.encode() in tail else tail
-        return False
-
-    def forced(self) -> list[int]:
-        return super().forced() if self._tail is None else []
+        cause = self._matcher.get_error().partition("<state>")[0]  # the parser's state follows
+        return "it allows no way to go on." if "NoExtension" in cause else shorten(" ".join(cause.split()), 300)
 
 
 class GrammarCompiler:
@@ -77,10 +53,10 @@ class GrammarCompiler:
         self._vocabulary: LLTokenizer | None = None  # it takes up to a second to build, and most runs never need it
         self._lock = threading.Lock()
 
-    def compile(self, sampling: Sampling, thinks_first: bool = False) -> Grammar | None:
+    def compile(self, sampling: Sampling, follows_mark: bool = False) -> Grammar | None:
         if (field := sampling.constraint) is None:
             return None
-        from llguidance import LLMatcher, LLTokenizer
+        from llguidance import LLTokenizer
 
         with self._lock:
             if self._vocabulary is None:
@@ -88,17 +64,35 @@ class GrammarCompiler:
                 eos: Any = self._eos_token_ids or None
                 self._vocabulary = LLTokenizer(definition, n_vocab=max(size, self._vocab_size), eos_token=eos)
         try:
-            grammar = Grammar(matcher := LLMatcher(self._vocabulary, _source(sampling), log_level=0))
-            size = len(grammar.allowed())  # some faults show only when the first mask is made
-            problem = grammar.problem()
+            matcher = self._matcher(source := _source(sampling))
+            # Many models start every answer with a space. Masking that out would leave the first token to noise.
+            if not matcher.validate_tokens(self._vocabulary.tokenize_bytes(b" ")[:1]):
+                return Grammar(self._matcher(_with_lead(source, follows_mark)), has_lead=True)
         except Exception as error:  # the GBNF converter raises plain exceptions
-            problem = shorten(error, 300)
-        if problem:
-            raise InputError(f"The {field} cannot be used: {problem}", field)
-        if not thinks_first:
-            return grammar
-        free = (1 << self._vocab_size) - 1 - sum(1 << token_id for token_id in set(self._eos_token_ids))
-        return AfterThinking(matcher, self._tokenizer, free.to_bytes(size, "little"))
+            raise InputError(f"The {field} cannot be used: {_problem(error)}", field) from None
+        return Grammar(matcher, has_lead=False)
+
+    def _matcher(self, source: str) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        assert self._vocabulary
+        matcher = LLMatcher(self._vocabulary, source, log_level=0)
+        matcher.compute_bitmask()  # some faults show only when the first mask is made
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        return matcher
+
+
+def _problem(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    return "it is too large." if "panic" in text.lower() else shorten(text, 300)
+
+
+def _with_lead(source: str, follows_mark: bool) -> str:
+    """Lets a space come first, or the line breaks that follow a thought or a tag."""
+    first, *others = json.loads(source)["grammars"] if source.lstrip().startswith("{") else [{"lark_grammar": source}]
+    lead = r"/[ \n]{1,2}/" if follows_mark else '" "'
+    return json.dumps({"grammars": [{"lark_grammar": f"start: {lead}? @answer"}, first | {"name": "answer"}, *others]})
 
 
 def _source(sampling: Sampling) -> str:
@@ -109,8 +103,7 @@ def _source(sampling: Sampling) -> str:
         return LLMatcher.grammar_from_json_schema(json.dumps(for_grammar(schema)))
     if sampling.regex is not None:
         return LLMatcher.grammar_from_regex(sampling.regex)
-    if sampling.choice is not None:
-        return LLMatcher.grammar_from_lark(
-            "start: " + " | ".join(json.dumps(c, ensure_ascii=False) for c in sampling.choice)
-        )
+    if sampling.choice is not None:  # as one terminal, since a rule can have only so many alternatives
+        labels = " | ".join(json.dumps(label, ensure_ascii=False) for label in sampling.choice)
+        return LLMatcher.grammar_from_lark(f"start: LABEL\nLABEL: {labels}")
     return grammar_from("gbnf", sampling.grammar or "")  # it tells Lark from GBNF

@@ -7,6 +7,7 @@ from vlm.core.errors import ContextLengthError, InputError
 from vlm.core.requests import Request
 
 _LONGEST_TOKEN = 256  # characters; it lets a huge prompt be refused before it is tokenised
+_PIECE, _SEAM = 2**15, 16  # characters, and the most tokens that cutting there could add
 _FIELD = "truncate_prompt_tokens"
 
 
@@ -17,6 +18,7 @@ class LengthLimit:
     request: Request
     context: int
     closing_ids: Container[int] = ()  # tokens that stay at the end of a truncated prompt, as an encoder expects
+    encode: Callable[[str], list[int]] | None = None  # lets a long text be measured a piece at a time
 
     @property
     def room(self) -> int:
@@ -32,11 +34,17 @@ class LengthLimit:
 
     def worth_tokenising(self, text: str, may_cut: bool) -> str:
         """Returns the text, or as much of a huge one as truncation could keep."""
-        if len(text) <= (longest := self.context * _LONGEST_TOKEN):
+        keeps_start, length, tokens = bool(self.request.pooling), 0, 0
+        while self.encode and tokens <= self.context and length + _PIECE < len(text):
+            piece = text[length : length + _PIECE] if keeps_start else text[-length - _PIECE : len(text) - length]
+            length, tokens = length + _PIECE, tokens + max(len(self.encode(piece)) - _SEAM, _PIECE // _LONGEST_TOKEN)
+        if not self.encode and len(text) > self.context * _LONGEST_TOKEN:
+            length, tokens = self.context * _LONGEST_TOKEN, len(text) // _LONGEST_TOKEN + 1
+        if tokens <= self.context:
             return text
         if self.request.truncate is None or not may_cut:
-            self.check(len(text) // _LONGEST_TOKEN + 1, "at least ")
-        return text[:longest] if self.request.pooling else text[-longest:]
+            self.check(tokens, "at least ")
+        return text[:length] if keeps_start else text[-length:]
 
     def fit(self, token_ids: list[int], keeps_images: Callable[[list[int], list[int]], bool] | None) -> list[int]:
         """Returns the tokens to run. `keeps_images(all, kept)` says whether a truncation leaves every image whole."""

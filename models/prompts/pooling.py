@@ -39,6 +39,8 @@ def choose_pooler(request: Pooling, config: Mapping[str, Any], folder: Path, wid
             raise InputError(f"dimensions cannot be used: {reason}.", "dimensions")
         if not 1 <= dimensions <= width:
             raise InputError(f"dimensions must be from 1 to {width}, not {dimensions}.", "dimensions")
+    if request.task == "score":
+        return Pooler("first", False, None)
     if request.task != "embed":
         return Pooler("all", bool(request.normalize), None)
     chosen = {"method": request.fallback_method, "normalize": True} | _stored(folder, "method" in config) | dict(config)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from vlm.core.events import ModelFacts
 from vlm.core.requests import CALLER_SEPARATOR, ChatPrompt, Media, Request
 from vlm.core.sampling import Sampling, resolve_sampling
 from vlm.core.text import count
-from vlm.core.thinking import starts_in_thought
+from vlm.core.thinking import open_mark
 from vlm.inputs.messages import check_image_count
 from vlm.inputs.prompt_formats import format_template, guess_format
 from vlm.models.architecture import Architecture
@@ -21,13 +21,19 @@ from vlm.models.prepared import PreparedPrompt
 from vlm.models.prompts.chat import ChatFormat, NamedFormat, read_template
 from vlm.models.prompts.fitting import ImageMarker
 from vlm.models.prompts.grammar import Grammar, GrammarCompiler
+from vlm.models.prompts.labels import Labels, spell_labels
 from vlm.models.prompts.length import LengthLimit
 from vlm.models.prompts.pooling import Pooler, choose_pooler
 from vlm.models.prompts.preprocessor import FormattedPrompt, Preprocessor
-from vlm.models.prompts.tokenizer import Tokenizer, visible
+from vlm.models.prompts.tokenizer import Escaper, Tokenizer, visible
 from vlm.models.prompts.video import KNOWS_FRAMES, with_frames
 
 logger = logging.getLogger(__name__)
+
+_LETTERS_AN_ITEM, _LETTERS_A_TOKEN = 64, 8
+# Some models have special tokens for the marks around their thinking and their tool calls.
+_REPLY_MARKS = """<think> </think> [THINK] [/THINK] <|channel> <channel|> <tool_call> </tool_call> <|tool_call>
+<tool_call|> <|"|> <|tool_call_start|> <|tool_call_end|> [TOOL_CALLS] [CALL_ID] [ARGS]""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,11 @@ class PreparedRequest:
     seed: int | str | None = None
     resumed: dict[int, list[int]] = field(default_factory=dict)  # by answer, what another replica had generated
     thinks_first: bool = False  # the grammar applies only after the thinking
+    grammar_after: str = ""
+    marks: frozenset[int] = frozenset()  # special tokens that stay in the text, for the reply's parser
+    labels: Labels | None = None  # of a choice that is scored, in place of a grammar
+    forced: tuple[int, ...] = ()  # the answer's first tokens, if it only scores them
+    watched: tuple[int, ...] = ()  # tokens whose log-probabilities are reported at every step
 
 
 class Processor:
@@ -82,15 +93,20 @@ class Processor:
         eos = (tokenizer.eos_token_id, *architecture.eos_token_ids)
         self.eos_token_ids = tuple(dict.fromkeys(i for i in eos if i is not None and 0 <= i < architecture.vocab_size))
         self._grammars = GrammarCompiler(tokenizer, architecture.vocab_size, self.eos_token_ids)
+        self._marks = frozenset(tokenizer.special_id(mark) for mark in _REPLY_MARKS if mark in tokenizer.added)
 
     def facts(self) -> ModelFacts:
         has_format = self._chat.has_template or bool(self._settings.prompt_format)
         marker, adapters = self.vision.raw_marker if self.vision else None, tuple(self._settings.named_adapters)
-        return ModelFacts(self.context, marker, has_format, self._chat.carries_tools, adapters)
+        chat, scores_pairs = self._chat, self._architecture.scores_pairs
+        return ModelFacts(
+            self.context, marker, has_format, chat.carries_tools, adapters, chat.calls_in_json, scores_pairs
+        )
 
     def tokenize(self, request: Request) -> list[int]:
         """Returns the prompt's tokens, however many, and where possible without resizing any image."""
-        return self._token_ids(self._formatted(request))
+        formatted = self._formatted(request)
+        return self._token_ids(replace(formatted, limit=replace(formatted.limit, encode=None)))
 
     def chat_text(self, prompt: ChatPrompt) -> tuple[str, bool]:
         """Returns the rendered messages, and whether a tokenizer should add its start token to them."""
@@ -103,31 +119,52 @@ class Processor:
 
     def check(self, request: Request) -> None:
         """Raises what `prepare` would."""
-        self._grammars.compile(self._sampling(request))
+        if not (sampling := self._sampling(request)).choice:
+            self._grammars.compile(sampling)
         self._pooler(request)
         self._settings.adapter_number(request.adapter)
         self._check_token_ids("The prompt", self._fitted(self._formatted(request)))
 
     def prepare(self, request: Request) -> PreparedRequest:
         sampling, pooler, formatted = self._sampling(request), self._pooler(request), self._formatted(request)
-        thinks_first = request.may_think and isinstance(formatted.content, str) and starts_in_thought(formatted.content)
-        grammar, vision = self._grammars.compile(sampling, thinks_first), self._vision_for(formatted)
-        prompt = vision.prepare(formatted) if vision else PreparedPrompt(self._fitted(formatted))
+        thinks_first = request.may_think and isinstance(formatted.content, str) and bool(open_mark(formatted.content))
+        # A bad constraint is refused before the images are decoded.
+        grammar = (
+            None if sampling.choice else self._grammars.compile(sampling, thinks_first or bool(request.grammar_after))
+        )
+        vision = self._vision_for(formatted)
+        if request.pooling and request.pooling.task == "score":
+            prompt = self._pair(request.pooling.query, formatted)
+        else:
+            prompt = vision.prepare(formatted) if vision else PreparedPrompt(self._fitted(formatted))
         self._check_token_ids("The prompt", prompt.token_ids)
         prompt = replace(prompt, text=visible(formatted.content) if isinstance(formatted.content, str) else None)
         if adapter := self._settings.adapter_number(request.adapter):
             prompt = prompt.with_adapter(adapter, self._tower_adapters.get(adapter))
+        if sampling.cache_salt:
+            prompt = prompt.with_salt(sampling.cache_salt)
+        room = self.context - len(prompt.token_ids)
+        labels = None if thinks_first else spell_labels(sampling, self.tokenizer, self.eos_token_ids, room)
+        if sampling.choice and not labels:
+            grammar = self._grammars.compile(sampling, thinks_first)
         # A word is tokenised differently after a space.
         spellings = (text for word in sampling.bad_words for text in (word, " " + word.lstrip()))
         bad_runs = {tuple(self.tokenizer.encode(text)) for text in spellings} - {()}
         seed = self._seed(request, sampling)
         return PreparedRequest(
-            request.id, prompt, sampling, tuple(bad_runs), grammar, pooler, seed, thinks_first=thinks_first
+            *(request.id, prompt, sampling, tuple(bad_runs), grammar, pooler, seed),
+            thinks_first=thinks_first,
+            grammar_after=request.grammar_after,
+            marks=self._marks if request.may_think else frozenset(),
+            labels=labels,
         )
 
     def with_grammar(self, request: PreparedRequest) -> PreparedRequest:
         """Compiles the grammar again, for a request that another process prepared."""
-        return replace(request, grammar=self._grammars.compile(request.sampling, request.thinks_first))
+        if request.labels:
+            return request
+        grammar = self._grammars.compile(request.sampling, request.thinks_first or bool(request.grammar_after))
+        return replace(request, grammar=grammar)
 
     def _seed(self, request: Request, sampling: Sampling) -> int | str | None:
         """Returns the request's own seed, or one made from the engine's seed and the request's id."""
@@ -144,7 +181,8 @@ class Processor:
             raise InputError(f"'{self._settings.model}' is a text model, and takes no images or processor settings.")
         content = self._chat.render(prompt) if isinstance(prompt, ChatPrompt) else prompt.content
         images = self._by_marker(content, images, is_chat=isinstance(prompt, ChatPrompt))
-        limit = LengthLimit(request, self.context, () if self._architecture.generates else self.tokenizer.special_ids)
+        closing_ids = () if self._architecture.generates else self.tokenizer.special_ids
+        limit = LengthLimit(request, self.context, closing_ids, self.tokenizer.encode)
         return FormattedPrompt(content, images, request.processor_kwargs, self._adds_start(request), limit)
 
     def _by_marker(self, content: str | tuple[int, ...], media: tuple[Media, ...], is_chat: bool) -> tuple[Media, ...]:
@@ -191,6 +229,13 @@ class Processor:
         vision = self._vision_for(prompt)
         return prompt.limit.fit(self._token_ids(prompt), vision.keeps_images if vision else None)
 
+    def _pair(self, query: str, document: FormattedPrompt) -> PreparedPrompt:
+        limit, escape = document.limit, Escaper(self.tokenizer, self.tokenizer.added)
+        texts = (escape(limit.worth_tokenising(str(text), may_cut=True)) for text in (query, document.content))
+        token_ids, segments = self.tokenizer.encode_pair(*texts)
+        kept = limit.fit(token_ids, None)
+        return PreparedPrompt(kept, segments=segments[: len(kept)])
+
     def _with_frames(self, request: Request) -> Request:
         media, model_type = request.prompt.media, self._architecture.model_type
         check_image_count(len(media), self._settings)
@@ -228,17 +273,38 @@ class Processor:
             raise InputError("An encoder-decoder model has no hidden states or log-probabilities for its prompt.")
         if request.pooling is None:
             return None
+        if architecture.is_dual and request.pooling.task != "embed":
+            raise InputError("This model gives one vector for a whole image or text. Use the task embed.", "task")
         folder = self._files.with_pooling_files()
+        is_trained = architecture.is_dual or self._settings.pooling or (folder / "modules.json").is_file()
+        if request.pooling.task == "embed" and not is_trained:
+            self._warn_once(
+                "Nothing shows that this model was trained for embeddings, so its vectors may be useless for search. "
+                "Try --model siglip for photos, or --model minilm for text."
+            )
         return choose_pooler(request.pooling, self._settings.pooling, folder, architecture.width)
 
     def _sampling(self, request: Request) -> Sampling:
         config = {} if request.pooling else self._settings.sampling
         sampling = resolve_sampling(request.params, config, self._architecture.sampling)
+        if sampling.prediction:  # no answer could reach the rest
+            sampling = replace(sampling, prediction=sampling.prediction[: _LETTERS_A_TOKEN * self.context])
         if sampling.n > self._settings.max_n:
             raise InputError(f"n is {sampling.n}, and the limit is {self._settings.max_n}. Raise max_n.", "n")
+        for name in ("stop", "bad_words", "choice", "logit_bias"):
+            self._check_list(name, getattr(sampling, name) or ())
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self._check_token_ids(name, list(getattr(sampling, name) or ()))
         return sampling
+
+    def _check_list(self, name: str, items: Collection[object]) -> None:
+        most = self._settings.max_list_length
+        if len(items) > most:
+            raise InputError(
+                f"{name} has {len(items):,} items, and the limit is {most:,}. Raise max_list_length.", name
+            )
+        if sum(len(item) for item in items if isinstance(item, str)) > most * _LETTERS_AN_ITEM:
+            raise InputError(f"{name} has over {most * _LETTERS_AN_ITEM:,} characters. Raise max_list_length.", name)
 
     def _check_token_ids(self, name: str, token_ids: Sequence[int]) -> None:
         size = self._architecture.vocab_size

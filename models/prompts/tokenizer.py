@@ -1,7 +1,9 @@
 """Text to tokens and back, with a way to keep typed text from forming control tokens."""
 
 import re
+import threading
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, Self
 
 from tokenizers import normalizers, pre_tokenizers
@@ -17,6 +19,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_SYMBOL = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + number): byte for number, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
 }
+_LONG_TEXT, _LONG_TEXT_TURN = 2**18, threading.Lock()  # each character takes over 100 bytes while it is tokenised
 
 
 def visible(text: str) -> str:
@@ -65,12 +68,22 @@ class Tokenizer:
         """Returns the token ids. With None, it adds the start token unless the text begins with it."""
         if add_special_tokens is None:
             add_special_tokens = self.lacks_start(text)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"The prompt is not valid Unicode at character {error.start}. Use UTF-8.") from None
+        _check_unicode(text)
         # The batch call gives up the GIL, so a long prompt does not stall the engine.
-        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        with _LONG_TEXT_TURN if len(text) > _LONG_TEXT else nullcontext():
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def continuation(self, text: str) -> list[int]:
+        """Returns the tokens that the text has in the middle of an answer, where no space is put before it."""
+        anchor = "a" if text.startswith(" ") else "\n"
+        before, whole = (self._backend.encode(one, add_special_tokens=False).ids for one in (anchor, anchor + text))
+        return list(whole[len(before) :]) if whole[: len(before)] == before else self.encode(text)
+
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """Returns two texts as a cross-encoder reads them, and which of them each token belongs to."""
+        _check_unicode(first + second)
+        (encoded,) = self._backend.encode_batch_fast([(first, second)])
+        return list(encoded.ids), list(encoded.type_ids)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=False))
@@ -118,6 +131,13 @@ class Escaper:
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
         return [self(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"The prompt is not valid Unicode at character {error.start}. Use UTF-8.") from None
 
 
 def _present(*steps: Any) -> list[Any]:

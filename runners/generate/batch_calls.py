@@ -28,7 +28,7 @@ from vlm.runners.protocols.schemas import Body, ChatBody, CompletionBody, Json, 
 
 logger = logging.getLogger(__name__)
 
-_PROTOCOLS: dict[str, tuple[type[Body], Callable[[Any, Context], Translation]]] = {
+PROTOCOLS: dict[str, tuple[type[Body], Callable[[Any, Context], Translation]]] = {
     CHAT: (ChatBody, Chat),
     COMPLETIONS: (CompletionBody, Completion),
     EMBEDDINGS: (PoolingBody, Embeddings),
@@ -36,9 +36,17 @@ _PROTOCOLS: dict[str, tuple[type[Body], Callable[[Any, Context], Translation]]] 
 _PREFIX = f"batch{CALLER_SEPARATOR}"  # ordinary rows of the same job have numbers for ids too
 _READERS = 64  # mostly they wait for image URLs
 # The file is the user's own, so the limits that guard a server against its clients are lifted.
-_OPTIONS = ServerSettings(trust_request_chat_template=True, max_logprobs=-1)
+_OPTIONS = ServerSettings(trust_request_chat_template=True, max_logprobs=-1, max_total_logprobs=2**62)
 
 Answer = Future[Json | VlmError]
+
+
+def read_body(call: BatchCall, settings: Settings) -> Body:
+    check_nesting(call.body, settings.max_nesting)
+    try:
+        return PROTOCOLS[call.url][0].model_validate(call.body)
+    except ValidationError as error:
+        raise invalid_body(error.errors()) from None
 
 
 class BatchCaller:
@@ -61,12 +69,7 @@ class BatchCaller:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _read(self, call: BatchCall, answer: Answer) -> None:
-        schema, translate = _PROTOCOLS[call.url]
-        check_nesting(call.body, self._context.settings.max_nesting)
-        try:
-            body = schema.model_validate(call.body)
-        except ValidationError as error:
-            raise invalid_body(error.errors()) from None
+        body, translate = read_body(call, self._context.settings), PROTOCOLS[call.url][1]
         self._context.note_unused(body)
         start = partial(self._start, translate(body, self._context), self._adapter(body.model), answer)
         self._pool.submit(_settle, answer, start) if body.has_parts() else start()

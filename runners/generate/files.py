@@ -3,24 +3,21 @@
 import hashlib
 import os
 import sqlite3
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from vlm.core.errors import InputError, shorten
-from vlm.runners.generate.formats import CSV_HEADER, REPORT_MARK, Result, as_csv, as_jsonl
+from vlm.core.errors import InputError, VlmError, shorten
+from vlm.core.extras import require_extra
+from vlm.runners.generate.formats import FORMATS, Rows, open_text
 from vlm.runners.generate.ledger import Ledger
+from vlm.runners.generate.notes import Result
+from vlm.runners.generate.report import REPORT_MARK
 
-_FORMATS: dict[str, tuple[str, Callable[[Result], str]]] = {
-    ".jsonl": ("", as_jsonl),
-    ".ndjson": ("", as_jsonl),
-    ".csv": (CSV_HEADER, as_csv),
-}
-_AFRESH = "Add --overwrite to start again, or pick another --output."
+AFRESH = "Add --overwrite to start again, or pick another --output."
 
 
 @dataclass(frozen=True)
@@ -33,8 +30,10 @@ class Destinations:
     overwrite: bool = False
 
     def check(self, inputs: Iterable[str]) -> None:
-        if self.output and self.output.suffix.lower() not in _FORMATS:
-            raise InputError("--output must end in .jsonl or .csv. Without it, rows go to stdout.")
+        if self.output and self.output.suffix.lower() not in FORMATS:
+            raise InputError("--output must end in .jsonl, .csv, .xlsx or .parquet. Without it, rows go to stdout.")
+        if self.output and self.output.suffix.lower() == ".parquet":
+            require_extra("parquet", "Writing Parquet")
         if self.sidecar and (self.sidecar[0] != "." or "/" in self.sidecar or len(self.sidecar) < 2):
             raise InputError("--sidecar is the ending of each caption's name, such as .txt.")
         targets = [path.resolve() for path in (self.output, self.report) if path]
@@ -45,8 +44,8 @@ class Destinations:
                 raise InputError(
                     f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder is missing'}."
                 )
-            if reason := _why_read_only(path) or (
-                path == targets[0] and self.output and _why_read_only(ledger_path(path))
+            if reason := why_read_only(path) or (
+                path == targets[0] and self.output and why_read_only(ledger_path(path))
             ):
                 raise InputError(f"Cannot write {path}: {reason}.")
         if self.report and _has_content(self.report) and not self.overwrite:
@@ -54,7 +53,7 @@ class Destinations:
                 if page.read(len(REPORT_MARK)) != REPORT_MARK.encode():
                     raise InputError(f"{self.report} is not a report of vlm's. Pick another --report, or remove it.")
         if self.output and _has_content(self.output) and not self.overwrite and not ledger_path(self.output).exists():
-            raise InputError(f"{self.output} exists, with no {ledger_path(self.output).name} to resume from. {_AFRESH}")
+            raise InputError(f"{self.output} exists, with no {ledger_path(self.output).name} to resume from. {AFRESH}")
 
     def is_own(self, path: Path) -> bool:
         """Says whether a file is one that the job writes."""
@@ -63,7 +62,7 @@ class Destinations:
         return bool(is_sidecar) or any(path.name == name or path.name.startswith(f"{name}.vlm") for name in names)
 
 
-def _why_read_only(path: Path) -> str | None:
+def why_read_only(path: Path) -> str | None:
     if os.statvfs(path.parent).f_flag & os.ST_RDONLY:
         return "its file system is read-only"
     if not os.access(path.parent, os.W_OK):
@@ -71,7 +70,7 @@ def _why_read_only(path: Path) -> str | None:
     return f"{path.name} is read-only" if path.exists() and not os.access(path, os.W_OK) else None
 
 
-def why_unwritable(error: OSError | sqlite3.Error, output: Path | None) -> str:
+def _why_unwritable(error: OSError | sqlite3.Error, output: Path | None) -> str:
     """Returns the system's reason. SQLite keeps it to itself, so a write like the ledger's is tried again."""
     if isinstance(error, sqlite3.Error):
         folder = output.parent if output else None
@@ -85,6 +84,16 @@ def why_unwritable(error: OSError | sqlite3.Error, output: Path | None) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
+@contextmanager
+def naming_write_errors(output: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        place = getattr(error, "filename", None) or output or "the results"
+        advice = " Run the same command again to carry on." if output else ""
+        raise VlmError(f"Cannot write {place}: {_why_unwritable(error, output)}.{advice}") from error
+
+
 def ledger_path(output: Path) -> Path:
     return output.with_name(output.name + ".vlm")
 
@@ -93,13 +102,13 @@ def _has_content(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
 
 
-def replace_file(path: Path, pieces: Iterable[str]) -> None:
-    """Writes a file all at once, or not at all."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a draft to write, which then takes the file's place all at once, or not at all."""
     path = path.resolve()
     draft = path.with_name(f".{path.name[-60:]}.vlm-draft")
     try:
-        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            file.writelines(pieces)
+        yield draft
         if path.exists():
             draft.chmod(path.stat().st_mode)
         draft.replace(path)
@@ -110,45 +119,64 @@ def replace_file(path: Path, pieces: Iterable[str]) -> None:
             draft.unlink()
 
 
+def replace_file(path: Path, pieces: Iterable[str]) -> None:
+    with replacing(path) as draft, open_text(draft, "w") as file:
+        file.writelines(pieces)
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def caption(row: Result) -> str:
     return str(row["text"]).lstrip().rstrip("\n") + "\n"
+
+
+def adopt_recipe(ledger: Ledger, recipe: dict[str, Any], path: Path, starts_again: bool) -> None:
+    """Makes these the ledger's settings, or raises if it has answers that were made with others."""
+    earlier = ledger.fact("recipe") or {}
+    if starts_again or not ledger.has_answers():
+        ledger.forget_results()
+    elif changed := [name for name in recipe | earlier if recipe.get(name) != earlier.get(name)]:
+        was, now = (shorten(repr(values.get(changed[0])), 60) for values in (earlier, recipe))
+        raise InputError(f"{path} was made with {changed[0]} {was}, and now that is {now}. {AFRESH}")
+    ledger.set_fact("recipe", recipe)
+
+
+def resume(path: Path, ledger: Ledger, recipe: dict[str, Any], overwrite: bool) -> None:
+    """Readies the ledger for a job on this output, or raises. It leaves the output alone."""
+    is_known = ledger.fact("recipe") is not None
+    starts_again = overwrite or not path.exists() or not (is_known or _has_content(path))
+    if not starts_again and (not is_known or ledger.fact("output") not in (None, digest_of(path))):
+        raise InputError(f"{path} is not as vlm left it. {AFRESH}")
+    adopt_recipe(ledger, recipe, path, starts_again)
+    ledger.set_fact("output", None)
 
 
 class OutputFile:
     """The ledger holds the results. This file follows it as rows finish, and is put in order at the end."""
 
-    def __init__(self, path: Path, ledger: Ledger, recipe: dict[str, Any], overwrite: bool) -> None:
-        self._path, self._ledger = path, ledger
-        self._header, self._format = _FORMATS[path.suffix.lower()]
-        earlier = ledger.fact("recipe")
-        if overwrite or not path.exists() or (earlier is None and not _has_content(path)):
-            ledger.forget_results()
-        elif earlier is None or ledger.fact("output") not in (None, self._digest()):
-            raise InputError(f"{path} is not as vlm left it. {_AFRESH}")
-        elif not ledger.has_answers():
-            ledger.forget_results()
-        elif changed := [name for name in recipe | earlier if recipe.get(name) != earlier.get(name)]:
-            was, now = (shorten(repr(values.get(changed[0])), 60) for values in (earlier, recipe))
-            raise InputError(f"{path} was made with {changed[0]} {was}, and now that is {now}. {_AFRESH}")
-        ledger.set_fact("output", None)
-        ledger.set_fact("recipe", recipe)
-        self._write(ledger.earlier_results())  # without a line that a crash cut short
-        self._file = path.open("a", encoding="utf-8", errors="backslashreplace", newline="")
+    def __init__(self, path: Path, ledger: Ledger) -> None:
+        self._path, self._ledger, self._format = path, ledger, FORMATS[path.suffix.lower()]
+        self._write(ledger.earlier_results)  # without a line that a crash cut short
+        self._file = open_text(path, "a")
 
     def append(self, row: Result) -> None:
-        self._file.write(self._format(row))
-        self._file.flush()
+        if self._format.line:
+            self._file.write(self._format.line(row))
+            self._file.flush()
+
+    def skip(self, row_id: str) -> None:
+        """Does nothing: the file has the rows that were done before."""
 
     def finish(self) -> None:
-        self._write(row for row, _ in self._ledger.in_order())
-        self._ledger.set_fact("output", self._digest())
+        self._write(lambda: (notes.on(row) for row, notes in self._ledger.in_order()))
+        self._ledger.set_fact("output", digest_of(self._path))
 
     def close(self) -> None:
         self._file.close()
 
-    def _write(self, rows: Iterable[Result]) -> None:
-        replace_file(self._path, chain([self._header], map(self._format, rows)))
-
-    def _digest(self) -> str:
-        with self._path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+    def _write(self, rows: Rows) -> None:
+        with replacing(self._path) as draft:
+            self._format.write(draft, rows)

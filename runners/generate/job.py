@@ -11,21 +11,21 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, VlmError
 from vlm.core.events import Event, Finished, Token
-from vlm.core.outputs import RequestOutput, record, require_json, result_row
+from vlm.core.outputs import RequestOutput, part_thinking, record, require_json, result_row
 from vlm.core.requests import Request
 from vlm.core.sampling import resolve_sampling
 from vlm.devices.host import trim_heap
 from vlm.inputs.rows import Row
 from vlm.launch.client import JobClient
 from vlm.runners.generate.batch_lines import BatchCall, batch_row
-from vlm.runners.generate.files import Destinations, OutputFile, caption, replace_file
-from vlm.runners.generate.formats import Result
+from vlm.runners.generate.files import Destinations, caption, replace_file
 from vlm.runners.generate.ledger import Ledger
+from vlm.runners.generate.notes import Result
 from vlm.runners.generate.progress import JobProgress
 from vlm.runners.generate.tasks import Task, TaskReader
 
@@ -40,6 +40,15 @@ _MOST_ERRORS_SHOWN = 50
 _ROWS_BETWEEN_TRIMS = 512  # small cache entries between freed images keep glibc from shrinking its heap
 
 
+class Sink(Protocol):
+    """Takes a job's rows as they finish, in any order."""
+
+    def append(self, row: Result) -> None: ...
+
+    def skip(self, row_id: str) -> None:
+        """Hears of a row that was done before."""
+
+
 class Job:
     """Runs the rows that are not done yet, and stores each result as it arrives."""
 
@@ -50,7 +59,7 @@ class Job:
         settings: Settings,
         ledger: Ledger,
         destinations: Destinations,
-        output: OutputFile | Callable[[Result], None] | None,
+        output: Sink | Callable[[Result], None] | None,
     ) -> None:
         """`output` is a file, or takes the rows in input order. With None, rows are only checked."""
         self._reader, self._connect, self._settings = reader, connect, settings
@@ -122,11 +131,13 @@ class Job:
             sidecar = None if isinstance(request, InputError) else self._claim_sidecar(task)
         except InputError as error:
             request = error
-        self._ledger.see(position, task.row.id, sidecar, task.thumbnail)
+        self._ledger.see(position, task.row.id, sidecar, task.notes)
         result = RequestOutput(task.row.id)
         if request is None or (sidecar and sidecar.exists() and self._is_anothers(sidecar, task)):
             if request is None and sidecar and not sidecar.exists() and self._output:
                 replace_file(sidecar, [caption(self._ledger.result(task.row.id) or {})])
+            if self._output and not callable(self._output):
+                self._output.skip(task.row.id)
             self._leave(position, "done before", None)
         elif isinstance(request, InputError):
             self._finish(position, task, None, replace(result, error=request))
@@ -197,6 +208,8 @@ class Job:
     def _finish(self, position: int, task: Task, sidecar: Path | None, result: RequestOutput) -> None:
         request = task.request if isinstance(task.request, Request) and self._output else None
         generated = request and not request.pooling and not result.error
+        if request and generated and request.may_think:
+            part_thinking(result)
         if with_json := bool(
             request and generated and resolve_sampling(request.params, self._settings.sampling, {}).wants_json
         ):
@@ -232,9 +245,10 @@ class Job:
 
     def _store(self, position: int, task: Task, sidecar: Path | None, row: Result) -> None:
         self._ledger.store(row, task.fingerprint)
-        if sidecar and not row["error"]:
+        if sidecar and not row["error"] and self._output:
             replace_file(sidecar, [caption(row)])
-        if isinstance(self._output, OutputFile):
+        row = task.notes.on(row)
+        if self._output and not callable(self._output):
             self._output.append(row)
         self.counts[str(row.get("finish_reason"))] += 1
         self._leave(position, "failed" if row["error"] else "succeeded", row)

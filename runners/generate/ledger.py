@@ -1,13 +1,16 @@
 """What a job has done, in an SQLite file beside its output. It survives `kill -9`, and keeps memory flat."""
 
 import json
+import pickle
 import sqlite3
 import threading
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from vlm.core.errors import InputError
+from vlm.runners.generate.notes import Notes
 
 # Users keep these files. A change to the tables, the facts or the fingerprints needs a new version and a migration.
 FORMAT_VERSION = 1
@@ -19,7 +22,7 @@ _TABLES = f"""
     CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT);
     CREATE TABLE IF NOT EXISTS results (id TEXT PRIMARY KEY, fingerprint TEXT, failed INTEGER, row TEXT);
     COMMIT;
-    CREATE TEMP TABLE seen (position INTEGER PRIMARY KEY, id TEXT UNIQUE, sidecar TEXT UNIQUE, thumbnail BLOB);
+    CREATE TEMP TABLE seen (position INTEGER PRIMARY KEY, id TEXT UNIQUE, sidecar TEXT UNIQUE, notes BLOB);
 """
 
 
@@ -43,6 +46,17 @@ class Ledger:
             if isinstance(error, sqlite3.OperationalError):
                 raise
             raise InputError(f"Cannot resume from {path}: {error}. Move it away, or pick another --output.") from None
+
+    @classmethod
+    def copy_of(cls, path: Path) -> "Ledger":
+        """Returns a ledger that starts as this file is, and lasts only for this run."""
+        copy = cls(None)
+        if path.exists():
+            with closing(cls(path)) as original:
+                for table, marks in (("facts", "?, ?"), ("results", "?, ?, ?, ?")):
+                    rows = original._database.execute(f"SELECT * FROM {table}")
+                    copy._database.executemany(f"INSERT INTO {table} VALUES ({marks})", rows)
+        return copy
 
     def close(self) -> None:
         with self._lock:
@@ -78,8 +92,10 @@ class Ledger:
     def owner_of(self, sidecar: Path) -> str | None:
         return next((owner for (owner,) in self._run("SELECT id FROM seen WHERE sidecar = ?", ascii(sidecar))), None)
 
-    def see(self, position: int, row_id: str, sidecar: Path | None, thumbnail: bytes | None) -> None:
-        self._run("INSERT INTO seen VALUES (?, ?, ?, ?)", position, row_id, sidecar and ascii(sidecar), thumbnail)
+    def see(self, position: int, row_id: str, sidecar: Path | None, notes: Notes) -> None:
+        """Notes a row of this run's input. That table is temporary, so only this process unpickles it."""
+        values = (position, row_id, sidecar and ascii(sidecar), pickle.dumps(notes))
+        self._run("INSERT INTO seen VALUES (?, ?, ?, ?)", *values)
 
     def unseen(self) -> int:
         """Counts the good results whose rows are not in this run's input."""
@@ -88,12 +104,10 @@ class Ledger:
     def earlier_results(self) -> Iterator[dict[str, Any]]:
         return (json.loads(row) for (row,) in self._database.execute("SELECT row FROM results WHERE NOT failed"))
 
-    def in_order(self, errors_first: bool = False) -> Iterator[tuple[dict[str, Any], bytes | None]]:
-        """Yields this run's rows, each with its thumbnail."""
-        query = (
-            f"SELECT row, thumbnail FROM seen JOIN results USING (id) ORDER BY {'failed DESC, ' * errors_first}position"
-        )
-        return ((json.loads(row), thumbnail) for row, thumbnail in self._database.execute(query))
+    def in_order(self) -> Iterator[tuple[dict[str, Any], Notes]]:
+        """Yields this run's rows, each with its notes."""
+        rows = self._database.execute("SELECT row, notes FROM seen JOIN results USING (id) ORDER BY position")
+        return ((json.loads(row), pickle.loads(notes)) for row, notes in rows)
 
     def _run(self, statement: str, *values: Any) -> list[Any]:
         with self._lock:

@@ -19,3 +19,7 @@ class Question:
     pooling: Pooling | None = None
     truncate: int | None = None
     frames: dict[str, Any] = field(default_factory=dict)  # video settings, for an engine that has its own
+    effort: str | None = None  # of a thinking model's reasoning
+    expect: tuple[str, ...] = ()  # the columns that have the right answer, in lower case
+    keeps_columns: bool = False
+    drafts_from_text_layer: bool = False

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm.configs.settings import FRAME_SETTINGS, Settings
+from vlm.core.sampling import SPEED_ONLY
 from vlm.runners.generate.question import Question
 
 _ENGINE = (
@@ -48,7 +49,9 @@ def recipe_of(question: Question, settings: Settings, engine: dict[str, Any]) ->
         "raw": question.raw or None,
         "detail": question.detail,
         "truncate": question.truncate,
+        "reasoning_effort": question.effort,
     }
+    recipe |= dict.fromkeys(SPEED_ONLY)
     return dict(json.loads(json.dumps({name: value for name, value in recipe.items() if value not in (None, {})})))
 
 

@@ -5,20 +5,24 @@ import io
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, nearest
 from vlm.core.requests import ChatPrompt, Clip, Media, Message, Prompt, RawPrompt, Request
-from vlm.core.sampling import SamplingParams
+from vlm.core.sampling import SPEED_ONLY, SamplingParams
+from vlm.core.thinking import effort_variables
 from vlm.inputs.documents import Page, file_digest
 from vlm.inputs.messages import check_image_count, read_detail, read_messages, usual_prompt, write_messages
 from vlm.inputs.rows import Row
+from vlm.inputs.sheets import is_embedded_image
 from vlm.inputs.sources import file_bytes, open_media
+from vlm.inputs.tables import Fields
 from vlm.runners.generate.batch_lines import BatchCall, read_call, with_defaults
 from vlm.runners.generate.fields import fill, named_fields, setting_named, setting_value
+from vlm.runners.generate.notes import Notes
 from vlm.runners.generate.question import Question
 
 logger = logging.getLogger(__name__)
@@ -35,27 +39,42 @@ class Task:
     fingerprint: str = ""
     request: Request | BatchCall | InputError | None = None  # None if the row is done already
     image_path: Path | None = None  # of its only image
-    thumbnail: bytes | None = None
+    notes: Notes = field(default_factory=Notes)
 
 
 class TaskReader:
     """Safe from several threads."""
 
-    def __init__(self, question: Question, settings: Settings, with_thumbnails: bool) -> None:
-        self._question, self._settings, self._with_thumbnails = question, settings, with_thumbnails
+    def __init__(self, question: Question, settings: Settings, for_report: bool) -> None:
+        self._question, self._settings, self._for_report = question, settings, for_report
         self._detail = read_detail(question.detail)
         self._named = named_fields(question.text)
+        folder = Path(settings.model).expanduser()
+        self._model = str(folder.resolve()) if folder.is_dir() else settings.model
         self._unused: dict[str, object] = {}
 
     def read(self, row: Row, is_done: Callable[[str], bool]) -> Task:
         task = Task(row)
+        if self._question.pooling:  # so that an index says which model can search it
+            task.notes.added["model"] = self._model
         try:
             if isinstance(row.fields, InputError):
                 raise row.fields
+            self._note(task.notes, row.fields)
             (self._fill_batch if row.is_batch else self._fill)(task, row.fields, is_done)
         except InputError as error:
             task.request = error
         return task
+
+    def _note(self, notes: Notes, fields: dict[str, Any]) -> None:
+        question, typed = self._question, fields.typed if isinstance(fields, Fields) else fields
+        if question.keeps_columns:
+            notes.added["input"] = {
+                k: f"{v.source!s}#page={v.number}" if isinstance(v, Page) else v for k, v in typed.items()
+            }
+        if question.expect:
+            given = {name: fields[name] for name in question.expect if name in fields}
+            notes.expected = {name: value for name, value in given.items() if str(value).strip()}
 
     def _fill(self, task: Task, fields: dict[str, Any], is_done: Callable[[str], bool]) -> None:
         row, question, own = task.row, self._question, self._own_sampling(fields)
@@ -65,18 +84,20 @@ class TaskReader:
         prompt = self._prompt(fields, (Media(page, ""),) if page else self._images(fields, row.folder), row.folder)
         # Without adapters, a column called "model" is the user's own data.
         adapter = self._adapter(fields.get("model")) if self._settings.lora_modules else None
+        own = {name: value for name, value in own.items() if name not in SPEED_ONLY}
         content = [self._content(prompt), own | ({"model": adapter} if adapter else {})]
         task.fingerprint = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
         if len(prompt.media) == 1 and isinstance(prompt.media[0].content, Path):
             task.image_path = prompt.media[0].content
         is_needed = not is_done(task.fingerprint)
-        if page and (is_needed or self._with_thumbnails):
+        if page and (is_needed or self._for_report):
             prompt = self._prompt(fields, (page.render(self._settings, self._detail),), row.folder)
-        task.thumbnail = self._thumbnail(prompt)
+        self._note_for_report(task.notes, prompt)
         if is_needed:
-            task.request = Request(
-                row.id, prompt, params, question.frames, question.pooling, question.truncate, adapter
-            )
+            if page and question.drafts_from_text_layer:
+                params.prediction = page.text(self._settings) or None
+            how = (question.frames, question.pooling, question.truncate, adapter)
+            task.request = Request(row.id, prompt, params, *how, may_think=not question.raw)
 
     def _adapter(self, model: object) -> str | None:
         return None if model in (None, "", self._settings.model) else str(model)
@@ -88,7 +109,8 @@ class TaskReader:
             # Read here, so that paths start from the file, and the fingerprint covers the images' content.
             prompt = self._prompt({"messages": body["messages"]}, (), task.row.folder)
             assert isinstance(prompt, ChatPrompt)
-            content["messages"], task.thumbnail = self._content(prompt), self._thumbnail(prompt)
+            content["messages"] = self._content(prompt)
+            self._note_for_report(task.notes, prompt)
             body["messages"] = write_messages(prompt.messages, self._settings)
             if self._question.frames and isinstance(own := body.get("mm_processor_kwargs") or {}, dict):
                 body["mm_processor_kwargs"] = self._question.frames | own
@@ -96,19 +118,26 @@ class TaskReader:
         if not is_done(task.fingerprint):
             task.request = with_defaults(BatchCall(call.url, body), self._question.params)
 
-    def _thumbnail(self, prompt: Prompt) -> bytes | None:
-        if not (self._with_thumbnails and prompt.media):
-            return None
+    def _note_for_report(self, notes: Notes, prompt: Prompt) -> None:
+        if self._for_report:
+            parts = prompt.messages[-1].parts if isinstance(prompt, ChatPrompt) else [prompt.content]
+            text = "\n".join(part for part in parts if isinstance(part, str))
+            notes.prompt = None if text == (self._question.text or self._settings.prompt) else text
+            notes.thumbnails = tuple(map(self._thumbnail, prompt.media))
+
+    def _thumbnail(self, media: Media) -> bytes:
         from vlm.inputs.decode import decode_image  # NumPy and Pillow are slow to import
 
-        picture, file = decode_image(prompt.media[0], self._settings).copy(), io.BytesIO()
+        picture, file = decode_image(media, self._settings).copy(), io.BytesIO()
         picture.thumbnail(_THUMBNAIL)
         picture.save(file, "JPEG", quality=70)
         return file.getvalue()
 
     def _own_sampling(self, fields: dict[str, Any]) -> dict[str, Any]:
         own: dict[str, Any] = {}
-        for name in fields.keys() - self._named - set(_OWN_FIELDS):
+        for name in fields.keys() - self._named - {*_OWN_FIELDS, *self._question.expect}:
+            if name == "prediction" and not isinstance(fields[name], str):
+                continue  # another model's, then
             if (setting := setting_named(name)) and not self._question.pooling:
                 if setting in own and fields[name] != "":
                     raise InputError(f"Two of its fields set {setting}.")
@@ -116,7 +145,7 @@ class TaskReader:
             elif match := "image" if name.startswith(("image", "img")) else nearest(name, _OWN_FIELDS[1:], 0.8):
                 if match not in fields:  # it would be dropped
                     raise InputError(f"The field '{name}' is not read; did you mean '{match}'?")
-            elif self._unused.setdefault(name, mine := object()) is mine:
+            elif not self._question.keeps_columns and self._unused.setdefault(name, mine := object()) is mine:
                 logger.warning("The field '%s' is not used. --prompt can name it as {%s}.", name, name)
         return own
 
@@ -129,7 +158,7 @@ class TaskReader:
                 except ValueError:
                     raise InputError("The list of images is not valid JSON.") from None
             sources += value if isinstance(value, list) else [] if value is None or value == "" else [value]
-        kinds = [(source, False) for source in sources]
+        kinds = [(one["bytes"] or one["path"] if is_embedded_image(one) else one, False) for one in sources]
         if video := fields.get("video"):
             kinds.append((video, True))
         check_image_count(len(kinds), self._settings)
@@ -156,7 +185,8 @@ class TaskReader:
         if question.system is not None and messages[0].role != "system":
             messages = (Message("system", (question.system,)), *messages)
         continues = messages[-1].role == "assistant" and not question.pooling
-        return ChatPrompt(messages, not continues and not question.pooling, continues)
+        variables = effort_variables(question.effort)
+        return ChatPrompt(messages, not continues and not question.pooling, continues, template_variables=variables)
 
     def _text(self, fields: dict[str, Any]) -> str | None:
         own = fields.get("prompt")

@@ -1,6 +1,5 @@
 """Anthropic's Messages API."""
 
-import json
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
@@ -100,6 +99,7 @@ class ThinkingChoice(Part):
     """Whether the model thinks first."""
 
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
 
 
 class OutputFormat(Part):
@@ -150,6 +150,7 @@ class MessagesBody(Body):
                 "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
                 "parallel_tool_calls": not choice.disable_parallel_tool_use,
                 "response_format": form and {"type": "json_schema", "json_schema": {"schema": form.definition}},
+                "thinking_token_budget": self.thinking and self.thinking.budget_tokens,
                 "reasoning_effort": self.output_config.effort,
                 "chat_template_kwargs": self.thinking and {"enable_thinking": self.thinking.type != "disabled"},
             }
@@ -191,6 +192,8 @@ def error_of(status: int, message: str) -> Json:
 class MessageWriter:
     """Writes a reply as a message of blocks."""
 
+    streams_calls = True
+
     def __init__(self, call_id: str, model: str) -> None:
         self._blocks: list[Json] = []
         self.whole: Json = {"id": f"msg_{call_id}", "type": "message", "role": "assistant", "model": model}
@@ -208,9 +211,10 @@ class MessageWriter:
             self._blocks[-1][kind] += text
             delta = {"type": f"{kind}_delta", kind: text}
         else:
-            yield from self._open({"type": "tool_use", "id": piece.id, "name": piece.name, "input": {}})
-            self._blocks[-1]["input"] = piece.as_object()
-            delta = {"type": "input_json_delta", "partial_json": json.dumps(piece.as_object(), ensure_ascii=False)}
+            if not piece.continues:
+                yield from self._open({"type": "tool_use", "id": piece.id, "name": piece.name, "input": {}})
+                self._blocks[-1]["input"] = piece.as_object() if piece.arguments else {}
+            delta = {"type": "input_json_delta", "partial_json": piece.arguments}
         yield {"type": "content_block_delta", "index": len(self._blocks) - 1, "delta": delta}
 
     def finish(self, ending: Ending) -> Iterator[Json]:

@@ -1,7 +1,7 @@
 """OpenAI's chat completions."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vlm.core.errors import InputError, shorten
@@ -10,11 +10,14 @@ from vlm.core.outputs import CompletionOutput, RequestOutput
 from vlm.core.requests import Request
 from vlm.core.sampling import CONSTRAINTS, SamplingParams
 from vlm.runners.protocols import logprobs
-from vlm.runners.protocols.context import Context, usage_of
+from vlm.runners.protocols.call_formats import HERMES
+from vlm.runners.protocols.context import Context, probabilities_of, usage_of
 from vlm.runners.protocols.reading import chat_prompt, checked_params, constraint_names, sampling_fields
 from vlm.runners.protocols.replies import Piece, ReplyParser, Thought
 from vlm.runners.protocols.schemas import AllowedTools, ChatBody, Function, Json, Tool
-from vlm.runners.protocols.tool_calls import ToolCall, ToolCallParser, call_grammar
+from vlm.runners.protocols.tool_calls import ToolCall, ToolCallParser, call_grammar, has_grammar
+
+_JSON_FIELDS = {"schema", "json_object", "guided_json", "structured_outputs"}
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,11 @@ class _Tools:
     must_call: bool
     several: bool
     is_legacy: bool  # asked for as `functions`, and answered as `function_call`
-    is_guided: bool
+    grammar_after: str | None  # the mark from which a grammar writes each call. It is empty for the whole answer
 
-    def parser(self, prompt: str | None) -> ReplyParser:
+    def parser(self, prompt: str | None, in_stretches: bool = False) -> ReplyParser:
         schemas = {function["name"]: function.get("parameters") for function in self.functions}
-        return ReplyParser(prompt, ToolCallParser(schemas.keys(), self.several, schemas))
+        return ReplyParser(prompt, ToolCallParser(schemas, self.several, self.grammar_after if in_stretches else None))
 
     def finish_reason(self, engines: str | None, parser: ReplyParser) -> str | None:
         if engines != "stop" or not parser.tools.calls:
@@ -35,14 +38,15 @@ class _Tools:
         return "function_call" if self.is_legacy else "tool_calls"
 
     def fields(self, calls: list[ToolCall], streaming: bool) -> Json:
-        entries: list[Json] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            | ({"index": call.index} if streaming else {})
-            for call in calls
-        ]
+        entries: dict[int, Json] = {}
+        for call in calls:
+            opening = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": ""}}
+            entry = entries.setdefault(call.index, {"function": {"arguments": ""}} if call.continues else opening)
+            entry["function"]["arguments"] += call.arguments
+            entry |= {"index": call.index} if streaming else {}
         if not calls:
             return {}
-        return {"function_call": entries[0]["function"]} if self.is_legacy else {"tool_calls": entries}
+        return {"function_call": entries[0]["function"]} if self.is_legacy else {"tool_calls": list(entries.values())}
 
 
 def _read_tools(body: ChatBody, context: Context) -> _Tools:
@@ -61,11 +65,15 @@ def _read_tools(body: ChatBody, context: Context) -> _Tools:
         wanted = f"the tool '{shorten(named.name)}'" if named else "a tool"
         raise InputError(f"{field} asks for {wanted}, and the request offers no such tool.", field)
     # A model that was not trained to call tools needs the grammar's help, even where it may also just answer.
-    is_guided = bool(callable_ones) and not (context.facts().carries_tools or body.chat_template)
+    functions, grammar_after = [function.model_dump(exclude_none=True) for function in callable_ones], None
+    if functions:
+        facts, constraints = context.facts(), sampling_fields(body).keys() & _JSON_FIELDS
+        if must_call or constraints or not (facts.carries_tools or body.chat_template):
+            grammar_after = ""
+        elif facts.calls_in_json and not body.chat_template and has_grammar(functions):
+            grammar_after = HERMES
     several = body.parallel_tool_calls and not is_legacy and named is None
-    return _Tools(
-        [function.model_dump(exclude_none=True) for function in callable_ones], must_call, several, is_legacy, is_guided
-    )
+    return _Tools(functions, must_call, several, is_legacy, grammar_after)
 
 
 def _read_params(body: ChatBody, tools: _Tools, context: Context) -> SamplingParams:
@@ -80,11 +88,14 @@ def _read_params(body: ChatBody, tools: _Tools, context: Context) -> SamplingPar
     schema = {"type": "object"} if params.json_object else params.schema
     if tools.functions and (params.regex or params.choice or params.grammar):
         raise InputError("tools cannot be used with a regex, choice or grammar.", "tools")
-    if tools.must_call or tools.is_guided or (tools.functions and schema is not None):
+    if tools.grammar_after is None:
+        return params
+    if tools.grammar_after:
+        grammar = call_grammar(tools.functions, several=False)
+    else:
         or_text = not tools.must_call and schema is None
         grammar = call_grammar(tools.functions, tools.several, None if tools.must_call else schema, or_text)
-        return SamplingParams(**params.given() | dict.fromkeys(CONSTRAINTS) | {"grammar": grammar})
-    return params
+    return SamplingParams(**params.given() | dict.fromkeys(CONSTRAINTS) | {"grammar": grammar})
 
 
 class Chat:
@@ -104,7 +115,8 @@ class Chat:
         shown = [{"type": "function", "function": function} for function in self._tools.functions]
         prompt = chat_prompt(self._context, body, body.messages, shown, expects_answer=True)
         kwargs = body.mm_processor_kwargs or {}
-        return [Request("", prompt, params, kwargs, truncate=body.truncate_prompt_tokens, may_think=True)]
+        request = Request("", prompt, params, kwargs, truncate=body.truncate_prompt_tokens, may_think=True)
+        return [replace(request, grammar_after=self._tools.grammar_after or "")]
 
     def response(self, results: Sequence[RequestOutput]) -> Json:
         (result,) = results
@@ -119,7 +131,7 @@ class Chat:
         chunks = []
         for _, event in events:
             if isinstance(event, Accepted):
-                self._parsers = [self._tools.parser(event.prompt) for _ in range(event.n)]
+                self._parsers = [self._tools.parser(event.prompt, in_stretches=True) for _ in range(event.n)]
                 chunks += [_chunk(index, {"role": "assistant", "content": ""}) for index in range(event.n)]
             elif isinstance(event, Prefilled) and event.prompt_logprobs is not None:
                 chunks.append(_chunk(0, {}) | {"prompt_logprobs": logprobs.for_prompt(event.prompt_logprobs)})
@@ -130,8 +142,9 @@ class Chat:
     def usage(self, results: Sequence[RequestOutput]) -> Json:
         return usage_of(results)
 
-    def parser(self, prompt: str | None) -> ReplyParser:
-        return self._tools.parser(prompt)
+    def parser(self, prompt: str | None, in_stretches: bool) -> ReplyParser:
+        """With `in_stretches`, a call may come out as it is written."""
+        return self._tools.parser(prompt, in_stretches)
 
     def finish_reason(self, engines: str | None, parser: ReplyParser) -> str | None:
         return self._tools.finish_reason(engines, parser)
@@ -145,6 +158,7 @@ class Chat:
         chunks = [_chunk(token.index, delta, logprobs=scores)] if delta or scores else []
         if reason := self._tools.finish_reason(token.finish_reason, parser):
             chunks.append(_chunk(token.index, {}, finish_reason=reason, stop_reason=token.stop_reason))
+            chunks[-1]["choices"][0] |= probabilities_of(token)
         return chunks
 
 
@@ -172,4 +186,4 @@ def _choice(output: CompletionOutput, prompt: str | None, body: ChatBody, tools:
         "logprobs": scores and logprobs.for_chat(output.token_ids, scores, body.top_logprobs or 0),
         "finish_reason": tools.finish_reason(output.finish_reason, parser),
         "stop_reason": output.stop_reason,
-    }
+    } | probabilities_of(output)

@@ -7,7 +7,7 @@ from vlm.core.events import Event, Token
 from vlm.core.outputs import CompletionOutput, RequestOutput
 from vlm.core.requests import Request
 from vlm.runners.protocols import logprobs
-from vlm.runners.protocols.context import Context, usage_of
+from vlm.runners.protocols.context import Context, probabilities_of, usage_of
 from vlm.runners.protocols.reading import checked_params, constraint_names, raw_prompts, sampling_fields
 from vlm.runners.protocols.schemas import CompletionBody, Json
 
@@ -32,8 +32,8 @@ class Completion:
         self._wants_prompt_logprobs = "prompt_logprobs" in fields
         if body.echo and body.logprobs is not None:
             fields.setdefault("prompt_logprobs", body.logprobs)
-        params = checked_params(self._context, fields)
-        return [Request("", one, params, truncate=body.truncate_prompt_tokens) for one in raw_prompts(body.prompt)]
+        params = checked_params(self._context, fields, len(prompts := raw_prompts(body.prompt)))
+        return [Request("", one, params, truncate=body.truncate_prompt_tokens) for one in prompts]
 
     def response(self, results: Sequence[RequestOutput]) -> Json:
         pieces = (self._pieces(n, result, output) for n, result in enumerate(results) for output in result.outputs)
@@ -51,6 +51,7 @@ class Completion:
             part = CompletionOutput(token.index, token.text, [token.token_id])
             part.logprobs = [token.logprobs] if token.logprobs else None
             part.finish_reason, part.stop_reason = token.finish_reason, token.stop_reason
+            part.probabilities = token.probabilities
             chunks += [{"choices": [piece]} for piece in self._pieces(number, results[number], part)]
         return chunks
 
@@ -74,7 +75,7 @@ class Completion:
             pieces.append(echoed | {"finish_reason": "length" if self._echo_only else None})
         if not self._echo_only:
             scores = scorer.add(part.token_ids, part.logprobs) if body.logprobs is not None and part.logprobs else None
-            ending = {"finish_reason": part.finish_reason, "stop_reason": part.stop_reason}
+            ending = {"finish_reason": part.finish_reason, "stop_reason": part.stop_reason} | probabilities_of(part)
             pieces.append(blank | {"text": part.text, "logprobs": scores} | ending)
         return pieces
 

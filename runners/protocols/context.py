@@ -10,8 +10,8 @@ from typing import Any, Protocol
 from vlm.configs.server import ServerSettings
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, shorten
-from vlm.core.events import ModelFacts
-from vlm.core.outputs import RequestOutput
+from vlm.core.events import ModelFacts, Token
+from vlm.core.outputs import CompletionOutput, RequestOutput
 from vlm.core.requests import Request
 from vlm.inputs.access import Access
 from vlm.runners.protocols.schemas import Body, Json
@@ -79,6 +79,11 @@ def usage_of(results: Sequence[RequestOutput]) -> Json:
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": sum(result.num_cached_tokens for result in results)},
     }
+
+
+def probabilities_of(answer: Token | CompletionOutput) -> Json:
+    """Returns the field that a choice's answer has beside its text."""
+    return {"probabilities": answer.probabilities} if answer.probabilities else {}
 
 
 def nested_too_deep(max_nesting: int) -> InputError:

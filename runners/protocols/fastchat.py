@@ -32,7 +32,7 @@ class WorkerBody(Body):
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: list[int | None] | None = None
     logprobs: int | None = None
     best_of: int | None = None
     use_beam_search: bool | None = None
@@ -84,6 +84,7 @@ def read_params(context: Context, body: WorkerBody) -> SamplingParams:
         "temperature": 0 if body.temperature <= _GREEDY_BELOW else body.temperature,
         "top_p": max(body.top_p, _GREEDY_BELOW),
         "stop": list(filter(None, stops)),
+        "stop_token_ids": [token_id for token_id in body.stop_token_ids or () if token_id is not None],
     }
     return checked_params(context, fields)
 

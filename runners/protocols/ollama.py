@@ -126,6 +126,8 @@ def timestamp(seconds: float) -> str:
 class LineWriter:
     """Writes a reply as lines: with a `message` for chat, and with a `response` for generate."""
 
+    streams_calls = False
+
     def __init__(self, model: str, is_chat: bool) -> None:
         self._model, self._is_chat = model, is_chat
         self._pieces: list[Piece] = []

@@ -24,6 +24,7 @@ class Writer(Protocol):
     """Writes one reply as the events of a stream. Once they are all read, `whole` is the same reply as one object."""
 
     whole: Json
+    streams_calls: bool  # or its API sends each call whole
 
     def start(self, prompt_tokens: int) -> Iterator[Json]: ...
 

@@ -3,11 +3,15 @@
 from typing import Any
 
 from vlm.core.errors import InputError
+from vlm.core.options import options_of
 from vlm.core.requests import ChatPrompt, RawPrompt
 from vlm.core.sampling import CONSTRAINTS, SamplingParams
+from vlm.core.thinking import effort_variables
 from vlm.inputs.messages import read_messages
 from vlm.runners.protocols.context import Context
-from vlm.runners.protocols.schemas import SAMPLING_FIELDS, ChatFields, ChatMessage, GenerationBody, Prompts
+from vlm.runners.protocols.schemas import SAMPLING_FIELDS, ChatFields, ChatMessage, GenerationBody, Prediction, Prompts
+
+_MAY_BE_EMPTY = ("stop", "prediction")  # which is how some clients say none
 
 
 def sampling_fields(body: GenerationBody) -> dict[str, Any]:
@@ -18,8 +22,10 @@ def sampling_fields(body: GenerationBody) -> dict[str, Any]:
         fields["schema"] = wanted.json_schema.definition
     elif wanted and wanted.type == "json_object":
         fields["json_object"] = True
-    if fields.get("stop") == "":
-        del fields["stop"]  # how some clients say none
+    if isinstance(predicted := fields.get("prediction"), Prediction):
+        content = predicted.content
+        fields["prediction"] = content if isinstance(content, str) else "".join(part.text for part in content)
+    fields = {name: value for name, value in fields.items() if value != "" or name not in _MAY_BE_EMPTY}
     # OpenAI takes these two, and both mean the likeliest token.
     if fields.get("top_p") == 0 or (fields.get("temperature") == 0 and fields.get("n", 1) > 1):
         fields |= {"temperature": 1, "top_p": 1, "top_k": 1}
@@ -32,11 +38,21 @@ def constraint_names(body: GenerationBody) -> dict[str | None, str]:
     return dict.fromkeys(CONSTRAINTS, given[0] if given else "response_format")
 
 
-def checked_params(context: Context, fields: dict[str, Any]) -> SamplingParams:
+def checked_params(context: Context, fields: dict[str, Any], prompts: int = 1) -> SamplingParams:
     params, most = SamplingParams(**fields), context.options.max_logprobs
     for name in ("logprobs", "prompt_logprobs"):
         if most != -1 and not 0 <= (getattr(params, name) or 0) <= most:
             raise InputError(f"A request may ask for 0 to {most} log-probabilities a token (max_logprobs).", name)
+    answers, limit = prompts * (params.n or 1), context.options.max_total_logprobs
+    if params.logprobs is not None and answers > 1:  # one answer is bounded by the context
+        given = context.settings.sampling | params.given()
+        tokens = min(given.get("max_tokens", options_of(SamplingParams)["max_tokens"].default), context.facts().context)
+        if (total := answers * tokens * (max(params.logprobs, 0) + 1)) > limit:
+            raise InputError(
+                f"The reply could hold {total:,} log-probabilities, and the limit is {limit:,} (max_total_logprobs). "
+                "Lower max_tokens, n, or their number for each token.",
+                "logprobs",
+            )
     return params
 
 
@@ -65,9 +81,7 @@ def chat_prompt(
     opens_answer = (
         expects_answer and not continues if body.add_generation_prompt is None else body.add_generation_prompt
     )
-    variables = dict(context.options.default_chat_template_kwargs or {})
-    if effort := body.reasoning_effort:  # a template knows one name or the other
-        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    variables = (context.options.default_chat_template_kwargs or {}) | effort_variables(body.reasoning_effort)
     variables |= body.chat_template_kwargs or {}
     variables |= {"tools": tools} if tools else {}
     return ChatPrompt(read, opens_answer, continues, body.chat_template, variables)

@@ -56,6 +56,8 @@ def _new_id(prefix: str) -> str:
 class ResponseWriter:
     """Writes a reply as a list of items."""
 
+    streams_calls = True
+
     def __init__(self, body: ResponsesBody, model: str, on_finish: Callable[[Json], None]) -> None:
         self._items: list[Json] = []
         self._numbers, self._on_finish = itertools.count(), on_finish
@@ -70,8 +72,9 @@ class ResponseWriter:
 
     def add(self, piece: Piece) -> Iterator[Json]:
         if not isinstance(piece, str | Thought):
-            yield from self._open("fc", type="function_call", call_id=piece.id, name=piece.name, arguments="")
-            self._items[-1]["arguments"] = piece.arguments
+            if not piece.continues:
+                yield from self._open("fc", type="function_call", call_id=piece.id, name=piece.name, arguments="")
+            self._items[-1]["arguments"] += piece.arguments
             yield self._in_item("function_call_arguments.delta", delta=piece.arguments)
             return
         kind, text = ("message", piece) if isinstance(piece, str) else ("reasoning", piece.text)

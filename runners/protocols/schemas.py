@@ -87,6 +87,19 @@ class ResponseFormat(Part):
     json_schema: JsonSchemaFormat | None = None
 
 
+class PredictedPart(Part):
+    """A stretch of a prediction."""
+
+    text: str
+
+
+class Prediction(Part):
+    """Text that the answer is likely to resemble."""
+
+    type: Literal["content"] = "content"
+    content: str | list[PredictedPart]
+
+
 class StreamOptions(Part):
     """What a stream carries besides the answer."""
 
@@ -115,6 +128,7 @@ SAMPLING_FIELDS: dict[str, Any] = {
 }
 SAMPLING_FIELDS |= {
     "guided_json": (Json | str | None, None),
+    "prediction": (Prediction | str | None, None),
     "structured_outputs": (Json | None, None),
     "best_of": (int | None, None),
     "use_beam_search": (bool | None, None),
@@ -191,6 +205,8 @@ class JobBody(Body, ChatFields):
     normalize: bool | None = None
     dimensions: int | None = None
     truncate_prompt_tokens: int | None = None
+    may_think: bool = False
+    grammar_after: str = Field("", max_length=100)
     check_only: bool = False
 
 

@@ -1,16 +1,24 @@
 """Tool calls in a model's text: a grammar that forces them, and a parser that finds them as they stream."""
 
 import json
+import logging
 import re
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from vlm.core.errors import shorten
 from vlm.core.json_grammar import for_grammar
-from vlm.runners.protocols.tagged_calls import read_tagged
+from vlm.runners.protocols.call_formats import FORMATS, HERMES, Schemas, read_json
 
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+logger = logging.getLogger(__name__)
+
+_MARK_START = re.compile(r"[<\[]")
+_OPENING = re.compile(
+    r'\{"name": ("(?:[^"\\\x00-\x1f]|\\["\\]|\\u[0-9a-f]{4})*"), "arguments": '
+)  # as call_grammar has it
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _COULD_BE_JSON = re.compile(r'(\[\s*)?(\{\s*(".*)?)?', re.DOTALL)
 
@@ -36,66 +44,75 @@ def call_grammar(
     return "\n".join(lines)
 
 
+def has_grammar(functions: Sequence[dict[str, Any]]) -> bool:
+    """Says whether a grammar can hold every function's schema."""
+    from llguidance import LLMatcher
+
+    return not LLMatcher.validate_grammar(call_grammar(functions, several=False))
+
+
 @dataclass(frozen=True)
 class ToolCall:
-    """One complete call, found in an answer."""
+    """A call that was found in an answer. In a stream it may be only the next stretch of the call's arguments."""
 
     index: int
     name: str
     arguments: str
     # Nine letters and digits, which is all that Mistral's templates accept back.
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:9])
+    continues: bool = False  # an earlier stretch has opened this call
 
     def as_object(self) -> dict[str, Any]:
-        """Returns the arguments for the APIs that take only an object. Anything else stays whole, under `value`."""
-        try:
-            value = json.loads(self.arguments)
-        except (ValueError, RecursionError):
-            value = self.arguments
-        return value if isinstance(value, dict) else {"value": value}
+        """Returns the arguments of a whole call."""
+        return dict(json.loads(self.arguments))
 
 
 class ToolCallParser:
-    """Finds calls in <tool_call> tags anywhere (Qwen, Hermes, GLM), and as bare JSON at the start (Llama 3, Mistral).
+    """Finds calls after any family's opening mark, and as bare JSON at the start (Llama 3).
 
-    A call comes out whole. Anything that turns out not to be a call of a known tool comes out as text.
+    Anything that turns out not to be a call of a known tool, with arguments that fit its schema, comes out as text.
     """
 
-    def __init__(self, names: Collection[str], several: bool, schemas: Mapping[str, Any] | None = None) -> None:
-        """`schemas` are the functions' parameters, by name."""
-        self._names, self._several, self._schemas = names, several, schemas or {}
-        self._buffer = ""
+    def __init__(self, schemas: Schemas, several: bool, streams_after: str | None = None) -> None:
+        """A grammar vouches for the calls after the mark `streams_after`, so they come out as they are written."""
+        self._schemas, self._several, self._streams_after = schemas, several, streams_after
+        self._buffer = self._closing = ""
         self._has_text = self._follows_call = False
+        self._open: ToolCall | None = None  # with as much of its arguments as has come out
         self.calls = 0
 
     def feed(self, text: str, is_last: bool) -> Iterator[str | ToolCall]:
         self._buffer += text
-        if not self._names:
+        if not self._schemas:
             yield from self._text(len(self._buffer))
         while self._buffer:
             rest = self._buffer.lstrip(" \t\r\n;," if self._follows_call else None)
-            if self._follows_call and rest.startswith(_CLOSE):
-                self._buffer = rest.removeprefix(_CLOSE)
+            closing = self._closing if self._follows_call else ""
+            if closing and rest.startswith(closing):
+                self._buffer = rest.removeprefix(closing)
                 continue
-            if not rest.startswith(_OPEN) and (self._has_text or not _COULD_BE_JSON.fullmatch(rest)):
-                may_be_tag = _OPEN.startswith(rest) or (self._follows_call and _CLOSE.startswith(rest))
-                if (may_be_tag and not is_last) or (self._follows_call and not rest):
+            mark = next(filter(rest.startswith, FORMATS), "")
+            if not mark and (self._has_text or not _COULD_BE_JSON.fullmatch(rest)):
+                may_be_mark = any(one.startswith(rest) for one in (*FORMATS, closing))
+                if (may_be_mark and not is_last) or (self._follows_call and not rest):
                     return
-                # Up to where a tag might begin. The whitespace before a tag belongs to the tag.
-                following = self._buffer.find("<", len(self._buffer) - len(rest) + 1)
-                before = self._buffer[:following] if following >= 0 else self._buffer
+                # Up to where a mark might begin. The whitespace before a mark belongs to the mark.
+                following = _MARK_START.search(self._buffer, len(self._buffer) - len(rest) + 1)
+                before = self._buffer[: following.start()] if following else self._buffer
                 yield from self._text(len(before.rstrip() or before))
                 continue
-            body = rest.removeprefix(_OPEN).lstrip()
+            body = rest.removeprefix(mark).lstrip()
+            if mark == self._streams_after:
+                yield from self._stream(body)
             try:
-                is_tagged = rest.startswith(_OPEN) and body[:1] not in "{["
-                value, end = read_tagged(body, self._schemas) if is_tagged else json.JSONDecoder().raw_decode(body)
+                value, end = (FORMATS[mark].read if mark else read_json)(body, self._schemas)
             except (ValueError, RecursionError):
-                if is_last and (rest or not self.calls):
+                if is_last and not self._open and (rest or not self.calls):
                     yield from self._text(len(self._buffer))
                 return
-            if found := self._calls_in(value):
-                self._buffer, self._follows_call = body[end:], True
+            if (found := [] if self._open else self._calls_in(value)) or self._open:
+                self._buffer, self._follows_call, self._open = body[end:], True, None
+                self._closing = FORMATS[mark or HERMES].closing
                 yield from self._numbered(found)
             else:
                 yield from self._text(len(self._buffer) - len(body) + end)
@@ -106,15 +123,34 @@ class ToolCallParser:
             self._has_text, self._follows_call = True, False
             yield text
 
+    def _stream(self, body: str) -> Iterator[ToolCall]:
+        opening = _OPENING.match(body)
+        if not opening or (name := json.loads(opening[1])) not in self._schemas:
+            return
+        if not self._open:
+            if self.calls and not self._several:
+                return
+            self._open, self.calls = ToolCall(self.calls, name, ""), self.calls + 1
+            yield self._open
+        arguments = body[opening.end() :]
+        with suppress(ValueError, RecursionError):
+            arguments = arguments[: read_json(arguments, {})[1]]
+        if new := arguments[len(self._open.arguments) :]:
+            yield replace(self._open, arguments=new, continues=True)
+            self._open = replace(self._open, arguments=arguments)
+
     def _calls_in(self, value: Any) -> list[tuple[str, str]]:
         calls = []
         for item in value if isinstance(value, list) else [value]:
-            if not isinstance(item, dict) or not isinstance(item.get("name"), str) or item["name"] not in self._names:
+            if not isinstance(item, dict) or not isinstance(item.get("name"), str) or item["name"] not in self._schemas:
                 return []
-            arguments = item.get("arguments", item.get("parameters", {}))
-            calls.append(
-                (item["name"], arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
-            )
+            arguments: Any = item.get("arguments", item.get("parameters", {}))
+            with suppress(ValueError, TypeError, RecursionError):  # some models quote them
+                arguments = json.loads(arguments)
+            if problem := _misfit(arguments, self._schemas[item["name"]]):
+                logger.warning("A call of %s is returned as text: %s.", shorten(item["name"], 40), problem)
+                return []
+            calls.append((item["name"], json.dumps(arguments, ensure_ascii=False)))
         return calls
 
     def _numbered(self, found: list[tuple[str, str]]) -> Iterator[ToolCall]:
@@ -122,3 +158,29 @@ class ToolCallParser:
             if self._several or not self.calls:
                 self.calls += 1
                 yield ToolCall(self.calls - 1, name, arguments)
+
+
+def _misfit(arguments: Any, schema: Any) -> str | None:
+    """Names the rule that the arguments break, if any."""
+    import jsonschema
+    from referencing import Registry
+
+    if not isinstance(arguments, dict):
+        return "its arguments are no object"
+    try:
+        # An empty registry keeps a $ref from being fetched.
+        validator = jsonschema.Draft202012Validator(_checkable(schema or {}), registry=Registry())
+        error = next(validator.iter_errors(arguments), None)
+    except Exception:  # the client's schema may be any JSON
+        return "its schema cannot be checked"
+    return error and f"its arguments break the schema's '{error.validator}'"
+
+
+def _checkable(schema: Any) -> Any:
+    """Leaves out patterns, which could take Python's matcher for ever, and uniqueItems, which no grammar holds."""
+    if not isinstance(schema, dict):
+        return list(map(_checkable, schema)) if isinstance(schema, list) else schema
+    left_out = {"pattern"} if isinstance(schema.get("pattern"), str) else set()
+    left_out |= {"uniqueItems"} if schema.get("uniqueItems") is True else set()
+    left_out |= {"patternProperties", "additionalProperties"} if "patternProperties" in schema else set()
+    return {"anyOf" if key == "oneOf" else key: _checkable(one) for key, one in schema.items() if key not in left_out}

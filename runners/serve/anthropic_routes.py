@@ -23,7 +23,7 @@ async def messages(body: MessagesBody, call: CallDependency) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: MessagesBody, call: CallDependency) -> Response:
-    service, as_chat = call.service, body.as_chat()
     call.model_name(body)
+    service, as_chat = call.service, body.as_chat()
     (request,) = await service.read(as_chat, Chat(as_chat, service.context).requests)
     return json_response({"input_tokens": len(await service.off_loop(service.client.tokenize, request))})

@@ -2,12 +2,11 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
-from vlm.core.errors import InputError, VlmError
+from vlm.core.errors import VlmError
 from vlm.core.events import Token
 from vlm.core.requests import Pooling, Request
 from vlm.runners.protocols.conv_templates import IMAGE_PLACEHOLDER, OWN_TEMPLATE, named_template
@@ -15,50 +14,37 @@ from vlm.runners.protocols.fastchat import CountBody, EmbeddingsBody, WorkerBody
 from vlm.runners.protocols.pooling import encode_states
 from vlm.runners.protocols.reading import raw_prompts
 from vlm.runners.protocols.schemas import Json
-from vlm.runners.serve.responses import ApiError, json_response, to_bytes
-from vlm.runners.serve.service import Call, CallDependency, Service, new_router
+from vlm.runners.serve.responses import ApiError, json_response, to_bytes, worker_failure
+from vlm.runners.serve.service import Call, CallDependency, Hub, new_router
 
 router = new_router()
 
-_INTERNAL_ERROR, _OUT_OF_MEMORY, _OVERLOADED = 50001, 50002, 42903
 
-
-def worker_status(service: Service) -> Json:
-    names = service.options.served_model_name or (Path(service.settings.model).name,)
-    return {
-        "model_names": (*names, *service.adapters),
-        "speed": 1,
-        "queue_length": service.host.unfinished + service.worker_waiting,
-    }
-
-
-def _failure(error: VlmError | ApiError) -> Json:
-    reason = error.detail if isinstance(error, ApiError) else str(error)
-    is_full = isinstance(error, ApiError) and error.status_code == 429
-    is_memory = not isinstance(error, InputError) and "memory" in reason.lower()
-    code = _OVERLOADED if is_full else _OUT_OF_MEMORY if is_memory else _INTERNAL_ERROR
-    return {"text": f"The request failed.\n\n({reason})", "error_code": code}
+def worker_status(hub: Hub) -> Json:
+    names = (name for one in hub.services for name in (*one.worker_names, *one.adapters))
+    unfinished = sum(service.host.unfinished for service in hub.services)
+    return {"model_names": tuple(names), "speed": 1, "queue_length": unfinished + hub.worker_waiting}
 
 
 @asynccontextmanager
-async def _slot(service: Service) -> AsyncIterator[None]:
-    service.worker_waiting += 1
+async def _slot(hub: Hub) -> AsyncIterator[None]:
+    hub.worker_waiting += 1
     try:
-        await service.worker_slots.acquire()
+        await hub.worker_slots.acquire()
     finally:
-        service.worker_waiting -= 1
+        hub.worker_waiting -= 1
     try:
         yield
     finally:
-        service.worker_slots.release()
+        hub.worker_slots.release()
 
 
 async def _frames(body: WorkerBody, call: Call, streaming: bool) -> AsyncIterator[Json]:
+    call.pick_model(body.model)
     service = call.service
     service.context.note_unused(body)
-    call.pick_adapter(body.model)
     try:
-        async with _slot(service):
+        async with _slot(call.hub):
             params = read_params(service.context, body)
             prompt = await service.off_loop(read_prompt, service.context, body.prompt, body.images)
             group = await call.submit([Request("", prompt, params)], streaming)
@@ -66,7 +52,7 @@ async def _frames(body: WorkerBody, call: Call, streaming: bool) -> AsyncIterato
                 if any(isinstance(event, Token) for _, event in batch) and not group.results[0].error:
                     yield write_frame(body, group.results[0])
     except (VlmError, ApiError) as error:
-        yield _failure(error)
+        yield worker_failure(error)
 
 
 @router.post("/worker_generate_stream")
@@ -81,19 +67,21 @@ async def generate(body: WorkerBody, call: CallDependency) -> Response:
 
 @router.post("/worker_get_embeddings")
 async def embeddings(body: EmbeddingsBody, call: CallDependency) -> Response:
-    call.pick_adapter(body.model)
+    call.pick_model(body.model)
     try:
-        async with _slot(call.service):
+        async with _slot(call.hub):
             pooling = Pooling("embed", normalize=True, fallback_method="mean")
             results = await call.run([Request("", prompt, pooling=pooling) for prompt in raw_prompts(body.input)])
     except (VlmError, ApiError) as error:
-        return json_response(_failure(error))
+        return json_response(worker_failure(error))
     vectors = [encode_states(result.pooled, body.encoding_format or "float") for result in results]
     return json_response({"embedding": vectors, "token_num": sum(result.usage.prompt_tokens for result in results)})
 
 
 @router.post("/count_token")
 async def count_token(body: CountBody, call: CallDependency) -> Response:
+    call.pick_model(body.model)
+
     def tokens() -> Any:
         text_only = read_prompt(call.service.context, body.prompt.replace(IMAGE_PLACEHOLDER, ""), [])
         return call.service.client.tokenize(Request("", text_only))
@@ -101,12 +89,12 @@ async def count_token(body: CountBody, call: CallDependency) -> Response:
     try:
         return json_response({"count": len(await call.service.off_loop(tokens)), "error_code": 0})
     except VlmError as error:
-        return json_response(_failure(error))
+        return json_response(worker_failure(error))
 
 
 @router.post("/worker_get_status")
 async def status(call: CallDependency) -> Response:
-    return json_response(worker_status(call.service))
+    return json_response(worker_status(call.hub))
 
 
 @router.post("/model_details")

@@ -115,7 +115,7 @@ class Gate:
 
 def _assume_json(scope: Scope, headers: Headers) -> None:
     """`curl -d` calls its JSON a form. A browser must say JSON, so that another site's form cannot post here."""
-    if "origin" not in headers:
+    if "origin" not in headers and not headers.get("content-type", "").startswith("multipart/"):
         others = [header for header in scope["headers"] if header[0] != b"content-type"]
         scope["headers"] = [*others, (b"content-type", b"application/json")]
 

@@ -1,4 +1,4 @@
-"""The engine as seen from the event loop: groups of requests, the queue's limit, and unloading when idle."""
+"""The engine as seen from the event loop: groups of requests, the queue's limit, and loading and unloading."""
 
 import asyncio
 import itertools
@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from vlm.core.errors import VlmError
-from vlm.core.events import Accepted, Event, Finished, Listener
+from vlm.core.errors import DeviceError, VlmError
+from vlm.core.events import Accepted, EngineFacts, Event, Finished, Listener
 from vlm.core.outputs import RequestOutput, record
 from vlm.core.requests import Request
 from vlm.launch.client import EngineClient
@@ -82,14 +82,15 @@ def _raise_failure(event: Event) -> None:
 
 
 class EngineHost:
-    """Admits requests up to the queue's limit, and loads the model again after it was idle."""
+    """Admits one model's requests up to the queue's limit, and loads the model when it is needed."""
 
-    def __init__(self, client: EngineClient, metrics: Metrics, max_waiting: int) -> None:
-        self._client, self._metrics, self._max_waiting = client, metrics, max_waiting
-        self._ids = itertools.count()
-        self.unfinished = 0
-        self._last_active = time.monotonic()
-        self._is_loaded, self._loading = True, asyncio.Lock()
+    def __init__(self, client: EngineClient, name: str, metrics: Metrics, max_waiting: int, memory: "Memory") -> None:
+        self._client, self.name, self._metrics, self._max_waiting = client, name, metrics, max_waiting
+        self._ids, self._memory = itertools.count(), memory
+        self.unfinished, self.unloaded_waiting, self.last_active = 0, 0, time.monotonic()
+        self.engines: list[EngineFacts] = client.engines()  # as of its last load
+        self.is_loaded = bool(self.engines)
+        memory.hosts.append(self)
 
     def check_room(self, requests: int = 1) -> None:
         if requests > self._max_waiting:
@@ -104,8 +105,11 @@ class EngineHost:
         self.unfinished += len(requests)
         unsent = len(requests)
         try:
-            if not self._is_loaded:
-                await asyncio.shield(self._load())  # a client that hangs up must not leave it half done
+            self.unloaded_waiting += unsent
+            try:
+                await self.load()
+            finally:
+                self.unloaded_waiting -= unsent
             numbered = [replace(request, id=str(next(self._ids))) for request in requests]
             group, loop = RequestGroup(self._client, numbered, streaming), asyncio.get_running_loop()
             for index, request in enumerate(numbered):
@@ -118,20 +122,17 @@ class EngineHost:
         finally:
             self._count_finished(unsent)
 
-    async def unload_when_idle(self, seconds: float) -> None:
-        while True:
-            await asyncio.sleep(min(1.0, seconds / 4))
-            if self._is_loaded and not self.unfinished and time.monotonic() - self._last_active > seconds:
-                async with self._loading:
-                    self._is_loaded = False
-                    await asyncio.to_thread(self._client.close)
-                logger.info("Unloaded the model after %g idle seconds.", seconds)
+    async def load(self) -> None:
+        if not self.is_loaded or self._memory.is_leaving(self):
+            await asyncio.shield(self._memory.load(self))  # a client that hangs up must not leave it half done
 
-    async def _load(self) -> None:
-        async with self._loading:
-            if not self._is_loaded:
-                await asyncio.to_thread(self._client.start)
-                self._is_loaded, self._last_active = True, time.monotonic()
+    async def start(self) -> None:
+        await asyncio.to_thread(self._client.start)
+        self.is_loaded, self.engines, self.last_active = True, self._client.engines(), time.monotonic()
+
+    async def stop(self) -> None:
+        self.is_loaded = False
+        await asyncio.to_thread(self._client.close)
 
     def _relay(self, loop: asyncio.AbstractEventLoop, listeners: Sequence[Listener], event: Event) -> None:
         if loop.is_closed():
@@ -143,4 +144,50 @@ class EngineHost:
 
     def _count_finished(self, requests: int) -> None:
         self.unfinished -= requests
-        self._last_active = time.monotonic()
+        self.last_active = time.monotonic()
+
+
+class Memory:
+    """Loads one model at a time. To make room, it unloads the one that was used longest ago, once that is idle."""
+
+    def __init__(self, most_loaded: int | None) -> None:
+        self.hosts: list[EngineHost] = []
+        self._most_loaded, self._turn = most_loaded, asyncio.Lock()
+        self._leaving: EngineHost | None = None
+
+    def is_leaving(self, host: EngineHost) -> bool:
+        """Says whether a model is being left to finish its requests. New ones then wait, or it might never."""
+        return self._leaving is host
+
+    async def load(self, host: EngineHost) -> None:
+        async with self._turn:
+            while not host.is_loaded:
+                others = [other for other in self.hosts if other.is_loaded]
+                if len(others) < (self._most_loaded or len(self.hosts)):
+                    try:
+                        await host.start()
+                        return
+                    except VlmError as error:
+                        await host.stop()
+                        if not (others and isinstance(error, DeviceError)):
+                            raise
+                await self._unload(min(others, key=lambda other: (other.unfinished > 0, other.last_active)), host)
+
+    async def unload_when_idle(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(min(1.0, seconds / 4))
+            async with self._turn:
+                for host in self.hosts:
+                    if host.is_loaded and not host.unfinished and time.monotonic() - host.last_active > seconds:
+                        await host.stop()
+                        logger.info("Unloaded the model %s after %g idle seconds.", host.name, seconds)
+
+    async def _unload(self, host: EngineHost, newcomer: EngineHost) -> None:
+        self._leaving = host
+        try:
+            while host.unfinished > host.unloaded_waiting:
+                await asyncio.sleep(0.05)
+            await host.stop()
+        finally:
+            self._leaving = None
+        logger.info("Unloaded the model %s, to make room for %s.", host.name, newcomer.name)

@@ -1,7 +1,7 @@
 """Prometheus metrics under vLLM's names, so that its dashboards and alerts keep working."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,6 +12,7 @@ from vlm.core.requests import Request
 from vlm.launch.client import EngineClient
 
 _LABELS = ("model_name", "engine")
+_PROCESS = ProcessCollector(registry=None)
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _COUNTS = tuple(digit * 10**power for power in range(5) for digit in (1, 2, 5))
 _HISTOGRAMS = {
@@ -32,13 +33,12 @@ _HISTOGRAMS = {
 
 
 class Metrics(Collector):
-    """Collects the figures of /metrics."""
+    """Collects one model's figures."""
 
     def __init__(self, client: EngineClient, model_name: str) -> None:
         self._client, self._labels = client, (model_name, "0")
-        self._registry = registry = CollectorRegistry()
+        self.registry = registry = CollectorRegistry()
         registry.register(self)
-        ProcessCollector(registry=registry)
         self._histograms = {
             name: Histogram(
                 f"vllm:{name}", text, _LABELS, registry=registry, buckets=_SECONDS if "seconds" in name else _COUNTS
@@ -48,9 +48,6 @@ class Metrics(Collector):
         self._endings = Counter(
             "vllm:request_success", "Answers ended.", (*_LABELS, "finished_reason"), registry=registry
         )
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         stats = self._client.stats()
@@ -86,6 +83,24 @@ class Metrics(Collector):
 
     def track(self, request: Request) -> Listener:
         return _Tracker(self, request.params.max_tokens)
+
+
+class _Joined(Collector):
+    def __init__(self, each: Sequence[Metrics]) -> None:
+        self._each = each
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for family in (family for one in self._each for family in one.registry.collect()):
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+        yield from families.values()
+        yield from _PROCESS.collect()
+
+
+def render(each: Sequence[Metrics]) -> bytes:
+    """Returns the page of /metrics, with every model's samples under each name."""
+    return generate_latest(_Joined(each))
 
 
 class _Tracker:

@@ -21,7 +21,7 @@ router = new_router()
 
 def _model_name(body: Body, call: Call) -> str:
     """Ollama's clients add a tag to a name that has none."""
-    if body.model and body.model not in (*call.service.names, *call.service.adapters):
+    if body.model and body.model not in call.hub.names:
         body.model = body.model.removesuffix(":latest")
     return call.model_name(body)
 
@@ -39,7 +39,7 @@ async def generate(body: GenerateBody, call: CallDependency) -> Response:
 
 
 async def _answer(body: OllamaChatBody | GenerateBody, call: Call, raw: RawPrompt | None = None) -> Response:
-    service, writer = call.service, LineWriter(_model_name(body, call), isinstance(body, OllamaChatBody))
+    writer, service = LineWriter(_model_name(body, call), isinstance(body, OllamaChatBody)), call.service
     if not (as_chat := body.as_chat(service.client.facts().context)):
         return json_response(writer.whole)
     translation = Chat(as_chat, service.context)
@@ -64,17 +64,18 @@ async def embed(body: EmbedBody, call: CallDependency) -> Response:
 
 
 def _card(service: Service) -> Json:
-    details = {"format": "safetensors", "quantization_level": service.engines[0].precision}
+    precision = next((engine.precision for engine in service.host.engines), "")  # it is known once it has loaded
+    details = {"format": "safetensors", "quantization_level": precision}
     return {"modified_at": timestamp(service.started), "details": details}
 
 
 @router.get("/api/tags")
 async def tags(call: CallDependency) -> Response:
-    def entry(name: str) -> Json:
+    def entry(name: str, service: Service) -> Json:
         digest = hashlib.sha256(name.encode()).hexdigest()  # clients use it as a key
-        return {"name": name, "model": name, "digest": digest} | _card(call.service)
+        return {"name": name, "model": name, "digest": digest} | _card(service)
 
-    return json_response({"models": list(map(entry, (*call.service.names, *call.service.adapters)))})
+    return json_response({"models": [entry(*pair) for pair in call.hub.listed()]})
 
 
 @router.post("/api/show")

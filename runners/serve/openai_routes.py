@@ -1,14 +1,17 @@
 """OpenAI's routes, and those that vLLM adds to them."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 from starlette.responses import Response
 
 from vlm.runners.protocols.chat import Chat
 from vlm.runners.protocols.completions import Completion
-from vlm.runners.protocols.context import blaming, envelope
+from vlm.runners.protocols.context import Context, Translation, blaming, envelope
 from vlm.runners.protocols.pooling import Embeddings, PooledStates, prompt_requests
+from vlm.runners.protocols.ranking import Rerank, RerankBody, Score, ScoreBody
 from vlm.runners.protocols.schemas import (
+    Body,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
@@ -39,18 +42,31 @@ async def completions(body: CompletionBody, call: CallDependency) -> Response:
 
 @router.post("/v1/embeddings")
 async def embeddings(body: PoolingBody, call: CallDependency) -> Response:
-    return await _pool(Embeddings(body, call.service.context), body, call)
+    return await _pool(Embeddings, body, call)
 
 
 @router.post("/pooling")
 async def pooling(body: PoolingBody, call: CallDependency) -> Response:
-    return await _pool(PooledStates(body, call.service.context), body, call)
+    return await _pool(PooledStates, body, call)
+
+
+@router.post("/v1/rerank")
+@router.post("/v2/rerank", include_in_schema=False)
+@router.post("/rerank", include_in_schema=False)
+async def rerank(body: RerankBody, call: CallDependency) -> Response:
+    return await _pool(Rerank, body, call)
+
+
+@router.post("/score")
+@router.post("/v1/score", include_in_schema=False)
+async def score(body: ScoreBody, call: CallDependency) -> Response:
+    return await _pool(Score, body, call)
 
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, call: CallDependency) -> Response:
-    service, client = call.service, call.service.client
     call.model_name(body)
+    service, client = call.service, call.service.client
     with blaming({None: "prompt" if body.messages is None else "messages"}):
         (request,) = await service.read(
             body, lambda: prompt_requests(service.context, body, body.prompt, "prompt", True)
@@ -73,7 +89,12 @@ async def _generate(translation: Chat | Completion, body: GenerationBody, model:
     with blaming(translation.blame):
         group = await call.submit(await call.service.read(body, translation.requests), body.stream)
         if not body.stream:
-            return json_response(opening | translation.response(await group.finished()))
+            results = await group.finished()
+            if any(
+                result.outputs[0].logprobs or result.prompt_logprobs for result in results
+            ):  # a reply that is slow to build
+                return await call.service.off_loop(lambda: json_response(opening | translation.response(results)))
+            return json_response(opening | translation.response(results))
     opening["object"] = translation.chunk_kind
     return event_stream(_chunks(translation, group, opening, body.stream_options))
 
@@ -89,8 +110,9 @@ async def _chunks(
         yield [opening | {"choices": [], "usage": translation.usage(group.results)}]
 
 
-async def _pool(translation: PooledStates, body: PoolingBody, call: Call) -> Response:
-    opening = envelope(translation, call.id, call.model_name(body))
+async def _pool(translate: Callable[[Any, Context], Translation], body: Body, call: Call) -> Response:
+    model = call.model_name(body)
+    opening = envelope(translation := translate(body, call.service.context), call.id, model)
     with blaming(translation.blame):
         results = await call.run(await call.service.read(body, translation.requests))
     return await call.service.off_loop(lambda: json_response(opening | translation.response(results)))

@@ -9,13 +9,20 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import HTMLResponse, Response
 
 from vlm.core.version import version
-from vlm.runners.protocols.schemas import Json
+from vlm.runners.protocols.schemas import Body, Json
+from vlm.runners.serve.metrics import render
 from vlm.runners.serve.responses import ApiError, json_response
 from vlm.runners.serve.service import CallDependency, Service, new_router
 
 router = new_router()
 
-_PAGE = Path(__file__).with_name("playground.html").read_text(encoding="utf-8")
+_PARTS = Path(__file__).with_name("playground")
+# One reply holds it all, so the page needs no other route that is open without a key.
+_PAGE = re.sub(
+    r"/\* (\w+\.\w+) \*/",
+    lambda part: (_PARTS / part[1]).read_text(encoding="utf-8"),
+    (_PARTS / "page.html").read_text(encoding="utf-8"),
+)
 
 
 def _page_policy() -> str:
@@ -36,14 +43,14 @@ async def playground() -> Response:
 @router.get("/health")
 @router.head("/health", include_in_schema=False)
 async def health(call: CallDependency) -> Response:
-    if call.service.client.failure():
+    if call.hub.has_failed():
         raise ApiError(503, "The engine has stopped. The server's log says why.")
     return json_response({"status": "ok"})
 
 
 @router.get("/metrics")
 async def metrics(call: CallDependency) -> Response:
-    return Response(call.service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+    return Response(render([service.metrics for service in call.hub.services]), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/version")
@@ -59,15 +66,13 @@ def _model_card(service: Service, name: str) -> Json:
 
 @router.get("/v1/models")
 async def models(call: CallDependency) -> Response:
-    service = call.service
-    return json_response(
-        {"object": "list", "data": [_model_card(service, name) for name in (*service.names, *service.adapters)]}
-    )
+    return json_response({"object": "list", "data": [_model_card(one, name) for name, one in call.hub.listed()]})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, call: CallDependency) -> Response:
-    return json_response(_model_card(call.service, call.service.model_name(name)))
+    name = call.model_name(Body(model=name))
+    return json_response(_model_card(call.service, name))
 
 
 @router.get("/v1/billing/usage", include_in_schema=False)

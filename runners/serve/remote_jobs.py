@@ -22,17 +22,21 @@ router = new_router()
 
 
 @router.get("/vlm/engine", include_in_schema=False)
-async def engine(call: CallDependency) -> Response:
+async def engine(call: CallDependency, model: str = "") -> Response:
+    call.pick_model(model)  # the caller checks the name
     service, settings = call.service, call.service.settings
+    if not service.host.engines:
+        await service.host.load()
     facts, names = service.client.facts(), [*service.names, settings.model]
-    about = ServerDescription(facts, service.engines, names, settings.prompt, settings.sampling, service.recipe)
+    own = (settings.prompt, settings.sampling, service.recipe, settings.ocr)
+    about = ServerDescription(facts, service.host.engines, names, *own)
     return json_response(_as_json(about))
 
 
 @router.post("/vlm/requests", include_in_schema=False)
 async def run(body: JobBody, call: CallDependency) -> Response:
+    call.model_name(body)
     service = call.service
-    call.pick_adapter(service.model_name(body.model))
     service.host.check_room()  # before any image is read
     pooling = body.task and Pooling(pooling_task(body.task), body.normalize, body.dimensions)
     params, prompt = (
@@ -40,6 +44,7 @@ async def run(body: JobBody, call: CallDependency) -> Response:
         await service.off_loop(_prompt, service.context, body),
     )
     request = Request("", prompt, params, body.mm_processor_kwargs or {}, pooling or None, body.truncate_prompt_tokens)
+    request = replace(request, may_think=body.may_think, grammar_after=body.grammar_after)
     if body.check_only:
         await service.off_loop(service.client.check, request)
         return json_response({})

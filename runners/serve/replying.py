@@ -16,19 +16,19 @@ Stream = Callable[[AsyncIterator[list[Json]]], Response]
 
 async def reply(chat: Chat, group: RequestGroup, writer: Writer, stream: Stream | None) -> Response:
     if stream:
-        return stream(_events(chat, group, writer))
-    async for _ in _events(chat, group, writer):
+        return stream(_events(chat, group, writer, writer.streams_calls))
+    async for _ in _events(chat, group, writer, in_stretches=False):
         pass
     return json_response(writer.whole)
 
 
-async def _events(chat: Chat, group: RequestGroup, writer: Writer) -> AsyncIterator[list[Json]]:
-    parser, (result,) = chat.parser(None), group.results
+async def _events(chat: Chat, group: RequestGroup, writer: Writer, in_stretches: bool) -> AsyncIterator[list[Json]]:
+    parser, (result,) = chat.parser(None, in_stretches), group.results
     async for events in group.batches():
         written: list[Json] = []
         for _, event in events:
             if isinstance(event, Accepted):
-                parser = chat.parser(event.prompt)
+                parser = chat.parser(event.prompt, in_stretches)
                 written += writer.start(len(event.prompt_token_ids))
             elif isinstance(event, Token):
                 for piece in parser.feed(event.text, is_last=event.finish_reason is not None):

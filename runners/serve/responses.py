@@ -4,6 +4,7 @@ import json
 from collections.abc import AsyncIterator, Callable, Mapping
 from http import HTTPStatus
 
+import msgspec
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -16,6 +17,8 @@ from vlm.runners.protocols.context import invalid_body
 from vlm.runners.protocols.schemas import Json
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_WORKER_ROUTES = ("/worker_generate", "/worker_generate_stream", "/worker_get_embeddings", "/count_token")
+_INTERNAL_ERROR, _OUT_OF_MEMORY, _OVERLOADED = 50001, 50002, 42903
 
 
 class ApiError(HTTPException):
@@ -34,8 +37,10 @@ class ApiError(HTTPException):
 
 
 def to_bytes(value: object) -> bytes:
-    # A client's text may hold half a surrogate pair, which only an escape can carry.
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+    try:
+        return msgspec.json.encode(value)  # it holds the GIL for a tenth as long
+    except UnicodeEncodeError:  # a client's text may hold half a surrogate pair, which only an escape can carry
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
 
 
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -71,8 +76,20 @@ def error_body(error: ApiError, route: str) -> Json:
     return {"error": {"message": error.detail, "type": kind, "param": error.param, "code": error.code}}
 
 
+def worker_failure(error: VlmError | ApiError) -> Json:
+    """Returns an error in the shape of FastChat's workers."""
+    reason = error.detail if isinstance(error, ApiError) else str(error)
+    is_full = isinstance(error, ApiError) and error.status_code == 429
+    is_memory = not isinstance(error, InputError) and "memory" in reason.lower()
+    code = _OVERLOADED if is_full else _OUT_OF_MEMORY if is_memory else _INTERNAL_ERROR
+    return {"text": f"The request failed.\n\n({reason})", "error_code": code}
+
+
 def error_response(error: Exception, scope: Scope) -> Response:
     known = as_api_error(error)
+    if route_of(scope) in _WORKER_ROUTES and known.status_code == 400:  # FastChat reads errors only from the body
+        ending = b"\0" if route_of(scope).endswith("stream") else b""
+        return Response(to_bytes(worker_failure(known)) + ending, media_type="application/json")
     return json_response(error_body(known, route_of(scope)), known.status_code, known.headers)
 
 

@@ -26,7 +26,7 @@ def _found(stored: Stored | None, response_id: str, param: str | None = None) ->
 
 @router.post("/v1/responses")
 async def create_response(body: ResponsesBody, call: CallDependency) -> Response:
-    store, earlier = call.service.responses, Stored({}, [], 0)
+    store, earlier = call.hub.responses, Stored({}, [], 0)
     if previous := body.previous_response_id:
         earlier = _found(store.get(previous), previous, "previous_response_id")
     messages = earlier.messages + body.messages()
@@ -45,10 +45,10 @@ async def create_response(body: ResponsesBody, call: CallDependency) -> Response
 
 @router.get("/v1/responses/{response_id}")
 async def get_response(response_id: str, call: CallDependency) -> Response:
-    return json_response(_found(call.service.responses.get(response_id), response_id).response)
+    return json_response(_found(call.hub.responses.get(response_id), response_id).response)
 
 
 @router.delete("/v1/responses/{response_id}")
 async def delete_response(response_id: str, call: CallDependency) -> Response:
-    _found(call.service.responses.pop(response_id), response_id)
+    _found(call.hub.responses.pop(response_id), response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})

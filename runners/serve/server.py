@@ -4,16 +4,16 @@ import asyncio
 import logging
 import socket
 import sys
+from collections.abc import Sequence
 
 import uvicorn
 
 from vlm.configs.server import ServerSettings
-from vlm.configs.settings import Settings
-from vlm.launch.client import EngineClient
 from vlm.runners.serve.app import create_app
+from vlm.runners.serve.batches import Batches
 from vlm.runners.serve.controller import stay_registered
 from vlm.runners.serve.listening import base_url
-from vlm.runners.serve.service import Service
+from vlm.runners.serve.service import Hub, Served
 
 logger = logging.getLogger(__name__)
 
@@ -21,18 +21,18 @@ _EVERY_ADDRESS = ("0.0.0.0", "::", "[::]")
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they never write to a closed one
 
 
-def run_server(client: EngineClient, settings: Settings, options: ServerSettings, listener: socket.socket) -> None:
+def run_server(models: Sequence[Served], options: ServerSettings, listener: socket.socket) -> None:
     if options.log_level != "info":
         logging.getLogger("vlm").setLevel(options.log_level.upper())
     # The loop gives up the GIL at every socket call, and each thread that decodes an image may then keep it this long.
     sys.setswitchinterval(0.0005)
-    asyncio.run(_serve(Service(client, settings, options), listener))
+    asyncio.run(_serve(Hub(models, options), listener))
 
 
-async def _serve(service: Service, listener: socket.socket) -> None:
-    options = service.options
+async def _serve(hub: Hub, listener: socket.socket) -> None:
+    options, batches = hub.options, Batches(hub)
     config = uvicorn.Config(
-        await create_app(service),
+        await create_app(hub, batches),
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -44,14 +44,15 @@ async def _serve(service: Service, listener: socket.socket) -> None:
     )
     chores = []
     if options.unload_timer:
-        chores.append(asyncio.create_task(service.host.unload_when_idle(options.unload_timer)))
+        chores.append(asyncio.create_task(hub.memory.unload_when_idle(options.unload_timer)))
     if options.controller_address and options.register:
         host = socket.gethostname() if options.host in _EVERY_ADDRESS else options.host
         address = options.worker_address or base_url(listener, options, host)
-        chores.append(asyncio.create_task(stay_registered(service, options.controller_address, address)))
+        chores.append(asyncio.create_task(stay_registered(hub, options.controller_address, address)))
     elif options.worker_address and options.register:
         logger.warning("worker_address has no effect without controller_address.")
     if options.host in _EVERY_ADDRESS and not options.api_key and not options.uds:
         logger.warning("Anyone who can reach this port can use the server. --api-key asks for a key.")
+    batches.resume()
     logger.info("Serving on %s", options.uds or base_url(listener, options, options.host))
     await uvicorn.Server(config).serve([listener])

@@ -1,11 +1,13 @@
 """What the routes share, and one request's view of it."""
 
 import asyncio
+import contextvars
 import json
+import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -16,6 +18,7 @@ from starlette.responses import Response
 from vlm.configs.server import ServerSettings
 from vlm.configs.settings import Settings
 from vlm.core.errors import shorten, summary
+from vlm.core.interest import caller_has_left
 from vlm.core.outputs import RequestOutput
 from vlm.core.requests import Request
 from vlm.inputs.access import Access
@@ -24,8 +27,9 @@ from vlm.runners.generate.recipe import engine_recipe
 from vlm.runners.protocols.context import Context, check_nesting, nested_too_deep
 from vlm.runners.protocols.responses_reply import ResponseStore
 from vlm.runners.protocols.schemas import Body
+from vlm.runners.serve.file_store import FileStore
 from vlm.runners.serve.gate import Exchange
-from vlm.runners.serve.host import EngineHost, RequestGroup
+from vlm.runners.serve.host import EngineHost, Memory, RequestGroup
 from vlm.runners.serve.metrics import Metrics
 from vlm.runners.serve.responses import ApiError
 
@@ -34,34 +38,31 @@ _READERS = 64  # mostly they wait for image URLs
 _LARGE_BODY = 64 * 1024
 
 
-class Service:
-    """The engine, the settings and the queues behind every route."""
+@dataclass(frozen=True)
+class Served:
+    """A model that the server is to have."""
 
-    def __init__(self, client: EngineClient, settings: Settings, options: ServerSettings) -> None:
-        self.client, self.settings, self.options = client, settings, options
-        self.names, self.adapters = options.served_model_name or (settings.model,), tuple(settings.named_adapters)
-        self.recipe, self.engines = engine_recipe(settings), client.engines()  # as loaded, whatever the files become
-        self.started = int(time.time())
+    client: EngineClient
+    settings: Settings
+    names: tuple[str, ...]
+
+
+class Service:
+    """One model's engine, settings and queue."""
+
+    def __init__(self, served: Served, hub: "Hub") -> None:
+        self.client, self.settings, self.names, self.options = served.client, served.settings, served.names, hub.options
+        client, settings, options = served.client, served.settings, hub.options
+        self.adapters = tuple(settings.named_adapters)
+        self.worker_names = self.names if options.served_model_name else (Path(settings.model).name,)  # FastChat's
+        self.recipe, self.started = engine_recipe(settings), int(time.time())  # whatever the files become
         folder = options.allowed_local_media_path
-        access = Access(Path(folder).expanduser().resolve() if folder else None, options.allowed_media_domains)
+        local = Path(folder).expanduser().resolve() if folder else None
+        access = Access(local, options.allowed_media_domains, hub.files.named_path)
         self.context = Context(client.facts, client.detokenize, settings, options, access)
         self.metrics = Metrics(client, self.names[0])
-        self.host = EngineHost(client, self.metrics, options.max_waiting_requests)
-        self.worker_slots = asyncio.Semaphore(options.limit_worker_concurrency or options.max_waiting_requests * 2)
-        self.worker_waiting = 0
-        self.responses = ResponseStore(options.response_store_size)
-        self.parsing = asyncio.Lock()
-        self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="vlm-read")
-
-    async def off_loop(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._readers, work, *arguments)
-
-    def model_name(self, asked: str | None) -> str:
-        names = (*self.names, *self.adapters)
-        # With adapters, a misspelt name must not get the base model's answer.
-        if asked and (self.options.served_model_name or self.adapters) and asked not in names:
-            raise ApiError(404, f"There is no model '{shorten(asked)}'. This server has {', '.join(names)}.", "model")
-        return asked if asked in names else self.names[0]
+        self.host = EngineHost(client, self.names[0], self.metrics, options.max_waiting_requests, hub.memory)
+        self.off_loop = hub.off_loop
 
     async def read(self, body: Body, work: Callable[[], Result]) -> Result:
         """Runs `work`, which reads the body, on another thread if it may have images to fetch."""
@@ -69,25 +70,60 @@ class Service:
         return await self.off_loop(work) if body.has_parts() else work()
 
 
-class Call:
-    """One request to a route."""
+class Hub:
+    """Every model's service, and what they share."""
 
-    def __init__(self, request: fastapi.Request) -> None:
-        self.service: Service = request.app.state.service
-        self._exchange: Exchange = request.scope["exchange"]
-        self.id, self.body_size = self._exchange.id, len(self._exchange.body)
+    def __init__(self, models: Sequence[Served], options: ServerSettings) -> None:
+        self.options, self.memory = options, Memory(options.max_loaded_models)
+        self.files = FileStore(options, models[0].names[0])
+        self.worker_slots = asyncio.Semaphore(options.limit_worker_concurrency or options.max_waiting_requests * 2)
+        self.worker_waiting = 0
+        self.responses = ResponseStore(options.response_store_size)
+        self.parsing = asyncio.Lock()
+        self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="vlm-read")
+        self.services = [Service(served, self) for served in models]
+        self.names = dict(self.listed())
+        if len(models) > 1:  # each also goes by its model's own name
+            self.names = {n: one for one in self.services for n in (*one.worker_names, one.settings.model)} | self.names
+
+    def listed(self) -> list[tuple[str, Service]]:
+        return [(name, service) for service in self.services for name in (*service.names, *service.adapters)]
+
+    def has_failed(self) -> bool:
+        return any(service.client.failure() for service in self.services)
+
+    async def off_loop(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Runs work on another thread, and tells it if this task is cancelled."""
+        context, has_left = contextvars.copy_context(), threading.Event()
+        context.run(caller_has_left.set, has_left)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._readers, context.run, work, *arguments)
+        finally:
+            has_left.set()
+
+
+class Call:
+    """One request to a route. Its service is the first model's until it has picked one."""
+
+    def __init__(self, hub: Hub, exchange: Exchange) -> None:
+        self.hub, self.service, self._exchange = hub, hub.services[0], exchange
+        self.id, self.body_size = exchange.id, len(exchange.body)
         self.adapter: str | None = None
 
     def model_name(self, body: Body) -> str:
-        """Checks the body's model, and returns the name to answer under."""
-        name = self.service.model_name(body.model)
+        """Picks the body's model, and returns the name to answer under."""
+        asked, names = body.model, [name for name, _ in self.hub.listed()]
+        # Where there is a choice, a misspelt name must not get another model's answer.
+        if asked and asked not in self.hub.names and (self.hub.options.served_model_name or len(names) > 1):
+            raise ApiError(404, f"There is no model '{shorten(asked)}'. This server has {', '.join(names)}.", "model")
+        self.pick_model(asked)
         self.service.context.note_unused(body)
-        self.pick_adapter(name)
-        return name
+        return asked if asked in self.hub.names else names[0]
 
-    def pick_adapter(self, model: str | None) -> None:
-        """Makes this call's requests use the adapter of that name, if there is one."""
-        self.adapter = model if model in self.service.adapters else None
+    def pick_model(self, name: str | None) -> None:
+        """Makes this call's requests go to the model or the adapter of that name, if there is one."""
+        self.service = self.hub.names.get(name or "", self.service)
+        self.adapter = name if name in self.service.adapters else None
 
     async def submit(self, requests: Sequence[Request], streaming: bool) -> RequestGroup:
         group = await self.service.host.submit([replace(one, adapter=self.adapter) for one in requests], streaming)
@@ -101,7 +137,7 @@ class Call:
 
 
 async def _call(request: fastapi.Request) -> Call:
-    return Call(request)
+    return Call(request.app.state.hub, request.scope["exchange"])
 
 
 CallDependency = Annotated[Call, fastapi.Depends(_call)]
@@ -127,11 +163,12 @@ class _JsonRequest(fastapi.Request):
         return bytes(self.scope["exchange"].body)
 
     async def json(self) -> Any:
-        body, service = await self.body(), self.app.state.service
+        body, hub = await self.body(), self.app.state.hub
+        max_nesting = hub.services[0].settings.max_nesting
         if len(body) > _LARGE_BODY:
-            async with service.parsing:  # it holds the GIL, so more at once would only starve the loop
-                return await service.off_loop(_parse, body, service.settings.max_nesting)
-        return _parse(body, service.settings.max_nesting)
+            async with hub.parsing:  # it holds the GIL, so more at once would only starve the loop
+                return await hub.off_loop(_parse, body, max_nesting)
+        return _parse(body, max_nesting)
 
 
 class _JsonRoute(APIRoute):

@@ -136,7 +136,7 @@ def test_pages(job, tmp_path):
         ("--input gone", "no file or folder"),
         ("--input list.json", "one JSON list"),
         ("--input gbk.csv", "not UTF-8"),
-        ("--input book.xlsx", "as CSV"),
+        ("--input book.xlsx", "as a spreadsheet"),
         ("--input photos/a.png photos/a.png", "quote the glob"),
         ("--input photos --pages 3-1", "should look like"),
         ("--input photos --output out.json", "must end in"),

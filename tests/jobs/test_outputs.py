@@ -126,7 +126,7 @@ def test_the_loop_guard(job):
 
     assert ending("(round and ){99}") == ("repetition", 256)
     assert ending("(round and ){99}", "--no-loop-guard") == ("length", 400)
-    assert ending("-{200}x-{100}") == ("stop", 301)
+    assert ending(" -{200}x-{100}") == ("stop", 302)
 
 
 @pytest.fixture

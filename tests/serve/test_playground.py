@@ -78,3 +78,104 @@ def test_an_error_keeps_what_was_typed_and_a_key_is_asked_for(page, tiny_text):
         page.fill("#key", "secret")
         page.click("#send")
         expect(page.locator(".figures")).to_contain_text("prompt tokens")
+
+
+def attach(page, name, content):
+    page.set_input_files("#files", {"name": name, "mimeType": "application/octet-stream", "buffer": content})
+    expect(page.locator("#attached button").last).to_have_attribute("title", f"Remove {name}")
+
+
+def answered(page, times=1):
+    expect(page.locator(".figures", has_text="prompt tokens")).to_have_count(times)
+    expect(page.locator("#send")).to_be_enabled()
+
+
+def sent_bodies(page):
+    bodies = []
+    page.on("request", lambda request: bodies.append(request.post_data_json) if request.method == "POST" else None)
+    return bodies
+
+
+def test_a_system_prompt_a_schema_and_a_change_of_detail(page, rigged):
+    bodies = sent_bodies(page)
+    page.goto(rigged.url)
+    page.click("summary")
+    page.fill("#system", "Be brief.")
+    page.fill("#schema", "{")
+    attach(page, "a.png", encoded(noise(0)))
+    say(page, "One")
+    expect(page.locator("#error")).to_contain_text("not valid JSON")
+    page.fill("#schema", '{"const": 7}')
+    page.click("#send")
+    answered(page)
+    expect(page.locator(".assistant .text")).to_have_text("7")
+    page.select_option("#detail", "auto")
+    say(page, "Two")
+    answered(page, 2)
+    assert bodies[0]["messages"][0] == {"role": "system", "content": "Be brief."}
+    assert [body["messages"][1]["content"][0]["file"]["detail"] for body in bodies] == ["low", "auto"]
+
+
+def test_documents_and_files_that_a_browser_cannot_draw(page, rigged):
+    page.goto(rigged.url)
+    attach(page, "scan.pdf", encoded(noise(0), "PDF"))
+    attach(page, "fax.tiff", encoded(noise(1), "TIFF"))
+    expect(page.locator("#attached .chip")).to_have_text(["scan.pdf", "fax.tiff"])
+    say(page, "SAY[[Read]]")
+    answered(page)
+    attach(page, "broken.jpg", b"not a picture")
+    say(page, "And this?")
+    expect(page.locator("#error")).to_contain_text("broken.jpg")
+    expect(page.locator("#prompt")).to_have_value("And this?")
+
+
+def test_a_double_click_sends_once_and_stop_only_stops(page, rigged):
+    bodies = sent_bodies(page)
+    page.goto(rigged.url)
+    page.fill("#prompt", f"SLOW SAY[[{'x' * 450}]]")
+    page.dblclick("#send")
+    expect(page.locator(".assistant .text")).to_contain_text("x" * 9)
+    page.fill("#prompt", "A draft")
+    page.click("#stop")
+    expect(page.locator("#send")).to_be_enabled()
+    assert (len(bodies), page.input_value("#prompt")) == (1, "A draft")
+
+
+def test_pasting_reloading_a_new_chat_and_a_full_context(page, rigged):
+    page.goto(rigged.url)
+    both = HAND_OVER.replace("document.dispatch", 'data.setData("text/plain", "SAY[[Kept]]"); document.dispatch')
+    page.evaluate(both, ["paste", list(encoded(noise(0)))])
+    expect(page.locator("#attached img")).to_have_count(1)
+    page.click("#send")
+    answered(page)
+    page.reload()
+    expect(page.locator(".assistant .text")).to_have_text("Kept")
+    expect(page.locator("#log img")).to_have_count(1)
+    attach(page, "a.png", encoded(noise(0)))
+    say(page, "x" * 5000)
+    expect(page.locator("#error")).to_contain_text("Start a new chat")
+    page.click("#clear")
+    expect(page.locator(".turn, #attached button")).to_have_count(0)
+    expect(page.locator("#curl")).to_be_disabled()
+    page.reload()
+    say(page, "SAY[[Anew]]")
+    expect(page.locator(".assistant .text")).to_have_text(["Anew"])
+
+
+def test_a_wrong_key_a_phone_and_a_server_that_goes_away(page, tiny_text):
+    page.set_viewport_size({"width": 320, "height": 600})
+    with serving(tiny_text, "--api-key", "secret", rigged=True) as server:
+        page.goto(server.url)
+        page.fill("#key", "wrong")
+        page.press("#key", "Enter")
+        expect(page.locator("#error")).to_have_text("That key was refused.")
+        page.fill("#key", "secret")
+        say(page, f"SLOW SAY[[{'x' * 450}]]")
+        expect(page.locator(".assistant .text")).to_contain_text("xxx")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 320
+        page.fill("#prompt", "A draft")
+    expect(page.locator("#error")).to_contain_text("connection to the server was lost")
+    expect(page.locator(".assistant .text")).to_contain_text("xxx")
+    page.click("#send")
+    expect(page.locator("#error")).to_contain_text("cannot be reached")
+    expect(page.locator("#prompt")).to_have_value("A draft")

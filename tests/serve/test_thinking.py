@@ -33,6 +33,8 @@ def split(prompt, pieces):
         ("Q<think>\n", "Hm.</think>A </think>", ("Hm.", "A </think>")),
         ("Q<think>", "Cut short </thi", ("Cut short </thi", "")),
         ("Q<think></think>", " Write <think>.", ("", " Write <think>.")),
+        ("Q", "[THINK]a[1][/THINK]b", ("a[1]", "b")),
+        ("Q", "<|channel>thought\nHm\n<channel|>Yes", ("Hm", "Yes")),
         (None, " <thi", ("", " <thi")),
     ],
 )
@@ -74,3 +76,18 @@ def test_schemas_and_forced_calls_after_thinking(thinker):
     assert (message.reasoning, calls_of(message)) == ("Not {JSON.", [("time", {})])
     tokens = thinker.ask("/tokenize", messages=[asking("Hi")], reasoning_effort="none")
     assert "<think>" not in thinker.ask("/detokenize", **tokens)["prompt"]
+
+
+@pytest.mark.parametrize("thinker", [[]], indirect=True)
+def test_a_budget_ends_the_thought_and_a_job_has_it_apart(thinker, rigged, cli):
+    letters = {"allowed_token_ids": [65, 66], "thinking_token_budget": 5}
+    message = thinker.chat("Hi", max_tokens=16, extra_body=letters).choices[0].message
+    assert (len(message.reasoning), len(message.content)) == (5, 16 - 5 - len("</think>"))
+    unopened = rigged.chat("SAY[[<think>abcdefghijklmnop]]", extra_body={"thinking_token_budget": 3})
+    assert (unopened.choices[0].message.reasoning, unopened.choices[0].message.content) == ("abc", "lmnop")
+    asking = ["generate", "--server", thinker.url, "--schema", '{"const": 1}']
+    row = json.loads(cli(*asking, "--input", "-", stdin=b"SAY[[Hm.</think>1]]").out)
+    assert (row["reasoning"], row["text"], row["json"]) == ("Hm.", "1", 1)
+    done = cli(*asking, "SAY[[Hm.</think>1]]")
+    assert (done.out, "Hm.\n" in done.err) == ("1\n", True)
+    assert "reasoning" not in json.loads(cli(*asking, "Hi", "--reasoning-effort", "none", "--json").out)

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.server import CHAT, asking, refusal
+from tests.serve.conftest import TOOL_TEMPLATE
+from tests.support.server import CHAT, asking, refusal, serving
 from vlm.runners.protocols.tool_calls import ToolCall, ToolCallParser
 
 UNIT = {"$defs": {"unit": {"enum": ["C", "F"]}}, "properties": {"unit": {"$ref": "#/$defs/unit"}}}
@@ -27,9 +28,12 @@ def both_ways(server, prompt, **fields):
     (choice,) = server.openai.chat.completions.create(**fields).choices
     deltas = [chunk.choices[0] for chunk in server.openai.chat.completions.create(**fields, stream=True)]
     assert "".join(item.delta.content or "" for item in deltas) == (choice.message.content or "")
-    assert [call for item in deltas for call in calls_of(item.delta)] == calls_of(choice.message)
-    indices = [call.index for item in deltas for call in item.delta.tool_calls or ()]
-    assert indices == list(range(len(indices)))
+    streamed = []
+    for call in (call for item in deltas for call in item.delta.tool_calls or ()):
+        streamed += [[call.function.name, ""]] if call.id else []
+        assert call.index == len(streamed) - 1
+        streamed[-1][1] += call.function.arguments
+    assert [(name, json.loads(arguments)) for name, arguments in streamed] == calls_of(choice.message)
     assert deltas[-1].finish_reason == choice.finish_reason
     return choice
 
@@ -107,7 +111,7 @@ def test_tools_calls_and_results_reach_the_prompt_under_any_template(request, fi
 
 
 def parsed(pieces):
-    parser = ToolCallParser({"f"}, several=True)
+    parser = ToolCallParser({"f": None}, several=True)
     found = [item for i, piece in enumerate(pieces) for item in parser.feed(piece, i == len(pieces) - 1)]
     calls = [(item.name, json.loads(item.arguments)) for item in found if isinstance(item, ToolCall)]
     return "".join(item for item in found if isinstance(item, str)), calls
@@ -130,6 +134,9 @@ FRAGMENTS = [
     '"',
     "12",
     '{"name": "g"}',
+    "[TOOL_CALLS]",
+    "<|tool_call",
+    ">",
 ]
 
 
@@ -145,3 +152,51 @@ def test_the_pieces_of_a_stream_do_not_matter(fragments, size):
 @pytest.mark.parametrize("text", [CALL, f"[{CALL}]", f" <tool_call>{CALL}", CALL.replace("arguments", "parameters")])
 def test_the_forms_that_models_write(text):
     assert parsed([text]) == ("", [("f", {"a": "</tool_call>"})])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        '<|tool_call>call:f{a:<|"|>x, y: "z"}<|"|>,b c:[1,{d:true}]}<tool_call|>',
+        '[TOOL_CALLS]f[ARGS]{"a": "x, y: \\"z\\"}", "b c": [1, {"d": true}]}',
+        '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a": "x, y: \\"z\\"}", "b c": [1, {"d": true}]}',
+        '[TOOL_CALLS] [{"name": "f", "arguments": {"a": "x, y: \\"z\\"}", "b c": [1, {"d": true}]}}]',
+    ],
+    ids=["Gemma 4", "Mistral", "Mistral with ids", "older Mistral"],
+)
+def test_other_families(call):
+    expected = "Sure.", [("f", {"a": 'x, y: "z"}', "b c": [1, {"d": True}]})] * 2
+    assert parsed([f"Sure. {call}{call}"]) == parsed(f"Sure. {call}{call}") == expected
+
+
+def test_python_calls_are_read_and_never_run():
+    text = "<|tool_call_start|>[f(a='x', b=[1, {'d': true}]), f()]<|tool_call_end|>"
+    assert parsed(text) == ("", [("f", {"a": "x", "b": [1, {"d": True}]}), ("f", {})])
+    for call in ("f(a=print(1))", "f(1)", "f(a={1, 2})", "f(("):
+        assert parsed([text := f"<|tool_call_start|>[{call}]<|tool_call_end|>"]) == (text, [])
+
+
+def test_a_call_that_breaks_its_schema_stays_text(rigged):
+    text = '<tool_call>{"name": "weather", "arguments": {"unit": "K"}}</tool_call>'
+    message = both_ways(rigged, f"SAY[[{text}]]").message
+    assert (message.content, message.tool_calls) == (text, None)
+    assert "break the schema's 'enum'" in rigged.log
+
+
+def test_a_forced_call_streams_as_it_is_written(server):
+    fields = {"tools": TOOLS, "tool_choice": TOOLS[0], "stream": True}
+    assert len([chunk for chunk in server.chat("Hi", **fields) if chunk.choices[0].delta.tool_calls]) > 5
+
+
+def test_a_family_that_calls_in_json_is_held_to_the_schema_once_it_opens_a_call(tiny_qwen):
+    with serving(tiny_qwen, "--chat-template", TOOL_TEMPLATE + "{# <tool_call> #}", rigged=True) as server:
+        text = 'Hm. <tool_call>\n{"name": "weather", "arguments": {"unit":"K"}}\n</tool_call>'
+        choice = both_ways(server, f"SAY[[{text}]]")
+        assert (choice.message.content, choice.finish_reason) == ("Hm.", "tool_calls")
+        assert calls_of(choice.message) in ([("weather", {"unit": unit})] for unit in "CF")
+        assert len(calls_of(both_ways(server, f"SAY[[{TWO_CALLS}]]").message)) == 2
+        beyond_grammars = [
+            {"type": "function", "function": {"name": "time", "parameters": {"not": {"required": ["a"]}}}}
+        ]
+        text = '<tool_call>{"name":"time","arguments":{"b":1}}</tool_call>'
+        assert calls_of(both_ways(server, f"SAY[[{text}]]", tools=beyond_grammars).message) == [("time", {"b": 1})]

@@ -1,6 +1,7 @@
 """The `vlm` command, with a model that obeys orders in its prompts. For the one-token-a-byte tiny models.
 
 SAY[[text]]  answer with exactly this      SLOW   every step takes a while
+NOW[[text]]  the same, in place of any SAY
 GREEDY       run out of memory in a crowd  HUGE   always run out of memory      FATAL  break the engine itself
 HOLD[[path]] halfway to max_tokens, stand still until that file exists. A bare HOLD waits to be aborted
 """
@@ -57,7 +58,8 @@ def rigged_forward(model, batch):
 
 def rigged_sample(sampler, logits, *rest):
     for row, sequence in zip(logits, sampler.sequences, strict=True):
-        if said := re.search(r"SAY\[\[(.*)\]\]", orders([sequence.request]), re.DOTALL):
+        given = orders([sequence.request])
+        if said := re.search(r"NOW\[\[(.*?)\]\]", given) or re.search(r"SAY\[\[(.*)\]\]", given, re.DOTALL):
             script = [*tokenizers[0].encode(said[1]), tokenizers[0].eos_token_id]
             row[script[min(sequence.generated, len(script) - 1)]] = 1000
     return sample(sampler, logits, *rest)

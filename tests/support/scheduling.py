@@ -31,7 +31,7 @@ INPUTS = {
 PROCESSOR = SimpleNamespace(
     context=1000,
     eos_token_ids=(),
-    tokenizer=SimpleNamespace(special_ids=(), decode=lambda _: "", own_text=lambda _: ""),
+    tokenizer=SimpleNamespace(special_ids=frozenset(), decode=lambda _: "", own_text=lambda _: ""),
 )
 
 

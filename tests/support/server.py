@@ -5,6 +5,7 @@ import re
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 import httpx
@@ -55,11 +56,12 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags, rigged=False, **options):
+def serving(*flags, rigged=False, **options):
     """A rigged server obeys the orders of tests/support/rigged.py."""
     command = RIGGED_VLM if rigged else [VLM]
+    models = list(takewhile(lambda word: not str(word).startswith("-"), flags))
     with tempfile.NamedTemporaryFile() as log:
-        arguments = [*command, "serve", *map(str, [model, "--port", 0, "--threads", 1, *flags])]
+        arguments = [*command, "serve", *map(str, [*models, "--port", 0, "--threads", 1, *flags[len(models) :]])]
         process = subprocess.Popen(arguments, stdout=log, stderr=log, cwd=ROOT, **options)
         try:
             yield Server(process, Path(log.name))

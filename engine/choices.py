@@ -1,0 +1,126 @@
+"""Answers a choice by scoring its whole labels, each as a short request over the shared prompt.
+
+A first request reads how likely each spelling's first token is. That bounds the spelling's probability, so only those
+that could matter are then followed to their end.
+"""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from vlm.core.errors import InputError
+from vlm.core.events import Encoding, Event, Finished, Prefilled, Token, TokenLogprobs
+from vlm.models.prompts.processor import PreparedRequest
+
+Spelling = tuple[int, ...]
+_NEGLIGIBLE = math.log(1e-6)  # as a share of all that has been found
+_FIRST_ROUND = math.log(1e-3)  # as a share of the likeliest first token
+_AT_ONCE = 32
+_DIGITS = 6
+
+
+class ChoiceSearch:
+    """Hands out the requests that one choice needs, takes their events, and gives the choice's own."""
+
+    def __init__(self, request: PreparedRequest) -> None:
+        assert request.labels
+        self.request, self._labels = request, request.labels
+        self._numbers = itertools.count()
+        self.running: dict[str, tuple[Spelling, list[TokenLogprobs]]] = {}  # by request id, with each step's scores
+        self._bounds: dict[Spelling, float] = {}  # of those not followed yet
+        self._scores: dict[Spelling, tuple[float, list[TokenLogprobs]]] = {}
+
+    def start(self) -> PreparedRequest:
+        first_tokens = tuple(dict.fromkeys(spelling[0] for spelling in self._labels.spellings))
+        return self._part((), first_tokens)
+
+    def on_event(self, part_id: str, event: Event) -> Event | None:
+        """Takes an event of one of its requests, and returns it if the caller should hear of it."""
+        forced, steps = self.running[part_id]
+        if isinstance(event, Token) and event.logprobs:
+            steps.append(event.logprobs)
+        elif isinstance(event, Finished):
+            del self.running[part_id]
+            if event.error or event.aborted:
+                return event
+            self._read(forced, steps)
+        return event if not forced and isinstance(event, Encoding | Prefilled) else None
+
+    def next_round(self) -> list[PreparedRequest]:
+        """Returns the requests for the spellings that could still matter. With none, the search is over."""
+        if not self._bounds:
+            return []
+        least = self._total() + _NEGLIGIBLE if self._scores else max(self._bounds.values()) + _FIRST_ROUND
+        # A spelling that begins a longer one is scored on the way.
+        openings = {spelling[:length] for spelling in self._bounds for length in range(1, len(spelling))}
+        wanted = [spelling for spelling, bound in self._bounds.items() if bound >= least and spelling not in openings]
+        wanted.sort(key=lambda spelling: (-self._bounds[spelling], spelling))
+        return [self._part(spelling, self._labels.endings) for spelling in wanted[:_AT_ONCE]]
+
+    def answers(self) -> Iterator[Event]:
+        """Yields the tokens of each answer's likeliest spelling. The last has the label as typed."""
+        request, sampling, total = self.request, self.request.sampling, self._total()
+        if total == -math.inf:
+            yield Finished(InputError("The model gives every label a probability of 0.", "choice"))
+            return
+        shares = dict.fromkeys(sampling.choice or (), 0.0)
+        for spelling, (score, _) in sorted(self._scores.items()):
+            shares[self._labels.spellings[spelling]] += math.exp(score - total)
+        probabilities = {label: round(share, _DIGITS) for label, share in shares.items()}
+        for index in range(sampling.n):
+            label = self._pick(shares, random.Random(None if request.seed is None else f"{request.seed}/{index}"))
+            own = (spelling for spelling in self._scores if self._labels.spellings[spelling] == label)
+            best = max(own, key=lambda spelling: self._scores[spelling][0])
+            steps = zip(best[: sampling.max_tokens], self._scores[best][1], strict=False)
+            *opening, last = (Token(index, token, "", self._asked_for(token, scores)) for token, scores in steps)
+            yield from opening
+            yield Token(index, last.token_id, label * sampling.detokenize, last.logprobs, "stop", None, probabilities)
+        yield Finished()
+
+    def _part(self, forced: Spelling, watched: tuple[int, ...]) -> PreparedRequest:
+        own, part_id = self.request.sampling, f"{self.request.id}\0label {next(self._numbers)}"
+        sampling = replace(
+            own, max_tokens=len(forced) + 1, n=1, temperature=0, choice=None, stop=[], stop_token_ids=[],
+            ignore_eos=True, loop_guard=False, detokenize=False, thinking_token_budget=None,
+            logprobs=own.logprobs or 0, prompt_logprobs=None if forced else own.prompt_logprobs,
+        )  # fmt: skip
+        self.running[part_id] = forced, []
+        return PreparedRequest(part_id, self.request.prompt, sampling, forced=forced, watched=watched)
+
+    def _read(self, forced: Spelling, steps: list[TokenLogprobs]) -> None:
+        if not forced:
+            self._bounds = {spelling: steps[0][spelling[0]].logprob for spelling in self._labels.spellings}
+            self._bounds = {spelling: bound for spelling, bound in self._bounds.items() if bound > -math.inf}
+            return
+        logprob = 0.0
+        for length, token_id in enumerate(forced, start=1):
+            logprob += steps[length - 1][token_id].logprob
+            opening = forced[:length]
+            if self._bounds.pop(opening, None) is not None:
+                ending = np.logaddexp.reduce([steps[length][end].logprob for end in self._labels.endings] or [0])
+                self._scores[opening] = logprob + float(ending), steps
+            for spelling in self._bounds:
+                if spelling[:length] == opening:
+                    self._bounds[spelling] = min(self._bounds[spelling], logprob)
+
+    def _total(self) -> float:
+        return float(np.logaddexp.reduce([-math.inf, *sorted(score for score, _ in self._scores.values())]))
+
+    def _pick(self, shares: dict[str, float], numbers: random.Random) -> str:
+        """Applies the sampling settings to the labels, as they would be to tokens."""
+        own, ranked = self.request.sampling, sorted(shares, key=lambda label: (-shares[label], label))
+        if not own.temperature:
+            return ranked[0]
+        weights = np.array([(shares[label] / shares[ranked[0]]) ** (1 / own.temperature) for label in ranked])
+        weights = weights[weights >= own.min_p][: own.top_k if own.top_k > 0 else None]
+        weights = weights[weights.cumsum() - weights < own.top_p * weights.sum()]
+        return numbers.choices(ranked[: len(weights)], weights.tolist())[0]
+
+    def _asked_for(self, token_id: int, scores: TokenLogprobs) -> TokenLogprobs | None:
+        if (top := self.request.sampling.logprobs) is None:
+            return None
+        return {key: entry for key, entry in scores.items() if key == token_id or top < 0 or 0 < entry.rank <= top}

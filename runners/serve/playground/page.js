@@ -1,0 +1,226 @@
+// The chat itself. A turn is {text, files, answer, thought, figures}, and a file is {name, url}.
+
+const $ = (id) => document.getElementById(id);
+const SETTINGS = ["system", "schema", "detail", "temperature", "max-tokens"];
+let turns = [], attached = [], running = null, lastBody = null;
+
+// Text only ever enters the page as textContent.
+function element(tag, properties, parent) {
+  return parent.appendChild(Object.assign(document.createElement(tag), properties));
+}
+
+function showError(error) {
+  const isFull = error?.code === "context_length_exceeded" && turns.length;
+  $("error").textContent = isFull ? "This chat has filled the model's context. Start a new chat." : error?.message ?? "";
+  $("error").hidden = !error;
+  if (error?.status === 401) $("key-label").hidden = false;
+}
+
+function save() {
+  return saveChat({turns, settings: Object.fromEntries(SETTINGS.map((id) => [id, $(id).value]))});
+}
+
+async function findModels() {
+  try {
+    const {data} = await (await call("v1/models", $("key").value)).json();
+    $("model").replaceChildren(...data.map(({id}) => new Option(id, id)));
+    showError(null);
+  } catch (error) {
+    showError(error);
+  }
+}
+
+// A file that the browser cannot draw, such as a PDF or a HEIC photo, is shown by its name.
+function showFile(file, parent) {
+  const image = element("img", {src: file.url, alt: file.name}, parent);
+  image.onerror = () => image.replaceWith(element("span", {className: "chip", textContent: file.name}, parent));
+}
+
+function showAttached() {
+  $("attached").replaceChildren();
+  attached.forEach((file, index) => {
+    const onclick = () => { attached.splice(index, 1); showAttached(); };
+    showFile(file, element("button", {type: "button", title: "Remove " + file.name, onclick}, $("attached")));
+  });
+}
+
+async function attach(files) {
+  for (const file of [...files]) {
+    const url = await new Promise((resolve) => {
+      const reader = new FileReader();
+      reader.onloadend = () => resolve(reader.result);
+      reader.readAsDataURL(file);
+    });
+    if (url) attached.push({name: file.name, url}); else showError(new Error(`Cannot read ${file.name}.`));
+  }
+  showAttached();
+}
+
+// Returns a function that shows the turn's latest answer, and one that takes the turn away.
+function showTurn(turn) {
+  const log = $("log"), asked = element("div", {className: "turn user"}, log);
+  for (const file of turn.files) showFile(file, asked);
+  element("div", {className: "text", textContent: turn.text}, asked);
+  const answered = element("div", {className: "turn assistant"}, log);
+  const [thought, text, figures] = ["thought", "text", "figures"].map((className) => element("div", {className}, answered));
+  const update = () => {
+    const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
+    [thought.textContent, text.textContent, figures.textContent] = [turn.thought, turn.answer.trimStart(), turn.figures];
+    if (follows) log.scrollTop = log.scrollHeight;
+  };
+  update();
+  log.scrollTop = log.scrollHeight;
+  return [update, () => { asked.remove(); answered.remove(); }];
+}
+
+function requestBody(latest) {
+  const part = ({name, url}) => ({type: "file", file: {filename: name, file_data: url, detail: $("detail").value}});
+  const question = ({files, text}) => ({role: "user", content: [...files.map(part), {type: "text", text}]});
+  const earlier = turns.flatMap((turn) => [question(turn), {role: "assistant", content: turn.answer.trimStart()}]);
+  const system = $("system").value.trim() ? [{role: "system", content: $("system").value}] : [];
+  const number = (id) => $(id).value === "" ? undefined : Number($(id).value);
+  const body = {model: $("model").value || undefined, messages: [...system, ...earlier, question(latest)]};
+  try {
+    if ($("schema").value.trim()) {
+      body.response_format = {type: "json_schema", json_schema: {name: "answer", schema: JSON.parse($("schema").value)}};
+    }
+  } catch (error) {
+    throw new Error(`The schema is not valid JSON: ${error.message}`);
+  }
+  return {...body, temperature: number("temperature"), max_tokens: number("max-tokens")};
+}
+
+async function streamAnswer(turn, update, signal) {
+  const body = JSON.stringify({...lastBody, stream: true, stream_options: {include_usage: true}});
+  const start = performance.now(), notes = [];
+  let first = 0, tokens = 0;
+  const showFigures = () => {
+    const rate = tokens > 1 ? [`${((tokens - 1) * 1000 / Math.max(1, performance.now() - first)).toFixed(1)} tokens/s`] : [];
+    const wait = first ? [`First token ${((first - start) / 1000).toFixed(2)} s`] : [];
+    turn.figures = [...wait, ...rate, ...notes].join(" · ");
+    update();
+  };
+  try {
+    for await (const chunk of events(await call("v1/chat/completions", $("key").value, {method: "POST", body, signal}))) {
+      const choice = chunk.choices[0];
+      if (choice?.delta.content || choice?.delta.reasoning) {
+        first ||= performance.now();
+        tokens += 1;
+        turn.answer += choice.delta.content ?? "";
+        turn.thought += choice.delta.reasoning ?? "";
+      }
+      if (choice?.finish_reason === "length") notes.push("cut off at the token limit");
+      if (chunk.usage) {
+        tokens = chunk.usage.completion_tokens;
+        notes.unshift(`${chunk.usage.prompt_tokens} prompt tokens, ${chunk.usage.prompt_tokens_details.cached_tokens} cached`);
+      }
+      if (first || chunk.usage) showFigures();
+    }
+  } catch (error) {
+    notes.push(signal.aborted ? "stopped" : "cut off");
+    showFigures();
+    if (!signal.aborted) throw error;
+  }
+}
+
+// Send and Stop keep their own places, so that a double click cannot land on the other.
+function setRunning(controller) {
+  running = controller;
+  $("send").disabled = !!running;
+  $("stop").disabled = !running;
+}
+
+async function send(event) {
+  event.preventDefault();
+  const typed = $("prompt").value, chat = turns;
+  if (running || (!typed.trim() && !attached.length)) return;
+  const turn = {text: typed.trim() ? typed : "Describe this image.", files: attached, answer: "", thought: "", figures: "Reading the prompt…"};
+  try {
+    lastBody = requestBody(turn);
+  } catch (error) {
+    return showError(error);
+  }
+  const [update, remove] = showTurn(turn);
+  $("prompt").value = "";
+  $("curl").disabled = false;
+  attached = [];
+  showAttached();
+  showError(null);
+  setRunning(new AbortController());
+  let failure = null;
+  await streamAnswer(turn, update, running.signal).catch((error) => { failure = error; });
+  if (failure && !turn.answer && !turn.thought) {  // the message is given back, so that nothing typed is lost
+    remove();
+    $("prompt").value = [typed, $("prompt").value].filter(Boolean).join("\n");
+    attached = [...turn.files, ...attached];
+    showAttached();
+  } else {
+    chat.push(turn);
+  }
+  showError(failure);
+  await save();
+  setRunning(null);
+}
+
+async function copyAsCurl() {
+  const command = asCurl(lastBody, !!$("key").value);
+  if (navigator.clipboard) {
+    await navigator.clipboard.writeText(command);
+  } else {  // plain HTTP on another machine
+    const area = element("textarea", {value: command}, document.body);
+    area.select();
+    document.execCommand("copy");
+    area.remove();
+  }
+  $("curl").textContent = "Copied";
+  setTimeout(() => { $("curl").textContent = "Copy as curl"; }, 1500);
+}
+
+async function newChat() {
+  running?.abort();
+  [turns, attached, lastBody] = [[], [], null];
+  $("prompt").value = "";
+  $("curl").disabled = true;
+  showAttached();
+  showError(null);
+  await save();
+  $("log").replaceChildren();
+}
+
+async function restore() {
+  const chat = await loadChat();
+  if (!chat || turns.length || running) return;
+  for (const [id, value] of Object.entries(chat.settings)) $(id).value = value;
+  turns = chat.turns;
+  turns.forEach(showTurn);
+}
+
+$("form").onsubmit = send;
+$("prompt").onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  $("form").requestSubmit();
+};
+for (const id of SETTINGS) $(id).onchange = save;
+$("stop").onclick = () => running?.abort();
+$("curl").onclick = copyAsCurl;
+$("key").onchange = findModels;
+$("clear").onclick = newChat;
+$("attach").onclick = () => $("files").click();
+$("files").onchange = async () => { await attach($("files").files); $("files").value = ""; };
+document.onpaste = (event) => {
+  const text = event.clipboardData.getData("text/plain"), prompt = $("prompt");
+  if (!event.clipboardData.files.length) return;
+  event.preventDefault();
+  prompt.setRangeText(text, prompt.selectionStart, prompt.selectionEnd, "end");
+  attach(event.clipboardData.files);
+};
+document.ondragover = (event) => { event.preventDefault(); document.body.classList.add("dropping"); };
+document.ondragleave = () => document.body.classList.remove("dropping");
+document.ondrop = (event) => {
+  event.preventDefault();
+  document.body.classList.remove("dropping");
+  attach(event.dataTransfer.files);
+};
+restore();
+findModels();
