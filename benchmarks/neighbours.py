@@ -43,7 +43,7 @@ def cases() -> dict[str, list[dict]]:
         "A PDF of 2,000 pages": [asking([document(2000)])],
         "A PDF of 60 pages, hanging up after 0.5 s": [asking([document(60)], timeout=0.5)],
         "100,000 choices": [asking(guided_choice=words(100_000))],
-        "2,048 choices": [asking(guided_choice=words(2048))],
+        "2,048 choices that are all alike, for 10 s": [asking(guided_choice=words(2048), timeout=10)],
         "100,000 stop strings and bad words": [asking(stop=words(100_000), bad_words=words(100_000))],
         "2,048 of each, and of biases": [
             asking(stop=words(2048), bad_words=words(2048), logit_bias=biases, max_tokens=200, ignore_eos=True)

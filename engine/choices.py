@@ -4,6 +4,7 @@ A first request reads how likely each spelling's first token is. That bounds the
 that could matter are then followed to their end.
 """
 
+import heapq
 import itertools
 import math
 import random
@@ -19,7 +20,7 @@ from vlm.models.prompts.processor import PreparedRequest
 Spelling = tuple[int, ...]
 _NEGLIGIBLE = math.log(1e-6)  # as a share of all that has been found
 _FIRST_ROUND = math.log(1e-3)  # as a share of the likeliest first token
-_AT_ONCE = 32
+_ROUND, _IN_COMPANY = 16, 2  # requests at a time
 _DIGITS = 6
 
 
@@ -33,6 +34,12 @@ class ChoiceSearch:
         self.running: dict[str, tuple[Spelling, list[TokenLogprobs]]] = {}  # by request id, with each step's scores
         self._bounds: dict[Spelling, float] = {}  # of those not followed yet
         self._scores: dict[Spelling, tuple[float, list[TokenLogprobs]]] = {}
+        self._round: list[Spelling] = []  # those of this round that have not started
+        # For each opening that has not been followed yet, the spellings that go on from it, by their next token.
+        self._followers: dict[Spelling, dict[int, list[Spelling]]] = {}
+        for spelling in self._labels.spellings:
+            for length in range(1, len(spelling)):
+                self._followers.setdefault(spelling[:length], {}).setdefault(spelling[length], []).append(spelling)
 
     def start(self) -> PreparedRequest:
         first_tokens = tuple(dict.fromkeys(spelling[0] for spelling in self._labels.spellings))
@@ -50,16 +57,30 @@ class ChoiceSearch:
             self._read(forced, steps)
         return event if not forced and isinstance(event, Encoding | Prefilled) else None
 
-    def next_round(self) -> list[PreparedRequest]:
-        """Returns the requests for the spellings that could still matter. With none, the search is over."""
+    def next_parts(self, is_alone: bool) -> list[PreparedRequest]:
+        """Returns the requests to start now. Beside other sequences they are few, so that those keep their pace.
+
+        The search is over when none is running and none is returned.
+        """
+        if not self.running and not self._round:
+            self._round = self._next_round()
+        room = (_ROUND if is_alone else _IN_COMPANY) - len(self.running)
+        starting, self._round = self._round[: max(0, room)], self._round[max(0, room) :]
+        return [self._part(spelling, (*self._labels.endings, *self._branches(spelling))) for spelling in starting]
+
+    def _next_round(self) -> list[Spelling]:
+        """Returns the likeliest of the spellings that could still matter."""
         if not self._bounds:
             return []
         least = self._total() + _NEGLIGIBLE if self._scores else max(self._bounds.values()) + _FIRST_ROUND
+        wanted = [spelling for spelling, bound in self._bounds.items() if bound >= least]
         # A spelling that begins a longer one is scored on the way.
-        openings = {spelling[:length] for spelling in self._bounds for length in range(1, len(spelling))}
-        wanted = [spelling for spelling, bound in self._bounds.items() if bound >= least and spelling not in openings]
-        wanted.sort(key=lambda spelling: (-self._bounds[spelling], spelling))
-        return [self._part(spelling, self._labels.endings) for spelling in wanted[:_AT_ONCE]]
+        openings = {spelling[:length] for spelling in wanted for length in range(1, len(spelling))}
+        return heapq.nsmallest(_ROUND, set(wanted) - openings, key=lambda one: (-self._bounds[one], one))
+
+    def _branches(self, spelling: Spelling) -> set[int]:
+        """Returns the tokens with which other spellings leave this one's path."""
+        return {token for length in range(1, len(spelling) + 1) for token in self._followers.get(spelling[:length], ())}
 
     def answers(self) -> Iterator[Event]:
         """Yields the tokens of each answer's likeliest spelling. The last has the label as typed."""
@@ -99,13 +120,13 @@ class ChoiceSearch:
         logprob = 0.0
         for length, token_id in enumerate(forced, start=1):
             logprob += steps[length - 1][token_id].logprob
-            opening = forced[:length]
+            opening, following = forced[:length], steps[length]
             if self._bounds.pop(opening, None) is not None:
-                ending = np.logaddexp.reduce([steps[length][end].logprob for end in self._labels.endings] or [0])
+                ending = np.logaddexp.reduce([following[end].logprob for end in self._labels.endings] or [0])
                 self._scores[opening] = logprob + float(ending), steps
-            for spelling in self._bounds:
-                if spelling[:length] == opening:
-                    self._bounds[spelling] = min(self._bounds[spelling], logprob)
+            for token, spellings in self._followers.pop(opening, {}).items():
+                for spelling in self._bounds.keys() & spellings:
+                    self._bounds[spelling] = min(self._bounds[spelling], logprob + following[token].logprob)
 
     def _total(self) -> float:
         return float(np.logaddexp.reduce([-math.inf, *sorted(score for score, _ in self._scores.values())]))

@@ -165,8 +165,8 @@ class Engine:
             self._end_choice(search, [passed_on])
         elif passed_on:
             self._on_event(search.request.id, passed_on)
-        elif not search.running:
-            for part in search.next_round():
+        elif isinstance(event, Finished):
+            for part in search.next_parts(is_alone=len(self.scheduler.running) <= len(search.running)):
                 self._choices[part.id] = search
                 self._queue(part)
             if not search.running:
