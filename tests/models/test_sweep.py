@@ -17,6 +17,7 @@ from vlm.models.fallback.tiny_models import HAS_TORCHVISION
 ONE_FOR_EACH_MECHANISM = (
     "idefics3 qwen3_vl qwen3_vl_moe qwen3_5 gemma2 gemma3 gemma4 paligemma llava mllama florence2 gpt2"
 )
+ENCODERS = {"minilm", "ms-marco-minilm", "siglip"}
 
 
 @pytest.fixture(scope="module")
@@ -154,4 +155,4 @@ def test_verify_works_on_any_route(case, cli, name):
 
 def test_the_docs_table_and_the_configs_follow_the_sweep():
     assert runpy.run_path(str(ROOT / "scripts/model_table.py"))["page"]() == (ROOT / "docs/models.md").read_text()
-    assert {one for listed in CONFIGS.values() for one in listed.split()} == set(shipped_configs()) - {"minilm"}
+    assert {one for listed in CONFIGS.values() for one in listed.split()} == set(shipped_configs()) - ENCODERS

@@ -84,11 +84,12 @@ void multiply_integers(int rows, const void* tile, const char* panel, const Matr
 
 // Does so many operations in registers, as fast as the CPU can.
 float spin_integers(i64 operations) {
-  Bits totals[kAccumulators] = {}, weights = Bits{} + 1;
-  for (i64 left = operations; left > 0; left -= 8 * kLanes * kAccumulators) {
-    VLM_UNROLL for (Bits& total : totals) pin(weights), total = dot(total, weights, weights);
+  constexpr int kSums = kAccumulators * 2 / 3;  // with more, the compiler keeps some in memory
+  Bits totals[kSums] = {}, weights = Bits{} + 1;
+  for (i64 left = operations; left > 0; left -= 8 * kLanes * kSums) {
+    VLM_UNROLL for (int i = 0; i < kSums; ++i) pin(weights), pin(totals[i] = dot(totals[i], weights, weights));
   }
-  for (const Bits& total : totals) weights += total;
+  VLM_UNROLL for (int i = 0; i < kSums; ++i) weights += totals[i];
   return weights[0];
 }
 
