@@ -28,14 +28,11 @@ _VOCABULARIES = (
     "spiece.model",
     "sentencepiece.bpe.model",
 )
+_POOLING_FILES = ("modules.json", "[0-9]_Pooling/config.json", "sentence_bert_config.json")  # sentence-transformers'
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "*processor_config.json", "chat_template.*", "*.index.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", *_VOCABULARIES),
-    *(
-        "modules.json",
-        "[0-9]_Pooling/config.json",
-        "sentence_bert_config.json",
-    ),  # how sentence-transformers pools this model
+    *_POOLING_FILES,
 )
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may have an index instead
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
@@ -70,7 +67,7 @@ class ModelFiles:
     """A model's folder. Making one downloads the small files; the weights wait, so bad input is refused first."""
 
     def __init__(self, name: str, revision: str | None, with_code: bool, tokenizer_only: bool = False) -> None:
-        self.name = name
+        self.name, self._given_revision = name, revision
         self._listing: list[str] | None = None  # the Hub's, once it has been asked
         self._has_asked, self._lock = False, threading.Lock()
         self.is_local, self._source = Path(name).expanduser().is_dir(), repository(name, revision)
@@ -123,7 +120,10 @@ class ModelFiles:
             if not (self.is_local or self._listing or self._has_asked or (self.folder / "modules.json").is_file()):
                 self._has_asked = True
                 try:
-                    self._download_small_files(with_code=False)
+                    # Some mirrors list a branch but not a commit. The files still come from the cached commit.
+                    listing = repository(self.name, self._given_revision).list_files()
+                    if names := _matching(listing, _POOLING_FILES):
+                        _download_all(self._source, names)
                 except VlmError:
                     logger.warning(
                         "The Hub cannot be asked whether '%s' says how to pool, so the default applies.", self.name
@@ -172,7 +172,7 @@ class ModelFiles:
     def _download_small_files(self, with_code: bool) -> Path:
         patterns = (*_SMALL_FILES, "*.py") if with_code else _SMALL_FILES
         self._listing = self._source.list_files()
-        if not (names := [name for name in self._listing if any(_matches(name, pattern) for pattern in patterns)]):
+        if not (names := _matching(self._listing, patterns)):
             raise SettingsError(f"'{self.name}' is not a transformers model{self._instead()}")
         return _download_all(self._source, names)
 
@@ -194,9 +194,8 @@ class AdapterFiles:
 
     @staticmethod
     def _own(present: Collection[str]) -> list[str]:
-        return [name for name in (_ADAPTER_CONFIG,) if name in present] + [n for n in _ADAPTER_WEIGHTS if n in present][
-            :1
-        ]
+        weights = [name for name in _ADAPTER_WEIGHTS if name in present][:1]
+        return [name for name in (_ADAPTER_CONFIG, *weights) if name in present]
 
     def _required(self, present: Collection[str]) -> list[str]:
         if len(names := self._own(present)) < 2:
@@ -205,5 +204,5 @@ class AdapterFiles:
         return names
 
 
-def _matches(name: str, pattern: str) -> bool:
-    return name.count("/") == pattern.count("/") and fnmatch(name, pattern)
+def _matching(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    return [name for name in names if any(name.count("/") == p.count("/") and fnmatch(name, p) for p in patterns)]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
@@ -29,6 +30,8 @@ class Hubs:
         if not (files := self.repositories.get(name)):
             return handler.reply(404, X_Error_Code="RepoNotFound")
         sums = {path: hashlib.sha256(data).hexdigest() for path, data in files.items()}
+        if f"/tree/{COMMIT}" in url.path:  # as some mirrors do
+            return handler.reply(404)
         if "/tree/" in url.path:
             listing = [{"type": "file", "path": path, "size": len(data), "oid": "0"} for path, data in files.items()]
         elif url.path.endswith("/repo/files"):
@@ -73,6 +76,21 @@ def test_a_download_fetches_only_what_is_needed_and_only_once(tiny_qwen, hubs):
     unknown = generate("Hi", "org/other")
     assert (unknown.returncode, unknown.stderr.count("\n")) == (2, 1)
     assert "Unknown model 'org/other'" in unknown.stderr
+
+
+def test_pooling_files_are_added_to_a_cache_that_transformers_filled(hubs):
+    pooling = {"modules.json": b"[]", "1_Pooling/config.json": b"{}"}
+    usual = dict.fromkeys(["config.json", "tokenizer_config.json", "vocab.txt", "model.safetensors"], b'{"a": 1}')
+    hubs.repositories["org/encoder"] = usual | pooling
+    script = f"""
+import huggingface_hub
+from vlm.models.loading.files import ModelFiles
+for name in {list(usual)}:
+    huggingface_hub.hf_hub_download("org/encoder", name)
+print(ModelFiles("org/encoder", None, False).with_pooling_files())
+"""
+    done = run_process(sys.executable, "-c", script, env=hubs.environment)
+    assert {name: Path(done.stdout.strip(), name).read_bytes() for name in pooling} == pooling, done.stderr
 
 
 def test_pull_from_modelscope_and_then_run_with_no_network(tiny_qwen, hubs, tmp_path, cli):
