@@ -105,11 +105,7 @@ class EngineHost:
         self.unfinished += len(requests)
         unsent = len(requests)
         try:
-            self.unloaded_waiting += unsent
-            try:
-                await self.load()
-            finally:
-                self.unloaded_waiting -= unsent
+            await self.load(unsent)
             numbered = [replace(request, id=str(next(self._ids))) for request in requests]
             group, loop = RequestGroup(self._client, numbered, streaming), asyncio.get_running_loop()
             for index, request in enumerate(numbered):
@@ -122,9 +118,10 @@ class EngineHost:
         finally:
             self._count_finished(unsent)
 
-    async def load(self) -> None:
+    async def load(self, requests: int = 0) -> None:
+        """Loads the model if need be, for this many requests that already count as unfinished."""
         if not self.is_loaded or self._memory.is_leaving(self):
-            await asyncio.shield(self._memory.load(self))  # a client that hangs up must not leave it half done
+            await self._memory.load(self, requests)
 
     async def start(self) -> None:
         await asyncio.to_thread(self._client.start)
@@ -159,19 +156,16 @@ class Memory:
         """Says whether a model is being left to finish its requests. New ones then wait, or it might never."""
         return self._leaving is host
 
-    async def load(self, host: EngineHost) -> None:
-        async with self._turn:
-            while not host.is_loaded:
-                others = [other for other in self.hosts if other.is_loaded]
-                if len(others) < (self._most_loaded or len(self.hosts)):
-                    try:
-                        await host.start()
-                        return
-                    except VlmError as error:
-                        await host.stop()
-                        if not (others and isinstance(error, DeviceError)):
-                            raise
-                await self._unload(min(others, key=lambda other: (other.unfinished > 0, other.last_active)), host)
+    async def load(self, host: EngineHost, requests: int) -> None:
+        # The requests stop counting as waiting once it is their turn, or the next turn could unload their model.
+        host.unloaded_waiting += requests
+        try:
+            await self._turn.acquire()
+        finally:
+            host.unloaded_waiting -= requests
+        loading = asyncio.create_task(self._load(host))
+        loading.add_done_callback(lambda _: self._turn.release())
+        await asyncio.shield(loading)  # a client that hangs up must not leave it half done
 
     async def unload_when_idle(self, seconds: float) -> None:
         while True:
@@ -181,6 +175,19 @@ class Memory:
                     if host.is_loaded and not host.unfinished and time.monotonic() - host.last_active > seconds:
                         await host.stop()
                         logger.info("Unloaded the model %s after %g idle seconds.", host.name, seconds)
+
+    async def _load(self, host: EngineHost) -> None:
+        while not host.is_loaded:
+            others = [other for other in self.hosts if other.is_loaded]
+            if len(others) < (self._most_loaded or len(self.hosts)):
+                try:
+                    await host.start()
+                    return
+                except VlmError as error:
+                    await host.stop()
+                    if not (others and isinstance(error, DeviceError)):
+                        raise
+            await self._unload(min(others, key=lambda other: (other.unfinished > 0, other.last_active)), host)
 
     async def _unload(self, host: EngineHost, newcomer: EngineHost) -> None:
         self._leaving = host
