@@ -112,7 +112,9 @@ def test_each_mechanism_is_needed(case, monkeypatch, mechanism):
     route = "auto" if "fused" in mechanism or RECIPES[name]["route"] == "plain" else "paged"
     monkeypatch.setattr(paged, "_PROBE_TOLERANCE", dict.fromkeys(paged._PROBE_TOLERANCE, 1e9))
     monkeypatch.setattr(owner, attribute, stand_in)
-    assert case(name).run(route=route)[1] > 10 * LIMIT
+    # In a batch, arrival times would decide where prompts are cut. With small blocks, an image that is cut could
+    # read a block that is not there yet, and so crash in place of giving wrong logits.
+    assert case(name).run(route=route, max_seqs_per_batch=1, block_size=128)[1] > 10 * LIMIT
 
 
 def test_a_model_that_pages_wrongly_falls_back_and_says_why(case, monkeypatch, caplog):
