@@ -34,7 +34,10 @@ class StubCard(Cuda):
     torch_device = torch.device("cpu")
     make_current = release_memory = nothing
     count = classmethod(lambda _: 1)
-    takes_sampler, warm_up = True, nothing
+    warm_up = nothing
+
+    def can_hold(self, *_):
+        return True
 
     def activate(self, _):
         torch.set_num_threads(1)  # an upload is a plain copy here, for which no pool of threads would wake on a card
@@ -62,10 +65,10 @@ class StubCard(Cuda):
 
 def stub_this_version() -> None:
     def choose(kernels, candidates, *_):
-        vars(kernels).update({name: versions[0][1] for name, versions in candidates.items()})
+        vars(kernels).update({name: versions[0].given({}) for name, versions in candidates.items()})
 
-    def scripted(sampler, logits, rows, is_recorded=False, sample=Sampler.__call__):
-        wait, table = sample(sampler, logits, rows, True) if is_recorded else nothing, sampler.table
+    def scripted(sampler, logits, rows, recorded=None, sample=Sampler.__call__):
+        wait, table = nothing if recorded is None else sample(sampler, logits, rows, recorded), sampler.table
         tokens = SCRIPT[(table.lengths - table.prompt_lengths) % len(SCRIPT)]
         return lambda: (wait(), (tokens, {}))[1]
 

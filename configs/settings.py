@@ -15,7 +15,7 @@ PROMPT_FORMATS = (
 )
 # vLLM's names for what a checkpoint already is.
 _PREQUANTISED = dict.fromkeys(
-    ("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "fp8", "fbgemm_fp8", "compressed-tensors"), "checkpoint"
+    ("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "fbgemm_fp8", "compressed-tensors"), "checkpoint"
 )
 FRAME_SETTINGS = ("fps", "max_frames")  # a request may set these too, among its processor settings
 DEFAULT_PROMPT = "Describe this image."
@@ -90,9 +90,9 @@ class Settings:
         "auto, float32, float16, bfloat16 or fp8: the type of the cached keys and values. auto follows the arithmetic.",
     )
     quantization: str | None = option(
-        choice("int8", "int4", "w8a8", "checkpoint", bitsandbytes="int4", **_PREQUANTISED),
+        choice("int8", "int4", "w8a8", "fp8", "checkpoint", bitsandbytes="int4", **_PREQUANTISED),
         None,
-        "int8 or int4: round the language model's weights as they load. w8a8: compute in 8 bits too (CPU only).",
+        "int8 or int4: round the language model's weights as they load. w8a8 or fp8: compute in 8 bits too.",
     )
     weight_cache_dir: str | None = option(
         TEXT, None, "Where the CPU keeps the weights that it rounds to int4. Unset: ~/.cache/vlm/weights."
@@ -106,7 +106,10 @@ class Settings:
         "auto",
         "auto; reference (plain torch); triton, ascend, metal, sdpa (cards); avx512, avx2, neon, portable (CPUs).",
     )
-    enforce_eager: bool = option(BOOLEAN, False, "Do not record decode steps as graphs.")
+    enforce_eager: bool = option(BOOLEAN, False, "Do not record steps as graphs.")
+    tune_kernels: bool = option(
+        BOOLEAN, True, "Check and time a card's kernels once, and remember the fastest. Off: only check, at each start."
+    )
     enable_shm: bool = option(BOOLEAN, False, "Run engines in worker processes, fed through shared memory.")
     input_shm_size: int = option(integer(1, 2**20), 1024, "The most MiB of shared memory for a worker's requests.")
     output_shm_size: int = option(integer(1, 2**20), 128, "The most MiB of shared memory for a worker's results.")

@@ -8,15 +8,18 @@ import torch
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError
-from vlm.devices import batched, top_p
-from vlm.devices.check import Candidates, choose_operations
+from vlm.core.version import versions
+from vlm.devices import batched, sampling
+from vlm.devices.checks.choosing import Candidate, Candidates, Stopwatch, Tuning, choose_operations
+from vlm.devices.checks.winners import Winners
 from vlm.devices.host import Memory, usable_cores
-from vlm.devices.kernels import Kernels
-from vlm.devices.layers import Shapes
+from vlm.devices.kernels import GRAPHS, Kernels
+from vlm.devices.layers import ByteFormat, Shapes
 from vlm.devices.matmul import multiply_packed
-from vlm.devices.paged import FP8
 from vlm.devices.ranks import Ranks
+from vlm.devices.scaled import FP8
 
+BYTE_FORMATS: dict[str, ByteFormat] = {"w8a8": "int8", "fp8": "float8"}  # by --quantization
 _ADDITIONS = ("packed", "graphs")  # in the kernels' name, but not for --kernels
 
 
@@ -79,6 +82,18 @@ class Device(ABC):
     @abstractmethod
     def dtypes(self) -> tuple[str, ...]: ...
 
+    def byte_formats(self) -> tuple[ByteFormat, ...]:
+        """Returns the 8-bit formats that a card's matrix units multiply in."""
+        return ()
+
+    def driver(self) -> str:
+        """Returns what can be known of the driver's version, since the kernels' checks hold only for one."""
+        return ""
+
+    def stopwatch(self) -> Stopwatch | None:
+        """Returns a way to time the kernels, if they have options."""
+        return None
+
     def capacity(self) -> int:
         """Returns the memory to plan with, without claiming any of the device for this process."""
         return self.memory().free
@@ -113,9 +128,12 @@ class Device(ABC):
     def kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
         """Makes the device's kernels. They use the reference operations until `check_kernels` has chosen."""
         kernels = self._kernels(settings, checkpoint_dtype)
-        kernels.bits = {"int8": 8, "w8a8": 8, "int4": 4}.get(settings.quantization or "")
-        if settings.quantization == "w8a8" and not kernels.quantises_activations:
-            raise SettingsError("quantization w8a8 needs the CPU's compiled kernels. Elsewhere, use int8.")
+        kernels.bits = {"int8": 8, "w8a8": 8, "fp8": 8, "int4": 4}.get(settings.quantization or "")
+        wanted = BYTE_FORMATS.get(settings.quantization or "")
+        kernels.byte_arithmetic = wanted if wanted in self.byte_formats() else None
+        if wanted == "int8" and not (kernels.byte_arithmetic or kernels.quantises_activations):
+            needs = "the CPU's compiled kernels, an NVIDIA card from Ampere on, or an Ascend A2 or later"
+            raise SettingsError(f"quantization w8a8 needs {needs}. Elsewhere, use int8.")
         if (name := settings.kv_cache_dtype) != "auto":
             if name not in (available := (*self.dtypes(), *["fp8"] * self.has_fp8_cache)):
                 raise SettingsError(f"{self} has no kv_cache_dtype {name}. Use one of {', '.join(available)}.")
@@ -135,17 +153,23 @@ class Device(ABC):
         """Gives the kernels the fastest operations that work here."""
         names = self.kernel_names()
         allowed = names[names.index(self._kernel_name(settings.kernels)) :]
-        kernels.checked = shapes = replace(shapes, bits=kernels.bits, cache_dtype=kernels.cache_dtype)
+        forms = {name: getattr(kernels, name) for name in ("bits", "cache_dtype", "byte_arithmetic")}
+        kernels.checked = shapes = replace(shapes, **forms)
         candidates = self._fused_operations(shapes, kernels.dtype) if allowed[0] not in ("sdpa", "reference") else {}
         if "sdpa" in allowed:
-            candidates.setdefault("attention", []).append(("sdpa", batched.BatchedAttention))
-            candidates.setdefault("vision_attention", []).append(("sdpa", batched.attend_within))
-            candidates.setdefault("top_p", []).append(("histograms", top_p.by_histograms))
+            candidates.setdefault("attention", []).append(Candidate("sdpa", batched.BatchedAttention))
+            candidates.setdefault("vision_attention", []).append(Candidate("sdpa", batched.BatchedWithin))
+            candidates.setdefault("top_p", []).append(Candidate("histograms", sampling.by_histograms))
             if self.has_packed_matmuls:
-                candidates.setdefault("quantised_linear", []).append(("packed", multiply_packed))
+                candidates.setdefault("quantised_linear", []).append(Candidate("packed", multiply_packed))
         if settings.enforce_eager:
-            candidates.pop("graphs", None)
-        choose_operations(kernels, candidates, shapes, ranks.lowest)
+            candidates = {operation: own for operation, own in candidates.items() if operation not in GRAPHS}
+        tuning = None
+        if settings.tune_kernels:
+            offered = {operation: own[0].name for operation, own in candidates.items() if operation not in GRAPHS}
+            conditions = self.name(), self.driver(), versions(), kernels.dtype, shapes, offered, ranks.rank, ranks.size
+            tuning = Tuning(Winners(conditions), self.stopwatch())
+        choose_operations(kernels, candidates, shapes, ranks.lowest, tuning)
         kernels.name = " + ".join(name for name in (*names, *_ADDITIONS) if name in kernels.operation_names.values())
 
     def _fused_operations(self, shapes: Shapes, dtype: torch.dtype) -> Candidates:

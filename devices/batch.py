@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 Indices = np.ndarray[Any, Any]
+SAMPLING_FIELDS = 6
 _BY_SEQUENCE = ("rows", "starts", "ends", "states", "adapters")
 _SENT = (*_BY_SEQUENCE, "offsets", "token_ids", "positions", "rope_positions", "new_blocks", "visible_ends")
 
@@ -52,6 +53,7 @@ class ForwardBatch(msgspec.Struct, frozen=True, kw_only=True):
     is_decode: bool = False  # each sequence adds one token to its answer
     images: Sequence[tuple[slice, dict[str, Tensor]]] = ()  # the step's tokens that image features fill
     awaited: Tensor | None = None  # by row, the last step's tokens, which the host may not have seen yet
+    sampling: Indices | None = None  # the sampler's row for each sequence, which a recorded step uploads with its own
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk]) -> Self:
@@ -90,6 +92,11 @@ class ForwardBatch(msgspec.Struct, frozen=True, kw_only=True):
         """The number of tokens that each sequence has in this step."""
         return self.ends - self.starts
 
+    @property
+    def room_for_new_blocks(self) -> int:
+        """The changes to a block table that a step of this size usually stays within, a cached prefix included."""
+        return len(self.rows) if self.is_decode else self.tokens + self.blocks.shape[1]
+
     def chunks(self) -> Iterator[tuple[int, int, int, slice]]:
         """Yields each sequence's row, start and end, and its place among the step's tokens."""
         offsets = self.offsets.tolist()
@@ -104,27 +111,27 @@ class ForwardBatch(msgspec.Struct, frozen=True, kw_only=True):
     def new_slots(self, block_size: int) -> Indices:
         return self.slots(self.rows.repeat(self.counts), self.positions, block_size)
 
-    def padded(self, more: int) -> Self:
-        """Adds sequences of one token in row 0."""
-        if not more:
+    def padded(self, counts: Indices) -> Self:
+        """Adds sequences in row 0 that have so many tokens, which may be none. Every such token has position 0."""
+        if not len(counts):
             return self
-        zeros = np.zeros(more, np.int64)
+        by_sequence, by_token = np.zeros_like(counts), np.zeros(counts.sum(), np.int64)
 
-        def longer(values: Indices, padding: Indices = zeros, axis: int = 0) -> Indices:
+        def longer(values: Indices, padding: Indices, axis: int = 0) -> Indices:
             return np.concatenate((values, padding), axis)
 
         return replace(
             self,
-            rows=longer(self.rows),
-            starts=longer(self.starts),
-            ends=longer(self.ends, zeros + 1),
-            states=longer(self.states, np.zeros((more, 2), np.int64)),
-            adapters=longer(self.adapters),
-            offsets=longer(self.offsets, self.tokens + np.arange(1, more + 1)),
-            token_ids=longer(self.token_ids),
-            positions=longer(self.positions),
-            rope_positions=longer(self.rope_positions, np.zeros((len(self.rope_positions), more), np.int64), 1),
-            visible_ends=None if self.visible_ends is None else longer(self.visible_ends, zeros + 1),
+            rows=longer(self.rows, by_sequence),
+            starts=longer(self.starts, by_sequence),
+            ends=longer(self.ends, counts),
+            states=longer(self.states, np.zeros((len(counts), 2), np.int64)),
+            adapters=longer(self.adapters, by_sequence),
+            offsets=longer(self.offsets, self.tokens + counts.cumsum()),
+            token_ids=longer(self.token_ids, by_token),
+            positions=longer(self.positions, by_token),
+            rope_positions=longer(self.rope_positions, by_token[None].repeat(len(self.rope_positions), 0), 1),
+            visible_ends=None if self.visible_ends is None else longer(self.visible_ends, by_token + 1),
         )
 
     def to_bytes(self) -> bytes:

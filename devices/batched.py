@@ -5,9 +5,9 @@ MPS compiles and keeps a graph for each shape that it meets.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 
 import numpy as np
@@ -16,18 +16,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.devices.batch import ForwardBatch, Indices
-from vlm.devices.paged import Attention, decode_plan, from_cache
+from vlm.devices.graphs import bucket
+from vlm.devices.paged import Attention, LayerCache, decode_plan
+from vlm.devices.reference import PackedAttention
 from vlm.devices.transfer import upload
 
 _MOST_QUERIES = 512
 _MOST_SCORES = 2**22  # of one head in one call
 _MOST_KEYS = 2**16  # gathered for one call
 _FEWEST_KEYS = 64
-
-
-def bucket(size: int, per_doubling: int = 2) -> int:
-    step = max(1, (1 << (size - 1).bit_length()) // (2 * per_doubling))
-    return size + -size % step
 
 
 @dataclass(frozen=True)
@@ -76,19 +73,17 @@ def _plan(pieces: Sequence[_Piece], device: torch.device) -> list[_SdpaCall]:
 def _run(
     calls: Sequence[_SdpaCall],
     q: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    read: Callable[[Tensor], Sequence[Tensor]],
     scale: float,
     out: Tensor,
     softcap: float | None = None,
 ) -> Tensor:
-    """Fills the calls' rows of `out`. keys and values are [slots, heads, size]."""
-    heads, kv_heads = q.shape[1], keys.shape[1]
+    """Fills the calls' rows of `out`. `read` gives the keys and the values in some slots."""
     for call in calls:
         count, _, length, _ = call.visible.shape
         queries = q.index_select(0, call.rows).unflatten(0, (count, length)).transpose(1, 2)
-        held = (from_cache(x.index_select(0, call.slots), q.dtype) for x in (keys, values))
-        k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in held)
+        k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in read(call.slots))
+        heads, kv_heads = q.shape[1], k.shape[1]
         if length == 1:
             # The heads that share a key pose as its queries, so a decode step copies no key twice.
             queries = queries.reshape(count, kv_heads, heads // kv_heads, -1)
@@ -118,19 +113,17 @@ class BatchedAttention(Attention):
         self._decodes, self._prompts = is_decode.nonzero()[0], (~is_decode).nonzero()[0]
         self._calls: dict[int | None, list[_SdpaCall]] = {}
 
-    def __call__(
-        self, q: Tensor, keys: Tensor, values: Tensor, tables: Tensor, scale: float, window: int | None
-    ) -> Tensor:
+    def __call__(self, q: Tensor, cache: LayerCache, tables: Tensor, scale: float, window: int | None) -> Tensor:
         out = q.new_empty(q.shape)
-        self._by_sdpa(np.append(self._decodes, self._prompts), q, keys, values, scale, window, out)
+        self._by_sdpa(np.append(self._decodes, self._prompts), q, cache, scale, window, out)
         return out
 
     def _by_sdpa(
-        self, sequences: Indices, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, out: Tensor
+        self, sequences: Indices, q: Tensor, cache: LayerCache, scale: float, window: int | None, out: Tensor
     ) -> None:
         if window not in self._calls:
             self._calls[window] = _plan(self._pieces(sequences, window), q.device)
-        _run(self._calls[window], q, keys.flatten(0, 1), values.flatten(0, 1), scale, out, self._softcap)
+        _run(self._calls[window], q, partial(cache.read, dtype=q.dtype), scale, out, self._softcap)
 
     def _pieces(self, sequences: Indices, window: int | None) -> list[_Piece]:
         batch, pieces = self._batch, []
@@ -158,11 +151,6 @@ class KernelDecodes(BatchedAttention):
         if len(self._decodes):
             self._decode_plan = upload(decode_plan(batch, self._decodes), device)
 
-    def _attend_prompts(
-        self, q: Tensor, keys: Tensor, values: Tensor, tables: Tensor, scale: float, window: int | None, out: Tensor
-    ) -> None:
-        self._by_sdpa(self._prompts, q, keys, values, scale, window, out)
-
 
 @lru_cache(maxsize=2)  # a tower's layers alternate between windows and the whole image
 def _plan_within(lengths: tuple[int, ...], device: torch.device) -> list[_SdpaCall]:
@@ -174,5 +162,9 @@ def _plan_within(lengths: tuple[int, ...], device: torch.device) -> list[_SdpaCa
     return _plan(pieces, device)
 
 
-def attend_within(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float) -> Tensor:
-    return _run(_plan_within(tuple(lengths), q.device), q, k, v, scale, q.new_empty(q.shape))
+class BatchedWithin(PackedAttention):
+    """A tower's attention, as a few padded calls to SDPA."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        calls = _plan_within(tuple(self.lengths), q.device)
+        return _run(calls, q, lambda slots: [x.index_select(0, slots) for x in (k, v)], scale, q.new_empty(q.shape))

@@ -23,6 +23,22 @@ def has_apple_silicon() -> bool:
     return sys.platform == "darwin" and "ARM64" in platform.version().upper()
 
 
+def likely_accelerator(wanted: str) -> str | None:
+    """Returns the kind of accelerator that `wanted`, which may be auto, will probably come to."""
+    # A card that only its bus shows, as in a container that was not given it, will not be used.
+    signs = {"cuda": _any_exists("dev/nvidiactl", "dev/dxg"), "npu": _any_exists("dev/davinci_manager")}
+    signs["mps"] = has_apple_silicon()
+    return next((kind for kind, is_there in signs.items() if is_there and wanted in ("auto", kind)), None)
+
+
+def driver_version(path: str) -> str:
+    """Returns a driver's own account of its version, or nothing where the system does not show it."""
+    try:
+        return (ROOT / path).read_text()
+    except OSError:
+        return ""
+
+
 def _any_exists(*patterns: str) -> bool:
     return any(any(ROOT.glob(pattern)) for pattern in patterns)
 

@@ -13,12 +13,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.devices import batched, reference
+from vlm.devices.batch import ForwardBatch
 from vlm.devices.ceilings import Ceilings, by_torch
 from vlm.devices.compacted import Compacted
 from vlm.devices.delta_rule import ChunkedRecurrence, Recurrence
 from vlm.devices.graphs import Recorder
 from vlm.devices.layers import (
     Activation,
+    ByteFormat,
     DecoderLayer,
     DeltaHeads,
     Heads,
@@ -28,20 +30,33 @@ from vlm.devices.layers import (
     PoolShape,
     Reduce,
     Rotation,
+    SelfAttention,
     Shapes,
     Stacked,
     Table,
 )
-from vlm.devices.linear import JoinedLinear, PlainLinear, QuantisedLinear
-from vlm.devices.matmul import GroupedMatmul, Matrices, Multiply, TiledMatmul, expand_each_time
-from vlm.devices.paged import Attention, PlainAttention, write_kv
-from vlm.devices.quantised import GROUP, Quantised, Weight, expanded, joined, quantise
-from vlm.devices.top_p import CutOff, by_sorting
+from vlm.devices.linear import JoinedLinear, PlainLinear, QuantisedLinear, ScaledLinear
+from vlm.devices.matmul import (
+    GroupedMatmul,
+    Matrices,
+    Multiply,
+    MultiplyScaled,
+    TiledMatmul,
+    expand_both,
+    expand_each_time,
+)
+from vlm.devices.paged import Attention, LayerCache, PlainAttention, write_kv
+from vlm.devices.quantised import GROUP, Quantised, Weight, expanded, joined, quantise, quantise_by_row
+from vlm.devices.reference import PackedAttention
+from vlm.devices.sampling import CutOff, by_sorting
+from vlm.devices.scaled import FP8, ScaledRows, Scaling, activate_and_scale
 
+GRAPHS = ("graphs", "prompt_graphs", "tower_graphs", "sampler_graphs")  # the first are those of decode steps
 # The attributes that an accelerator may replace, in the order in which they are checked.
 OPERATIONS = (
-    *("norm", "rotary", "swiglu", "kv_write", "attention", "vision_attention"),
-    *("quantised_linear", "grouped_matmul", "delta_rule", "top_p", "graphs"),
+    *("norm", "rotary", "swiglu", "kv_write", "fused_qkv", "attention", "vision_attention"),
+    *("quantised_linear", "scale_rows", "scaled_linear", "routing", "grouped_matmul", "expert_sum"),
+    *("delta_rule", "top_p", *GRAPHS),
 )
 
 
@@ -74,6 +89,7 @@ class Kernels:
         self.weight_dtype = weight_dtype  # weights are rounded to this first
         self.cache_dtype: torch.dtype | None = None  # of keys and values, if it is not `dtype`
         self.bits: int | None = None  # of the language model's matrices, if they are quantised
+        self.byte_arithmetic: ByteFormat | None = None  # on a card: matrices in this format round their inputs to it
         self.tower_attention: str | None = None  # "integer" or "bfloat16", if that is narrower than `dtype`
         self.name, self.work = "reference", Work()
         self.operation_names: dict[str, str] = {}
@@ -82,16 +98,22 @@ class Kernels:
         self.norm: Callable[[Tensor, Tensor | None, Norm], tuple[Tensor, Tensor]] = reference.add_and_norm
         self.rotary: Callable[[Tensor, Tensor, Tensor], Tensor] = reference.rotate
         self.swiglu: Callable[[Tensor], Tensor] = reference.swiglu
-        self.kv_write: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None] = write_kv
-        self.attention: type[Attention] = PlainAttention
-        self.vision_attention: Callable[[Tensor, Tensor, Tensor, Sequence[int], float], Tensor] = (
-            reference.attend_within
-        )
+        self.kv_write: Callable[[Tensor, Tensor, LayerCache, Tensor], None] = write_kv
+        self.fused_qkv: Callable[[SelfAttention, Tensor, Rotation, LayerCache, Tensor], Tensor] | None = None
+        self.attention: Callable[[ForwardBatch, int, torch.device], Attention] = PlainAttention
+        self.vision_attention: Callable[[Sequence[int], torch.device], PackedAttention] = PackedAttention
         self.quantised_linear: Callable[[Quantised, torch.dtype, torch.device], Multiply] = expand_each_time
-        self.grouped_matmul: type[GroupedMatmul] = TiledMatmul
-        self.delta_rule: type[Recurrence] = ChunkedRecurrence
+        self.scale_rows: Callable[[Tensor, Scaling, Activation | None, bool], ScaledRows] = activate_and_scale
+        self.scaled_linear: Callable[[Quantised, torch.dtype, torch.device], MultiplyScaled] = expand_both
+        self.routing: Callable[[Tensor, int, bool, Tensor | None], tuple[Tensor, Tensor]] = reference.route
+        self.grouped_matmul: Callable[[Tensor, int], GroupedMatmul] = TiledMatmul
+        self.expert_sum: Callable[[Tensor, Tensor], Tensor] = reference.sum_experts
+        self.delta_rule: Callable[[ForwardBatch, torch.device], Recurrence] = ChunkedRecurrence
         self.top_p: CutOff = by_sorting
         self.graphs: Recorder | None = None
+        self.prompt_graphs: Recorder | None = None
+        self.tower_graphs: Recorder | None = None
+        self.sampler_graphs: Recorder | None = None
 
     def using(self, **operations: Any) -> Self:
         """Returns a copy with other versions of some operations."""
@@ -117,6 +139,8 @@ class Kernels:
 
     @property
     def precision(self) -> str:
+        if self.byte_arithmetic:
+            return "w8a8" if self.byte_arithmetic == "int8" else "fp8"
         dtypes = (self.weight_dtype, self.dtype, self.cache_dtype)
         narrowest = next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes), self.dtype)
         return f"int{self.bits}" if self.bits else str(narrowest).removeprefix("torch.")
@@ -129,7 +153,7 @@ class Kernels:
     def in_float32(self) -> "Kernels":
         """Returns kernels on the same device for a tower that would overflow in 16 bits."""
         wide = Kernels(self.device, torch.float32, self.grows_cache, few_shapes=self.few_shapes)
-        return wide.using(work=self.work, vision_attention=batched.attend_within)
+        return wide.using(work=self.work, vision_attention=batched.BatchedWithin)
 
     def place(self, weight: Tensor) -> Tensor:
         return self._rounded(weight).to(dtype=self.dtype).contiguous().to(self.device)
@@ -148,14 +172,21 @@ class Kernels:
         placed_bias, weight = None if bias is None else self.place(bias), self._prepared(weight, bits)
         if isinstance(weight, Tensor):
             return PlainLinear(self.place(weight), placed_bias, activated=self.activated, gated=gated)
-        multiply, outputs = self.quantised_linear(weight, self.dtype, self.device), weight.shape[0]
-        return QuantisedLinear(multiply, placed_bias, outputs // (1 + gated), activated=self.activated, gated=gated)
+        placing, rest = (weight, self.dtype, self.device), (placed_bias, weight.shape[0] // (1 + gated))
+        if scaling := weight.scaling(self.byte_arithmetic):
+            multiply = self.scaled_linear(*placing)
+            return ScaledLinear(self.scale_rows, scaling, multiply, *rest, activated=self.activated, gated=gated)
+        return QuantisedLinear(self.quantised_linear(*placing), *rest, activated=self.activated, gated=gated)
 
     def decoder_linear(
         self, weight: Weight, bias: Tensor | None = None, gated: bool = False, bits: int | None = None
     ) -> Linear:
         """Places a matrix that is read whole for every new token, so that its size counts more than its arithmetic."""
         return self.linear(weight, bias, gated, bits)
+
+    def head_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        """Places the output layer, whose inputs a card never rounds."""
+        return self.using(byte_arithmetic=None).decoder_linear(weight, bias, bits=self.head_bits)
 
     def joined_linear(self, parts: Sequence[Linear], gated: bool) -> Linear:
         """Makes one layer of several that could not be stacked."""
@@ -168,7 +199,7 @@ class Kernels:
     def stacked(self, matrices: Iterable[Sequence[Weight]], gated: bool = False, bits: int | None = None) -> Stacked:
         """Places matrices of one shape. Each comes as one weight, or if gated as its gate and its up projection."""
         weights = [self._prepared(self._as_one(parts), bits) for parts in matrices]
-        return Matrices.place(weights, self.dtype, self.device)
+        return Matrices.place(weights, self.dtype, self.device, self.byte_arithmetic)
 
     def compacted_linear(self, weight: Compacted, bias: Tensor | None, gated: bool) -> Table | None:
         """Adopts a matrix that was packed ahead, unless the weights are to be converted."""
@@ -184,11 +215,39 @@ class Kernels:
 
     def activated(self, y: Tensor, activation: Activation | None, gated: bool) -> Tensor:
         """Applies the activation: if gated, to the first half of y, which the second then multiplies."""
-        if gated and activation == "silu":
-            return self.swiglu(y)
-        y, up = y.chunk(2, dim=-1) if gated else (y, None)
-        y = reference.ACTIVATIONS[activation](y) if activation else y
-        return y if up is None else y * up
+        return self.swiglu(y) if gated and activation == "silu" else reference.activated(y, activation, gated)
+
+    def input_of(
+        self, matrices: Stacked, y: Tensor, activation: Activation | None = None, gated: bool = False
+    ) -> Tensor | ScaledRows:
+        """Applies any activation, and in the same pass any rounding that these matrices want."""
+        if isinstance(matrices, Matrices) and matrices.scaling:
+            return self.scale_rows(y, matrices.scaling, activation, gated)
+        return self.activated(y, activation, gated)
+
+    def rotate_and_cache(
+        self, block: SelfAttention, rows: Tensor, rotation: Rotation, cache: LayerCache, slots: Tensor
+    ) -> Tensor:
+        """Norms and rotates a layer's projected heads, caches its keys and values, and returns its queries."""
+        if self.fused_qkv:
+            return self.fused_qkv(block, rows, rotation, cache, slots)
+        heads, (q, k, v) = block.heads, block.split(rows)
+
+        def normed(x: Tensor, norm: Norm | None) -> Tensor:
+            return self.norm(x, None, norm)[0] if norm else x
+
+        def rotated(x: Tensor, column: int) -> Tensor:
+            cos, sin = (angles[:, column : column + heads.size] for angles in rotation)
+            return self.rotary(x, cos, sin)
+
+        if block.reuses is not None:
+            return rotated(normed(q, block.q_norm), block.angles[0])
+        if not block.q_norm and block.angles[0] == block.angles[1]:
+            q, k = rotated(rows[:, : heads.query + heads.kv], block.angles[0]).tensor_split([heads.query], dim=1)
+        else:
+            q, k = rotated(normed(q, block.q_norm), block.angles[0]), rotated(normed(k, block.k_norm), block.angles[1])
+        self.kv_write(k, normed(v, block.v_norm), cache, slots)
+        return q
 
     def project(
         self,
@@ -204,16 +263,17 @@ class Kernels:
         return y if residual is None else residual + y
 
     def attend_images(
-        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, rotation: Rotation | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, runs: PackedAttention, scale: float, rotation: Rotation | None = None
     ) -> Tensor:
-        """Attends both ways within each run of `lengths` tokens. With a rotation, it may overwrite q and k."""
+        """Attends both ways within each run of tokens. With a rotation, it may overwrite q and k."""
         if rotation:
             q, k = (self.rotary(x, *rotation) for x in (q, k))
-        return self.vision_attention(q, k, v, lengths, scale)
+        return runs(q, k, v, scale)
 
     def block_bytes(self, heads: Heads, block_size: int) -> int:
         """Returns the size of one layer's keys and values for one block."""
-        return 2 * block_size * heads.kv * heads.size * (self.cache_dtype or self.dtype).itemsize
+        scale_bytes = 4 if self.cache_dtype == FP8 else 0
+        return 2 * block_size * heads.kv * (heads.size * (self.cache_dtype or self.dtype).itemsize + scale_bytes)
 
     def state_bytes(self, heads: DeltaHeads) -> int:
         """Returns the size of one layer's recurrent state for one sequence."""
@@ -235,6 +295,8 @@ class Kernels:
     def _quantised(self, weight: Tensor, bits: int) -> Quantised:
         # A GPU does in seconds what takes the host minutes.
         device = self.device if self.device.type == "cuda" else None
+        if self.byte_arithmetic:
+            return quantise_by_row(weight, self.byte_arithmetic, device)
         return quantise(weight, bits, weight.shape[1] if bits == 8 else GROUP, device)
 
     def _as_one(self, parts: Sequence[Weight]) -> Weight:

@@ -10,6 +10,7 @@ from torch import Tensor
 from vlm.devices.batch import ForwardBatch
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+ByteFormat = Literal["int8", "float8"]  # that a card's matrix units can multiply in
 Rotation = tuple[Tensor, Tensor]  # rotary cosines and sines, each [tokens, head size]
 Reduce = Callable[[Tensor], None]  # sums a tensor over the ranks of a split model, in place
 
@@ -105,6 +106,11 @@ class SelfAttention:
     sees_ahead: bool = False  # within bidirectional spans
     is_gated: bool = False  # the result is multiplied by the gate's sigmoid
     reuses: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
+
+    def split(self, rows: Tensor) -> list[Tensor]:
+        """Returns the queries, keys and values among the projected heads, [tokens, heads, size]."""
+        query, kv = self.heads.query, self.heads.kv if self.reuses is None else 0
+        return list(rows.tensor_split([query, query + kv, query + 2 * kv], dim=1)[:3])
 
 
 @dataclass(frozen=True)
@@ -208,10 +214,6 @@ class LayerStack(Protocol):
     def prepare(self, batch: ForwardBatch) -> Callable[[StepInputs], Tensor]:
         """Uploads what a step needs, and computes nothing. The result runs the step, and returns the hidden states."""
 
-    def can_record(self, batch: ForwardBatch) -> bool:
-        """Says whether a graph can hold this decode step."""
-        return False
-
 
 @dataclass(frozen=True)
 class CacheSpec:
@@ -263,4 +265,5 @@ class Shapes:
     delta_heads: DeltaHeads | None = None
     has_stacks: bool = False  # experts or adapters
     is_prequantised: bool = False
+    byte_arithmetic: ByteFormat | None = None
     cache_dtype: torch.dtype | None = None  # if it is not that of the activations

@@ -8,26 +8,29 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.devices.layers import Activation, Linear
-from vlm.devices.matmul import Multiply
+from vlm.devices.matmul import Multiply, MultiplyScaled
+from vlm.devices.scaled import ScaledRows, Scaling
 
 _ALIGNMENT = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class _TensorLinear:
+class TensorLinear:
+    """A matmul, and then its activation as an operation of its own."""
+
     activated: Callable[[Tensor, Activation | None, bool], Tensor]
     gated: bool = False
 
     def __call__(self, x: Tensor, activation: Activation | None = None, plus: Tensor | None = None) -> Tensor:
-        y = self._matmul(x)
+        y = self.matmul(x)
         return self.activated(y if plus is None else y + plus, activation, self.gated)
 
-    def _matmul(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class PlainLinear(_TensorLinear):
+class PlainLinear(TensorLinear):
     """A linear layer on torch's own matmul."""
 
     weight: Tensor
@@ -40,7 +43,7 @@ class PlainLinear(_TensorLinear):
     def rows(self, indices: Tensor) -> Tensor:
         return functional.embedding(indices, self.weight)
 
-    def _matmul(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
 
 
@@ -58,20 +61,37 @@ def with_padding(up: PlainLinear, down: PlainLinear) -> tuple[PlainLinear, Plain
 
 
 @dataclass(frozen=True)
-class QuantisedLinear(_TensorLinear):
+class QuantisedLinear(TensorLinear):
     """A linear layer whose weights stay in 8 or 4 bits."""
 
     multiply: Multiply
     bias: Tensor | None
     outputs: int
 
-    def _matmul(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         y = self.multiply(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
         return y if self.bias is None else y + self.bias  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
-class JoinedLinear(_TensorLinear):
+class ScaledLinear(TensorLinear):
+    """A linear layer that rounds its inputs to its weights' 8-bit format, and multiplies in that."""
+
+    scale_rows: Callable[[Tensor, Scaling, Activation | None, bool], ScaledRows]
+    scaling: Scaling
+    multiply: MultiplyScaled
+    bias: Tensor | None
+    outputs: int
+
+    def matmul(self, x: Tensor, activation: Activation | None = None, gated: bool = False) -> Tensor:
+        """An activation that is still due on x is applied in the pass that rounds it."""
+        rows = self.scale_rows(x.reshape(-1, x.shape[-1]), self.scaling, activation, gated)
+        y = self.multiply(rows).unflatten(0, x.shape[:-1])
+        return y if self.bias is None else y + self.bias  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class JoinedLinear(TensorLinear):
     """Matrices that share their input, but are stored in different formats. If gated: the gate, then the rest."""
 
     parts: tuple[Linear, ...]
@@ -80,5 +100,5 @@ class JoinedLinear(_TensorLinear):
     def outputs(self) -> int:
         return sum(part.outputs for part in self.parts) // (1 + self.gated)
 
-    def _matmul(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         return torch.cat([part(x) for part in self.parts], dim=-1)

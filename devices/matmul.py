@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vlm.devices.layers import ByteFormat
 from vlm.devices.quantised import Format, Quantised, Weight, expanded
+from vlm.devices.scaled import ScaledRows, Scaling
 
 _FEW_ROWS = 16  # torch's packed kernels are made for decoding. Past this, expanding the weights is faster
 _PACKED_GROUPS = (32, 64, 128, 256)
 _GATHERED_WEIGHTS = 2**27  # the most that the reference copies at once
 
 Multiply = Callable[[Tensor], Tensor]
+MultiplyScaled = Callable[[ScaledRows], Tensor]
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,12 @@ class Matrices:
     scales: Tensor | None = None  # [matrices, outputs, groups]
     zeros: Tensor | None = None
     order: Tensor | None = None  # [matrices, padded inputs]
+    scaling: Scaling | None = None  # of their inputs, if the arithmetic is in 8 bits
 
     @classmethod
-    def place(cls, weights: Sequence[Weight], dtype: torch.dtype, device: torch.device) -> Self:
+    def place(
+        cls, weights: Sequence[Weight], dtype: torch.dtype, device: torch.device, arithmetic: ByteFormat | None = None
+    ) -> Self:
         """Matrices whose formats differ are expanded."""
         parts = [weight for weight in weights if isinstance(weight, Quantised)]
         if len(parts) < len(weights) or len({part.layout for part in parts}) > 1:
@@ -40,7 +46,8 @@ class Matrices:
             usual = torch.arange(first.codes[0].numel()).clamp(max=first.inputs)
             order = _stacked([usual if part.order is None else part.order for part in parts], device)
         scales = _stacked([part.scales[..., 0] for part in parts], device)
-        return cls(_stacked(list(map(_packed, parts)), device), first.format, scales, zeros, order)
+        scaling = first.scaling(arithmetic) if zeros is None and order is None else None
+        return cls(_stacked(list(map(_packed, parts)), device), first.format, scales, zeros, order, scaling)
 
     @property
     def outputs(self) -> int:
@@ -104,6 +111,12 @@ def expand_each_time(weight: Quantised, dtype: torch.dtype, device: torch.device
     return lambda x: placed.multiply(x[None])[0]
 
 
+def expand_both(weight: Quantised, dtype: torch.dtype, device: torch.device) -> MultiplyScaled:
+    """Multiplies 8-bit rows by 8-bit weights in `dtype`. This reference has their rounding, and none of their speed."""
+    multiply = expand_each_time(weight, dtype, device)
+    return lambda x: multiply(x.expanded())
+
+
 def multiply_packed(weight: Quantised, dtype: torch.dtype, device: torch.device) -> Multiply:
     """Multiplies with torch's packed kernels, on CUDA and MPS, where the weight has a form that they take."""
     (outputs, groups, group), inputs = weight.codes.shape, weight.inputs
@@ -132,8 +145,13 @@ class GroupedMatmul(Protocol):
     def __init__(self, picks: Tensor, matrices: int) -> None:
         """`picks` has the index of a matrix for each row of the results."""
 
-    def __call__(self, x: Tensor, matrices: Any) -> Tensor:
+    def __call__(self, x: Tensor | ScaledRows, matrices: Any) -> Tensor:
         """Returns [picks, outputs]. If x has fewer rows, each serves as many picks in turn."""
+
+
+def most_tiles(picks: int, matrices: int, size: int) -> int:
+    """Returns the most tiles that any picks could fill, so that no shape depends on them."""
+    return min(picks, (picks + (size - 1) * matrices) // size)
 
 
 class TiledMatmul:
@@ -141,9 +159,8 @@ class TiledMatmul:
 
     def __init__(self, picks: Tensor, matrices: int) -> None:
         count, device = len(picks), picks.device
-        self.size = size = self.tile_size(count, matrices)
-        # The most tiles that any picks could fill, so that no shape depends on them.
-        tiles = min(count, (count + (size - 1) * matrices) // size)
+        self._size = size = -(-count // matrices)
+        tiles = most_tiles(count, matrices, size)
         ordered, order = picks.sort()
         starts = torch.searchsorted(ordered, torch.arange(matrices + 1, device=device))
         own_tiles = (starts.diff() + size - 1) // size
@@ -151,17 +168,13 @@ class TiledMatmul:
         shifts = (ends - own_tiles) * size - starts[:-1]
         places = torch.arange(count, device=device) + shifts.index_select(0, ordered)
         # A spare tile has the number of no matrix, and a spare place that of no pick.
-        self.tile_matrices = torch.searchsorted(ends, torch.arange(tiles, device=device), right=True)
-        self.picks = picks.new_full([tiles * size], count).scatter_(0, places, order)
+        self._tile_matrices = torch.searchsorted(ends, torch.arange(tiles, device=device), right=True)
+        self._picks = picks.new_full([tiles * size], count).scatter_(0, places, order)
         self._places = torch.empty_like(order).scatter_(0, order, places)
 
-    @staticmethod
-    def tile_size(picks: int, matrices: int) -> int:
-        return -(-picks // matrices)
-
-    def __call__(self, x: Tensor, matrices: Matrices) -> Tensor:
-        count = len(self._places)
-        tiles = x.index_select(0, self.picks.clamp(max=count - 1) // (count // len(x))).unflatten(0, (-1, self.size))
+    def __call__(self, x: Tensor | ScaledRows, matrices: Matrices) -> Tensor:
+        count, x = len(self._places), x.expanded() if isinstance(x, ScaledRows) else x
+        tiles = x.index_select(0, self._picks.clamp(max=count - 1) // (count // len(x))).unflatten(0, (-1, self._size))
         at_once = max(1, _GATHERED_WEIGHTS // (matrices.outputs * matrices.padded_inputs))
-        parts = zip(tiles.split(at_once), self.tile_matrices.clamp(max=len(matrices) - 1).split(at_once), strict=True)
+        parts = zip(tiles.split(at_once), self._tile_matrices.clamp(max=len(matrices) - 1).split(at_once), strict=True)
         return torch.cat([matrices.multiply(*part) for part in parts]).flatten(0, 1).index_select(0, self._places)

@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vlm.devices.layers import ByteFormat
+from vlm.devices.scaled import ROTATED, Scaling, fitted, scaled
+
 Format = Literal["int4", "int8", "float8"]
 GROUP = 64  # inputs that share a scale, when weights are quantised as they load
 GRANULE = 16  # every group is a multiple of this
+_BYTES_A_STEP = 32  # of the inputs, in 8-bit tensor cores
 _ROWS_AT_ONCE = 1024
 _SHRINKS = (1.0, 0.93, 0.86)  # clipping a few outliers often costs less than the coarser steps that they force
 
@@ -26,6 +30,7 @@ class Quantised:
     zeros: Tensor | None  # the same
     inputs: int
     order: Tensor | None = None  # the input that each code multiplies, if not its own. `inputs` stands for padding
+    is_rotated: bool = False  # as scaled.py rotates its inputs
 
     @classmethod
     def grouped(cls, format: Format, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor) -> Self:
@@ -66,6 +71,12 @@ class Quantised:
     def layout(self) -> tuple[object, ...]:
         """What matrices must have in common to share a kernel call, apart from their order."""
         return self.format, self.codes.shape[1:], self.inputs, self.scales.dtype
+
+    def scaling(self, format: ByteFormat | None) -> Scaling | None:
+        """Returns the form of its inputs, if it can be multiplied in this 8-bit format."""
+        _, groups, group = self.codes.shape
+        is_regular = self.zeros is None and self.order is None and (groups == 1 or group % _BYTES_A_STEP == 0)
+        return Scaling(format, groups * group, self.is_rotated) if format == self.format and is_regular else None
 
     def zero_points(self) -> Tensor:
         return torch.zeros_like(self.scales) if self.zeros is None else self.zeros
@@ -112,6 +123,16 @@ def quantise(weight: Tensor, bits: int, group: int = GROUP, device: torch.device
     if bits == 8:
         return Quantised("int8", codes, scales.bfloat16(), None, weight.shape[1])
     return Quantised("int4", codes, scales.bfloat16(), zeros.bfloat16(), weight.shape[1])
+
+
+def quantise_by_row(weight: Tensor, format: ByteFormat, device: torch.device | None = None) -> Quantised:
+    """Rounds a matrix for 8-bit arithmetic, with one scale for each output."""
+    inputs = weight.shape[1]
+    scaling = Scaling(format, inputs + -inputs % ROTATED, rotates=format == "int8")
+    parts = [scaled(fitted(rows.to(device).float(), scaling), format) for rows in weight.split(_ROWS_AT_ONCE)]
+    codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+    inputs = scaling.width if scaling.rotates else inputs
+    return Quantised(format, codes.view(torch.int8)[:, None], scales[:, None], None, inputs, is_rotated=scaling.rotates)
 
 
 def _round(rows: Tensor, bits: int, group: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,7 +9,7 @@ import torch
 from vlm.configs.settings import Settings
 from vlm.core.errors import DeviceError, SettingsError
 from vlm.devices.base import Device, Missing
-from vlm.devices.check import TYPICAL
+from vlm.devices.checks.choosing import TYPICAL
 from vlm.devices.cpu.device import Cpu
 from vlm.devices.cuda.device import Cuda
 from vlm.devices.mps.device import Mps
@@ -118,7 +118,7 @@ def _checked_kernels(device: Device) -> dict[str, Any]:
         device.activate(None)
         kernels = device.kernels(Settings(), None)
         shapes = replace(TYPICAL, block_size=device.limits.block_size)
-        device.check_kernels(kernels, Settings(), shapes, Ranks())
+        device.check_kernels(kernels, Settings(tune_kernels=False), shapes, Ranks())
         return facts | {"kernels": kernels.name, "operations": kernels.operation_names}
     except Exception as error:  # the other devices are still worth listing
         return facts | {"kernels": "none", "operations": {}, "note": str(error).rstrip(".")}

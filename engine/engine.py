@@ -73,8 +73,12 @@ class Engine:
             self._sampler = Sampler(self.table, kernels, grammars.mask_bytes)
         self._open: _Pass | None = None
         description = f"{model.route} route, {kernels.name} kernels, {kernels.arithmetic}"
+        if kernels.byte_arithmetic or kernels.bits:
+            description += (
+                f", {kernels.precision} matmuls" if kernels.byte_arithmetic else f", int{kernels.bits} weights"
+            )
         self.facts = EngineFacts(
-            description=f"{description}, int{kernels.bits} weights" if kernels.bits else description,
+            description=description,
             precision=kernels.precision,
             hardware=devices[0].name(),
             operations=kernels.operation_names,
@@ -113,7 +117,7 @@ class Engine:
             if step.prompts or step.evicted:
                 self.scheduler.keep_features(*self._runner.encode(step))
             awaited = self._sampler.last_tokens if self._overlaps else None
-            output = self._runner.forward(step, awaited) if len(step.ids) else None
+            output = self._runner.forward(step, awaited, self._sampling(step)) if len(step.ids) else None
         except Exception as error:
             if not earlier or self._attempt(self._finish, earlier, earlier.step, step):
                 self._recover(error, step)
@@ -141,6 +145,14 @@ class Engine:
             bytes_read=work.bytes_read,
         )
 
+    def _sampling(self, step: Step) -> Indices | None:
+        """Returns the sampler's settings for the sequences that a step brings to their end, if it may be recorded."""
+        kernels, batch = self._model.kernels, step.batch
+        if not (kernels.graphs or kernels.prompt_graphs):
+            return None
+        lengths = self.table.lengths[batch.rows]
+        return self._sampler.settings(batch.rows * (batch.ends >= lengths), np.minimum(batch.ends, lengths + 1))
+
     def _sample(self, step: Step, output: Output, started: float) -> None:
         """Starts to sample a token for each sequence that the step brings to its end."""
         batch, table = step.batch, self.table
@@ -154,10 +166,11 @@ class Engine:
         drafts = batch.ends - table.lengths[batch.rows]
         if not len(places := ((table.ids[batch.rows] == step.ids) & (drafts >= 0)).nonzero()[0]):
             return
-        if (logits := output.recorded_logits) is not None:
+        if output.recorded and not drafts[places].any():
+            logits, settings = output.recorded
             rows = np.zeros(len(logits), np.int64)
             rows[places] = batch.rows[places]
-            current = _Pass(step, places, logits, places, self._sampler(logits, rows, is_recorded=True))
+            current = _Pass(step, places, logits, places, self._sampler(logits, rows, settings))
         else:
             ends = batch.offsets[places + 1]
             offsets, tokens = pack(ends - 1 - drafts[places], ends)

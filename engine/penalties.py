@@ -19,31 +19,31 @@ class Penalties:
     def __init__(self, table: SequenceTable, device: torch.device) -> None:
         self._table, self._device, size = table, device, len(table.ids)
         self._is_penalised = np.zeros(size, np.bool_)
-        self._settings = torch.ones(size, 4, device=device)  # the three penalties, and the prompt's length
+        self._settings = np.ones((size, 4), np.float32)  # the three penalties, and the prompt's length
         self._tokens = torch.zeros(size, 0, dtype=torch.int32, device=device)
 
     def meet(self, rows: Indices, is_penalised: Indices) -> None:
-        """Uploads the settings of new rows, and their tokens so far."""
+        """Reads the settings of new rows, and uploads their tokens so far."""
         table, self._is_penalised[rows] = self._table, is_penalised
         each = (table.sequences[row].request.sampling for row in rows)
         penalties = [(one.repetition_penalty, one.frequency_penalty, one.presence_penalty) for one in each]
-        settings = upload(np.column_stack((penalties, table.prompt_lengths[rows])), self._device, np.float32)
-        self._settings.index_copy_(0, upload(rows, self._device), settings)
+        self._settings[rows] = np.column_stack((penalties, table.prompt_lengths[rows]))
         if len(rows := rows[is_penalised]):
             self._width(longest := int(table.lengths[rows].max()))
             tokens = upload(table.tokens[rows, :longest], self._device)
             self._tokens[:, :longest].index_copy_(0, upload(rows, self._device), tokens)
 
-    def prepare(self, rows: Indices, on_device: Tensor) -> tuple[Callable[[Tensor, bool], None], tuple[int, int]]:
+    def prepare(self, rows: Indices) -> tuple[Callable[[Tensor, bool], None], tuple[int, int]]:
         """Returns what changes these rows' logits in place, and the sizes that it depends on."""
         lasts = (self._table.lengths[rows] - 1) * self._is_penalised[rows]
         width, tokens = self._width(int(lasts.max()) + 1), self._tokens
         last_places, last_tokens = upload(lasts, self._device), upload(self._table.tokens[rows, lasts], self._device)
+        on_device, settings = upload(rows, self._device), upload(self._settings[rows], self._device)
 
         def penalise(logits: Tensor, is_counted: bool) -> None:
             tokens[on_device, last_places] = last_tokens
             token_ids = tokens[:, :width].index_select(0, on_device).long()
-            repetition, frequency, presence, prompt_length = self._settings.index_select(0, on_device).split(1, dim=1)
+            repetition, frequency, presence, prompt_length = settings.split(1, dim=1)
             positions = torch.arange(width, device=logits.device)
             is_real = positions <= last_places[:, None]
             # Padding repeats a real token. Every copy of a token then writes the same value.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vlm.core.errors import VlmError
 from vlm.core.events import Encoding, Pooled
+from vlm.devices.batch import Indices
 from vlm.devices.transfer import upload
 from vlm.engine.budget import Encode
 from vlm.engine.disk_cache import DiskCache
@@ -52,13 +53,13 @@ class ModelRunner:
         sizes = {one.key: sum(rows.nbytes for rows in self._features[one.key].values()) for one in step.encodes}
         return {key: size or _EMPTY_FEATURE_BYTES for key, size in sizes.items()}, len(sizes) - len(missing)
 
-    def forward(self, step: Step, awaited: Tensor | None) -> Output:
+    def forward(self, step: Step, awaited: Tensor | None, sampling: Indices | None) -> Output:
         """Starts the decoder, and returns without waiting for it."""
         images = [
             (tokens, {name: rows[part] for name, rows in self._features[key].items()})
             for tokens, key, part in step.images
         ]
-        return self._model.forward(replace(step.batch, images=images, awaited=awaited))
+        return self._model.forward(replace(step.batch, images=images, awaited=awaited, sampling=sampling))
 
 
 def pool(sequence: Sequence, output: Output, start: int, end: int, first: int) -> Pooled | VlmError | None:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from vlm.core.errors import InputError, VlmError
-from vlm.devices.batch import Indices
+from vlm.devices.batch import SAMPLING_FIELDS, Indices
 from vlm.devices.graphs import Graphs
 from vlm.devices.kernels import Kernels
-from vlm.devices.top_p import CutOff
+from vlm.devices.sampling import draw
 from vlm.devices.transfer import StagingBuffer, download, is_free_to_read, upload
 from vlm.engine.output import Scores
 from vlm.engine.penalties import Penalties
@@ -30,7 +30,7 @@ _DRAWS, _MIN_P, _TOP_P, _PENALISED, _COUNTED, _RESTRICTED, _SCORED = (1 << bit f
 
 
 class Sampler:
-    """Samples for the rows of a table. It uploads a row's settings once, when it first meets its sequence.
+    """Samples for the rows of a table. It reads a row's settings once, when it first meets its sequence.
 
     A step runs what any of its rows needs on all of them, which the others' settings leave as they are.
     """
@@ -38,31 +38,42 @@ class Sampler:
     def __init__(self, table: SequenceTable, kernels: Kernels, mask_bytes: int) -> None:
         self.table, self._device, self._cut_off, size = table, kernels.device, kernels.top_p, len(table.ids)
         self.last_tokens = torch.zeros(size, dtype=torch.int64, device=self._device)  # by row
-        self._staging, recorder = StagingBuffer(self._device), kernels.graphs
-        self._graphs = Graphs(recorder, "Sampling runs") if recorder and recorder.takes_sampler else None
+        self._staging, recorder = StagingBuffer(self._device), kernels.sampler_graphs
+        self._graphs = Graphs(recorder, self._staging, "Sampling runs") if recorder else None
         self._restrictions, self._penalties = (
             Restrictions(table, self._device, mask_bytes),
             Penalties(table, self._device),
         )
         self._ids, self._needs, self._top_ks, self._drawn_up_to = np.zeros((4, size), np.int64)
-        self._filters = torch.zeros(size, 4, device=self._device)  # temperature, min_p, top_k and top_p
+        self._settings = np.zeros((size, SAMPLING_FIELDS), np.float32)
         # Each row has its own stream of numbers, one a token, so that other requests cannot change what it draws.
         self._streams: dict[int, random.Random] = {}
-        self._uniforms = np.zeros((size, _UNIFORMS_AHEAD), np.float32)
+        self._uniforms = np.zeros((size, 2, _UNIFORMS_AHEAD), np.float32)  # a step that fails goes back by one
 
-    def __call__(self, logits: Tensor, rows: Indices, is_recorded: bool = False) -> Sampled:
-        """Starts to sample a token for each of these rows, of which 0 is padding. It changes `logits`.
+    def settings(self, rows: Indices, lengths: Indices) -> Indices:
+        """Returns what sampling takes for rows that will have so many tokens by then. Row 0 is padding.
 
-        With `is_recorded`, the logits have an address that a graph may hold.
+        The fields are the row, a uniform number, the temperature, min_p, top_k and top_p. None depends on the last
+        step's tokens, so they can go to the device with a step that is started before those are known.
         """
         if len(new := rows[self._ids[rows] != self.table.ids[rows]]):
             self._meet(new)
+        settings: Indices = self._settings[rows]
+        if settings[:, 2].any():
+            settings[:, 1] = self._uniforms_at(rows, lengths - self.table.prompt_lengths[rows])
+        return settings
+
+    def __call__(self, logits: Tensor, rows: Indices, recorded: Tensor | None = None) -> Sampled:
+        """Starts to sample a token for each of these rows. It changes `logits`.
+
+        `recorded` has their settings, if a recorded step has left those and the logits where a graph may find them.
+        """
+        given = self.settings(rows, self.table.lengths[rows]) if recorded is None else None
         needs, top_k = int(np.bitwise_or.reduce(self._needs[rows])), int(self._top_ks[rows].max())
         with self._staging:
-            on_device = upload(rows, self._device)
+            settings = upload(given, self._device) if recorded is None else recorded
             restrict, restrictions = self._restrictions.prepare(rows) if needs & _RESTRICTED else (None, None)
-            penalise, widths = self._penalties.prepare(rows, on_device) if needs & _PENALISED else (None, None)
-            uniforms = upload(self._next_uniforms(rows), self._device) if needs & _DRAWS else None
+            penalise, widths = self._penalties.prepare(rows) if needs & _PENALISED else (None, None)
             reader = (
                 ScoreReader(self.table, rows, self._needs[rows] & _SCORED, self._device) if needs & _SCORED else None
             )
@@ -74,25 +85,23 @@ class Sampler:
             if penalise:
                 penalise(logits, bool(needs & _COUNTED))
             best, tokens = _likeliest(logits)
-            if uniforms is not None:
-                filters = self._filters.index_select(0, on_device)
-                cut_off = self._cut_off if needs & _TOP_P else None
+            if needs & _DRAWS:
+                uniforms, filters, cut_off = settings[:, 1], settings[:, 2:], self._cut_off if needs & _TOP_P else None
                 tokens = draw(
                     logits.sub_(best[:, None]), tokens, filters, uniforms, bool(needs & _MIN_P), top_k, cut_off
                 )
             tokens.masked_fill_(best == -torch.inf, _DEAD_END).masked_fill_(~is_finite, _NOT_FINITE)
-            self.last_tokens.index_copy_(0, on_device, tokens)
+            self.last_tokens.index_copy_(0, settings[:, 0].long(), tokens)
 
         if reader:
             return reader.around(work, logits, self.last_tokens)
-        if self._graphs and is_recorded:
-            self._graphs.run((needs, top_k, restrictions, widths, *self._staging.layout), work)
+        if self._graphs and recorded is not None:
+            self._graphs.run((len(rows), needs, top_k, restrictions, widths), work)
         else:
             work()
         return partial(_tokens, download(self.last_tokens))
 
     def _meet(self, rows: Indices) -> None:
-        filters = []
         for row in rows.tolist():
             sequence = self.table.sequences[row]
             sampling, seed = sequence.request.sampling, sequence.request.seed
@@ -108,47 +117,21 @@ class Sampler:
             }
             self._needs[row] = sum(need for need, is_on in needs.items() if is_on)
             self._top_ks[row], self._drawn_up_to[row] = min(sampling.top_k, 2**24), 0 if sampling.temperature else 2**62
-            filters.append((sampling.temperature, sampling.min_p, self._top_ks[row], sampling.top_p))
+            self._settings[row] = row, 0, sampling.temperature, sampling.min_p, self._top_ks[row], sampling.top_p
             if sampling.temperature:
                 self._streams[row] = random.Random(None if seed is None else f"{seed}/{sequence.index}")
-        self._filters.index_copy_(0, upload(rows, self._device), upload(filters, self._device, np.float32))
         self._penalties.meet(rows, self._needs[rows] & _PENALISED > 0)
         self._ids[rows] = self.table.ids[rows]  # last, since an upload may fail
 
-    def _next_uniforms(self, rows: Indices) -> Indices:
-        generated = self.table.lengths[rows] - self.table.prompt_lengths[rows]
+    def _uniforms_at(self, rows: Indices, generated: Indices) -> Indices:
         while len(empty := rows[(generated >= self._drawn_up_to[rows]) & (rows > 0)]):
             raw = b"".join([self._streams[row].randbytes(8 * _UNIFORMS_AHEAD) for row in empty.tolist()])
             # The very numbers that Random.random() would make of these words.
             high, low = np.frombuffer(raw, "<u4").reshape(len(empty), -1, 2).transpose(2, 0, 1)
-            self._uniforms[empty] = np.minimum(((high >> 5) * 2.0**26 + (low >> 6)) / 2**53, _BELOW_ONE)
+            uniforms = np.minimum(((high >> 5) * 2.0**26 + (low >> 6)) / 2**53, _BELOW_ONE)
+            self._uniforms[empty, self._drawn_up_to[empty] // _UNIFORMS_AHEAD % 2] = uniforms
             self._drawn_up_to[empty] += _UNIFORMS_AHEAD
-        return self._uniforms[rows, generated % _UNIFORMS_AHEAD]
-
-
-def draw(
-    logits: Tensor, likeliest: Tensor, filters: Tensor, uniforms: Tensor, has_min_p: bool, most_top_k: int,
-    cut_off: CutOff | None,
-) -> Tensor:  # fmt: skip
-    """Draws a token for each row whose temperature is not 0. The best logit of each must be 0. It changes `logits`."""
-    (temperature, min_p, top_k, top_p), size = filters.split(1, dim=1), logits.shape[1]
-    is_greedy = temperature == 0
-    weights = logits.div_(temperature.masked_fill(is_greedy, 1)).exp_()
-    # Ties with a cut-off stay.
-    if has_min_p:
-        weights.masked_fill_(weights < min_p, 0)
-    if most_top_k > 0:
-        best = weights.topk(most := min(size, most_top_k)).values
-        last = best.gather(1, (top_k.clamp(1, most) - 1).long())
-        weights.masked_fill_(weights < last.masked_fill_(top_k <= 0, 0), 0)
-    if cut_off:
-        is_whole = is_greedy | (top_p >= 1)
-        weights.masked_fill_(weights < cut_off(weights, top_p.masked_fill(is_whole, 1)).masked_fill(is_whole, 0), 0)
-    # Walking the vocabulary in its own order makes the token a function of this row and one uniform number.
-    cumulative = weights.cumsum(-1)
-    drawn = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True).clamp_(max=size - 1)
-    # A parallel sum can round upwards across a token of weight 0.
-    return torch.where(((weights.gather(1, drawn) > 0) & ~is_greedy)[:, 0], drawn[:, 0], likeliest)
+        return self._uniforms[rows, generated // _UNIFORMS_AHEAD % 2, generated % _UNIFORMS_AHEAD]  # type: ignore[no-any-return]
 
 
 def failure(code: int, sequence: Sequence) -> VlmError:

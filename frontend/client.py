@@ -8,6 +8,7 @@ from vlm.configs.settings import Settings
 from vlm.core.errors import VlmError
 from vlm.core.events import EngineFacts, EngineStats, Listener, ModelFacts
 from vlm.core.requests import Request
+from vlm.devices.hardware import likely_accelerator
 from vlm.devices.spec import wanted_devices
 
 
@@ -60,14 +61,19 @@ class EngineClient(JobClient, Protocol):
 def open_client(settings: Settings, will_start: bool = False, is_worker: bool = False) -> EngineClient:
     """Picks the devices and reads the model's small files, but no weights.
 
-    With `will_start`, weights that are on disk may be read ahead, while torch is imported. With `is_worker`, an
-    accelerator's engine runs in this process.
+    With `will_start`, weights that are on disk may be read ahead while torch is imported, and an accelerator's worker
+    imports its own meanwhile. With `is_worker`, an accelerator's engine runs in this process.
     """
-    wanted_devices(settings)
-    from vlm.models.loading.preload import Preload
+    specs, _ = wanted_devices(settings)
+    from vlm.models.loading.preload import Preload, read_ahead
 
     is_early = will_start and "torch" not in sys.modules and not settings.ray_address
-    preload = Preload.start(settings) if is_early else None
+    preload, worker = Preload.start(settings) if is_early else None, None
+    if is_early and not preload and (kind := likely_accelerator(specs[0].kind)):
+        from vlm.launch.workers.process import WorkerProcess
+
+        worker = WorkerProcess(settings, f"{kind}:{specs[0].index}") if len(specs) == 1 and not is_worker else None
+        read_ahead(settings)
     # torch is slow to import. The devices come first: they decide what transformers may find.
     from vlm.devices.select import select_devices
 
@@ -83,4 +89,4 @@ def open_client(settings: Settings, will_start: bool = False, is_worker: bool = 
     from vlm.frontend.local import LocalClient
     from vlm.launch.placement import OnThisMachine
 
-    return LocalClient(OnThisMachine(settings, selection, is_worker), preload)
+    return LocalClient(OnThisMachine(settings, selection, is_worker, worker), preload)

@@ -46,8 +46,12 @@ class _Entry:
 class Dispatcher:
     """Follows each request from submission to its Finished. Listeners are never called under the lock."""
 
-    def __init__(self, processor: Processor, preparers: int, window: int) -> None:
-        """`window` is how many requests may be between the backlog and their first token."""
+    def __init__(self, processor: Processor, preparers: int, window: int, shares_cores: bool) -> None:
+        """`window` is how many requests may be between the backlog and their first token.
+
+        With `shares_cores`, the engines compute on this machine's CPU, and so need its memory more than fast feeding.
+        """
+        self._trims_heap = shares_cores
         self._processor, self._preparers, self._window = processor, preparers, window
         self._pool = ThreadPoolExecutor(preparers, thread_name_prefix="vlm-prepare")
         self._lock = threading.RLock()
@@ -187,7 +191,7 @@ class Dispatcher:
         try:
             exchange = self._processor.prepare(entry.request)
             prompt = exchange.request.prompt
-            if (pixel_bytes := sum(placed.input.nbytes for placed in prompt.encoder_inputs)) > MIB:
+            if (pixel_bytes := sum(placed.input.nbytes for placed in prompt.encoder_inputs)) > MIB and self._trims_heap:
                 trim_heap()
             with entry.telling:
                 if entry in self._ahead:

@@ -55,7 +55,7 @@ class LocalClient:
         # Engines on this machine's CPU need its cores themselves.
         preparers = max(2, min(8 * len(slots), cores // 2) if self._placement.uses_host_cores else cores)
         self._earlier, self._replicas = self._replica_stats().counters(), []
-        self._dispatcher = dispatcher = Dispatcher(self._processor, preparers, window)
+        self._dispatcher = dispatcher = Dispatcher(self._processor, preparers, window, self._placement.uses_host_cores)
         try:
             for index in range(len(slots)):
                 self._replicas.append(self._placement.start(index, self._processor.grammars, dispatcher.on_report))

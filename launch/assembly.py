@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from vlm.configs.settings import Settings
 from vlm.devices.base import Device
+from vlm.devices.kernels import Kernels
 from vlm.devices.ranks import Ranks, SplitRanks
 from vlm.engine.disk_cache import DiskCache
 from vlm.engine.engine import Engine
@@ -19,6 +20,17 @@ from vlm.models.model import Model, Place
 logger = logging.getLogger(__name__)
 
 
+def _unused_quantization(loader: ModelLoader, settings: Settings, device: Device, kernels: Kernels) -> str | None:
+    name, architecture = settings.quantization, loader.architecture
+    if kernels.byte_arithmetic or kernels.quantises_activations:
+        return None
+    if not architecture.is_prequantised:
+        return f"{device} has no FP8 arithmetic, so the weights are rounded to int8" if name == "fp8" else None
+    keeps_inputs = name == "int8" and architecture.stored_activations == "float8" and "float8" in device.byte_formats()
+    is_unused = name in ("int8", "int4", "w8a8") and not keeps_inputs
+    return f"quantization has no effect: '{loader.files.name}' is quantised already" if is_unused else None
+
+
 def _place(loader: ModelLoader, settings: Settings, devices: Sequence[Device], device: Device, ranks: Ranks) -> Place:
     device.make_current()
     kernels = loader.kernels(device, settings)
@@ -28,17 +40,15 @@ def _place(loader: ModelLoader, settings: Settings, devices: Sequence[Device], d
         )
     if settings.kv_cache_dtype != "auto" and loader.architecture.route == "plain":
         logger.warning("kv_cache_dtype has no effect on the plain route.")
-    if loader.architecture.is_prequantised:
-        if kernels.bits and not kernels.quantises_activations:
-            logger.warning("quantization has no effect: '%s' is quantised already.", loader.files.name)
-        kernels.bits = 8 if kernels.quantises_activations else None  # for what the checkpoint left alone
+    if warning := _unused_quantization(loader, settings, device, kernels):
+        logger.warning("%s.", warning)
     if settings.compute_dtype == "bfloat16" and "bfloat16" not in (kernels.arithmetic, kernels.tower_attention):
         logger.warning(
             "compute_dtype stays float32: bfloat16 would be slower on this CPU with the %s kernels.", kernels.name
         )
     if settings.kernels == "auto" and (note := device.kernel_note()):
         logger.warning("Slow path: %s.", note)
-    # Only the fused route's decode steps are plain enough to record.
+    # Only the fused route's steps are plain enough to record.
     checked = settings if loader.is_fused else replace(settings, enforce_eager=True)
     device.check_kernels(
         kernels, checked, loader.source.shapes(scheduler_limits(settings, devices[0]).block_size, ranks), ranks
@@ -76,14 +86,20 @@ def _disk_cache(loader: ModelLoader, model: Model, settings: Settings) -> DiskCa
         logger.warning("encoder_cache_dir has no effect on the plain route, or with the encoder cache off.")
         return None
     kernels = model.kernels
-    arithmetic = (kernels.name, kernels.arithmetic, kernels.weight_dtype, kernels.tower_attention)
+    arithmetic = (
+        kernels.name,
+        kernels.arithmetic,
+        kernels.weight_dtype,
+        kernels.tower_attention,
+        kernels.byte_arithmetic,
+    )
     identity = repr((loader.identity(), model.route, arithmetic))
     return DiskCache(settings.encoder_cache_dir, settings.encoder_cache_dir_size, identity, kernels.device)
 
 
 def follow_engine(loader: ModelLoader, settings: Settings, device: Device, ranks: SplitRanks) -> NoReturn:
     """Runs a rank other than the first. The ranks poll each other at the same points as `build_engine`."""
-    model = loader.load_share(_places(loader, settings, [device], ranks)[0].kernels, ranks)
+    model = loader.load_share(_places(loader, settings, [device], ranks)[0], ranks)
     device.release_memory()
     model.allocate_cache(size_engine(model, loader.architecture.context, [device], settings, ranks)[1])
     model.follow(ranks)

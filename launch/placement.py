@@ -20,6 +20,7 @@ from vlm.launch.assembly import build_engine
 from vlm.launch.engine_thread import EngineThread
 from vlm.launch.replica import OnReport, Replica, SupervisedReplica
 from vlm.launch.workers.link import WorkerLink
+from vlm.launch.workers.process import WorkerProcess
 from vlm.models.loader import ModelLoader
 from vlm.models.loading.files import AdapterFiles
 
@@ -56,9 +57,14 @@ class Placement(Protocol):
 class OnThisMachine(Placement):
     """Runs a single replica on the CPU on a thread, and anything else in workers."""
 
-    def __init__(self, settings: Settings, selection: Selection, is_worker: bool = False) -> None:
-        """With `is_worker`, this process has no front end, so an accelerator's engine needs none of its own."""
-        self._given, self._selection = settings, selection
+    def __init__(
+        self, settings: Settings, selection: Selection, is_worker: bool = False, early: WorkerProcess | None = None
+    ) -> None:
+        """With `is_worker`, this process has no front end, so an accelerator's engine needs none of its own.
+
+        `early` is a worker that was started in case one is needed.
+        """
+        self._given, self._selection, self._early = settings, selection, [early] if early else []
         self._needs_worker = selection.devices[0].needs_own_process and not is_worker
         self.uses_host_cores = any(device.kind == "cpu" for device in selection.devices)
         self.settings, self.in_process = settings.for_device(selection.devices[0].kind), False
@@ -79,6 +85,8 @@ class OnThisMachine(Placement):
         self.in_process = len(groups) == len(self._by_rank(groups[0])) == 1 and not (
             self.settings.enable_shm or self._needs_worker
         )
+        if self.in_process:
+            self._early.clear()
         loader.files.weights()  # only now that they are known to fit
         return [
             ReplicaSlot(
@@ -101,7 +109,9 @@ class OnThisMachine(Placement):
         pinned: dict[str, Any] = {name: str(folder.absolute()) for name, folder in folders.items()}
         settings = replace(self._given.for_device(group[0].kind), **pinned, revision=None, chat_template=None)
         settings = settings.with_adapters_at(lambda path: str(AdapterFiles(path).folder.absolute()))
-        return SupervisedReplica(partial(WorkerLink, settings, self._by_rank(group)), on_report, self._warned)
+        return SupervisedReplica(
+            partial(WorkerLink, settings, self._by_rank(group), self._early), on_report, self._warned
+        )
 
     def release(self) -> None:
         if self.in_process:

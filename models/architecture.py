@@ -6,7 +6,7 @@ from typing import Any, Literal
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, SettingsError
 from vlm.core.sampling import SamplingParams
-from vlm.devices.layers import Heads
+from vlm.devices.layers import ByteFormat, Heads
 
 Route = Literal["fused", "paged", "plain"]
 _MODEL_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
@@ -32,6 +32,7 @@ class Architecture:
     scores_pairs: bool = False  # a cross-encoder
     is_dual: bool = False  # like CLIP, it embeds an image or a text as a whole
     stored_bits: int | None = None  # of the decoder's matrices, if the checkpoint is quantised
+    stored_activations: ByteFormat | None = None  # the format that such a checkpoint is meant to compute in
 
     @property
     def is_prequantised(self) -> bool:

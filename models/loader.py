@@ -19,8 +19,10 @@ from vlm.devices.ranks import Ranks
 from vlm.models.loading.configs import Unsupported
 from vlm.models.loading.files import ModelFiles, read_json
 from vlm.models.loading.identity import digest_of_files
+from vlm.models.loading.parallel import loading
 from vlm.models.loading.preload import Preload
 from vlm.models.loading.schemes import quantisation_config
+from vlm.models.model import Place
 from vlm.models.native.families import FAMILIES
 from vlm.models.native.model import NativeModel
 from vlm.models.native.shares import split_heads
@@ -45,7 +47,7 @@ class ModelLoader:
         self.files = ModelFiles(settings.model, settings.revision, settings.trust_remote_code)
         stored = read_json(self.files.folder / "config.json")
         if settings.quantization == "checkpoint" and not quantisation_config(stored):
-            remedy = "On load, vlm can quantise to int8, w8a8 or int4."
+            remedy = "On load, vlm can quantise to int8, w8a8, fp8 or int4."
             raise SettingsError(f"'{self.files.name}' is not a quantised checkpoint. {remedy}")
         self.source = self._native_source(stored) or self._transformers_source()
         self.architecture = self.source.architecture
@@ -62,12 +64,19 @@ class ModelLoader:
         return load_transformers_tokenizer(folder, self.settings.trust_remote_code)
 
     def kernels(self, device: Device, settings: Settings) -> Kernels:
-        """Makes the device's kernels, in a dtype that suits this model."""
-        if settings.dtype == "auto" and self.architecture.overflows_float16:
-            if "bfloat16" in device.dtypes():
-                return device.kernels(settings, "bfloat16")
-            settings = replace(settings, dtype="float32")
-        return device.kernels(settings, self.architecture.checkpoint_dtype)
+        """Makes the device's kernels, in a dtype and an arithmetic that suit this model."""
+        architecture, dtype = self.architecture, self.architecture.checkpoint_dtype
+        if settings.dtype == "auto" and architecture.overflows_float16:
+            dtype = "bfloat16"
+            settings = settings if dtype in device.dtypes() else replace(settings, dtype="float32")
+        kernels = device.kernels(settings, dtype)
+        if architecture.is_prequantised:
+            kernels.bits = 8 if kernels.quantises_activations else None  # for what the checkpoint left alone
+            # Unless its makers smoothed the activations, int8 would cost too much accuracy. FP8 costs little.
+            wanted = {"w8a8": "int8", "int8": None}.get(settings.quantization or "", "float8")
+            is_meant = architecture.stored_activations == wanted and wanted in device.byte_formats()
+            kernels.byte_arithmetic = architecture.stored_activations if is_meant else None
+        return kernels
 
     def weight_bytes(self, device: Device, rank: int = 0, ranks: int = 1, bits: int | None = None) -> int:
         """Estimates the memory that one rank's share of the weights takes on this device, or would in `bits`."""
@@ -112,10 +121,12 @@ class ModelLoader:
         weights = digest_of_files((self.files.folder / "config.json", *self.files.weights()))
         return repr((weights, version(), self.source.implementation))
 
-    def load_share(self, kernels: Kernels, ranks: Ranks) -> NativeModel:
+    def load_share(self, place: Place, ranks: Ranks) -> NativeModel:
         """Loads the layers for a rank other than the first."""
         assert self.source.decoder
-        return NativeModel(self.source.decoder, self.source.weights(kernels), ranks, self.architecture)
+        with loading(place.device, self.source.decoder.layer_bytes) as start:
+            weights = replace(self.source.weights(place.kernels), start=start)
+            return NativeModel(self.source.decoder, weights, ranks, self.architecture)
 
     def _native_source(self, stored: dict[str, Any]) -> ModelSource | None:
         if not (family := FAMILIES.get(str(stored.get("model_type")))) or self.settings.route not in ("auto", "fused"):

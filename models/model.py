@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from vlm.devices.base import Device
 from vlm.devices.batch import ForwardBatch
+from vlm.devices.graphs import LastingRows
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import CacheSpec, PoolShape
+from vlm.devices.transfer import upload
 from vlm.models.prepared import EncoderInput, PreparedPrompt
 
 # What an encoder input becomes. Each tensor has a row for each of its tokens.
@@ -28,23 +32,46 @@ class RunningSequence(Protocol):
     model_state: dict[str, Any]  # the model's own, until the sequence ends or is preempted
 
 
-def place_images(batch: ForwardBatch, hidden: Tensor) -> Tensor | None:
-    """Writes the images' embeddings into `hidden`, and returns any deepstack rows, as [tokens, layers, width]."""
-    deepstack = None
-    for tokens, features in batch.images:
-        embeddings = features[EMBEDDINGS]
-        hidden[tokens] = hidden[tokens].where(features[IS_TEXT], embeddings) if IS_TEXT in features else embeddings
-        if DEEPSTACK in features:
-            if deepstack is None:
-                deepstack = hidden.new_zeros(len(hidden), *features[DEEPSTACK].shape[1:])
-            deepstack[tokens] = features[DEEPSTACK]
-    return deepstack
+class ImageRows:
+    """The image features of a step's tokens. Making it uploads which token takes which, and joins the features."""
+
+    def __init__(self, batch: ForwardBatch, device: torch.device, lasting: LastingRows | None = None) -> None:
+        """A recorded step joins them in tensors that last."""
+        sources = np.full(batch.tokens, -1)
+        filled = np.concatenate([np.arange(tokens.start, tokens.stop) for tokens, _ in batch.images])
+        sources[filled] = np.arange(len(filled))
+        self._sources, self._features = upload(sources, device), dict[str, Tensor]()
+        for name in batch.images[0][1]:
+            parts = [features[name] for _, features in batch.images]
+            if lasting is None:
+                self._features[name] = parts[0] if len(parts) == 1 else torch.cat(parts)
+            else:
+                self._features[name] = lasting.room_for(name, parts[0])
+                torch.cat(parts, out=self._features[name][: len(filled)])
+
+    @property
+    def is_image(self) -> Tensor:
+        return self._sources >= 0
+
+    def place(self, hidden: Tensor) -> Tensor | None:
+        """Writes the embeddings into `hidden`, and returns any deepstack rows, as [tokens, layers, width]."""
+        sources, is_image = self._sources.clamp(min=0), self.is_image[:, None]
+        own = {name: rows.index_select(0, sources) for name, rows in self._features.items()}
+        hidden.copy_(own[EMBEDDINGS].where(is_image & ~own[IS_TEXT] if IS_TEXT in own else is_image, hidden))
+        return own[DEEPSTACK].masked_fill_(~is_image[..., None], 0) if DEEPSTACK in own else None
+
+
+class Recorded(NamedTuple):
+    """What a recorded step leaves for the sampler, where graphs may rely on it: a row a sequence, then padding."""
+
+    logits: Tensor  # of its last token
+    sampling: Tensor  # the batch's
 
 
 class Output(Protocol):
     """The result of a forward pass, indexed by the step's tokens. It lasts until the next."""
 
-    recorded_logits: Tensor | None = None  # of every token and then of padding, at an address that graphs may rely on
+    recorded: Recorded | None = None
 
     def logits(self, tokens: Any) -> Tensor:
         """Returns these tokens' logits, in float32."""

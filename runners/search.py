@@ -55,7 +55,8 @@ def query_recipe(recipe: Recipe, has_image: bool) -> Recipe:
 def engine_keywords(recipe: Recipe) -> dict[str, Any]:
     """Returns the settings of an engine like the one that made an index. None of them lets a model run its code."""
     names = {name: recipe[name]["name"] for name in _FOR_TEXT if name in recipe}
-    return names | {name: recipe[name] for name in ("revision", *_FOR_IMAGES, *_ROUNDING) if name in recipe}
+    given = {name: recipe[name] for name in ("revision", *_FOR_IMAGES, *_ROUNDING) if name in recipe}
+    return names | given | ({"quantization": "fp8"} if given.get("quantization") == "checkpoint" else {})
 
 
 def _unlike(entry: Entry, first: Entry) -> str | None:

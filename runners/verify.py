@@ -18,7 +18,7 @@ from vlm.runners.generate.drive import run_all
 logger = logging.getLogger(__name__)
 
 # The largest gap that rounding alone should cause. A wrong mask or position causes several times as much.
-TOLERANCES = {"float32": 0.01, "float16": 0.25, "bfloat16": 1.5, "int8": 1.5, "w8a8": 1.5, "int4": 8.0}
+TOLERANCES = {"float32": 0.01, "float16": 0.25, "bfloat16": 1.5, "int8": 1.5, "w8a8": 1.5, "fp8": 3.0, "int4": 8.0}
 _NEW_TOKENS, _COMPARED = 24, 5
 _LOGBOOK = " ".join(f"On day {day} the ship sailed {day * 37 % 90 + 10} miles." for day in range(1, 100))
 _INPUTS = {

@@ -13,15 +13,13 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
-import PIL.Image
-
+from benchmarks.feeding import write_photos
 from benchmarks.gpu_report.card import IS_SIMULATED, busy_shares, busy_text, ceilings, floor, profile
 from vlm.configs.settings import Settings
 from vlm.core.requests import ChatPrompt, Media, Message
 from vlm.core.text import pairs
 from vlm.core.version import versions
 from vlm.frontend.client import open_client
-from vlm.inputs.samples import SAMPLE_PHOTOS
 from vlm.runners.bench.contenders import InProcess
 from vlm.runners.bench.servers import Server
 from vlm.runners.bench.workloads import WORKLOADS, Workload, sample_texts
@@ -63,12 +61,7 @@ def weights(scratch: Path) -> None:
     else:
         write_small_files(Settings(model=_MODEL), folder, sample_texts())
         write_weights(Settings(model=_MODEL), folder, None)
-    (scratch / "photos").mkdir()
-    sources, random = [PIL.Image.open(path).convert("RGB") for path in SAMPLE_PHOTOS.values()], Random(0)
-    for number in range(_PHOTOS):
-        source, (left, top, right, bottom) = random.choice(sources), (random.uniform(0, 50) for _ in range(4))
-        box = (left, top, source.width - right, source.height - bottom)
-        source.resize(_PHOTO, box=box).save(scratch / f"photos/{number:03}.jpg", quality=90)
+    write_photos(scratch / "photos", _PHOTOS, _PHOTO)
     print(f"{'A tiny model' if IS_SIMULATED else _MODEL}, with random weights. {pairs(versions())}.")
 
 

@@ -16,7 +16,8 @@ from vlm.configs.settings import Settings
 from vlm.core.errors import summary
 from vlm.core.text import pairs
 from vlm.devices.batch import Chunk, ForwardBatch
-from vlm.devices.check import TYPICAL
+from vlm.devices.checks.choosing import TYPICAL
+from vlm.devices.checks.trials import Trial
 from vlm.devices.delta_rule import StateCache
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import DeltaHeads, Norm
@@ -24,7 +25,6 @@ from vlm.devices.matmul import Matrices
 from vlm.devices.paged import BlockTable
 from vlm.devices.quantised import GROUP, quantise
 from vlm.devices.ranks import Ranks
-from vlm.devices.trials import Trial
 
 Work = Callable[[], object]
 _BLOCK = 16

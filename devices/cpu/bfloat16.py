@@ -1,6 +1,5 @@
 """The compiled kernels in bfloat16 arithmetic: our own for AVX-512 BF16, and torch's matmul for AMX and Arm."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlm.devices.batched import attend_within
+from vlm.devices.batched import BatchedWithin
 from vlm.devices.ceilings import Ceilings, by_torch
 from vlm.devices.compacted import Compacted
 from vlm.devices.cpu import abi
@@ -17,6 +16,7 @@ from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.linear import PackedLinear
 from vlm.devices.layers import Rotation
 from vlm.devices.quantised import Weight
+from vlm.devices.reference import PackedAttention
 
 _WEIGHTS_AT_ONCE = 2**22
 
@@ -94,11 +94,11 @@ class BridgedKernels(Bfloat16Kernels):
     is_batch_invariant = False
 
     def attend_images(
-        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, rotation: Rotation | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, runs: PackedAttention, scale: float, rotation: Rotation | None = None
     ) -> Tensor:
         if rotation:
             q, k = (self.rotary(x, *rotation) for x in (q, k))
-        return attend_within(q.bfloat16(), k.bfloat16(), v.bfloat16(), lengths, scale).float()
+        return BatchedWithin(runs.lengths, q.device)(q.bfloat16(), k.bfloat16(), v.bfloat16(), scale).float()
 
     def ceilings(self) -> Ceilings:
         return by_torch(self.device, torch.bfloat16)

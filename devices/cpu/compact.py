@@ -3,21 +3,19 @@
 import ctypes
 import importlib
 import mmap
-import sys
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from types import ModuleType
 
 from vlm.configs.settings import Settings
 from vlm.devices.compacted import Compacted
 from vlm.devices.cpu import abi
+from vlm.devices.hardware import likely_accelerator
 from vlm.devices.spec import wanted_devices
 
 COMPACT_FORMAT = 5
 _HEADER_BYTES = 128
 _WEIGHTS_PER_OUTLIER = 256  # with more of them, the 12-bit form would be the slower one
-_ACCELERATOR_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/davinci_manager")
 
 
 @cache
@@ -32,8 +30,7 @@ def native_module() -> ModuleType | None:
 def will_compact(settings: Settings) -> bool:
     """Says whether the model is likely to run on this process's CPU kernels, with its weights as they are stored."""
     (spec, *others), _ = wanted_devices(settings)
-    has_accelerator = sys.platform == "darwin" or any(Path(name).exists() for name in _ACCELERATOR_FILES)
-    if others or not (spec.kind == "cpu" or (spec.kind == "auto" and not has_accelerator)):
+    if others or not (spec.kind == "cpu" or (spec.kind == "auto" and not likely_accelerator("auto"))):
         return False
     settings = settings.for_device("cpu")
     is_as_stored = settings.dtype != "float16" and not settings.quantization and settings.compute_dtype != "bfloat16"

@@ -31,6 +31,7 @@ from vlm.devices.layers import (
     Table,
 )
 from vlm.devices.quantised import Quantised, Weight, quantise
+from vlm.devices.reference import PackedAttention
 
 _PROBE_OPERATIONS = 6 * 10**9  # for each thread
 _FEWEST_NARROWED = 128  # for fewer tokens, rounding the keys costs more than it saves
@@ -92,16 +93,16 @@ class CompiledKernels(Kernels):
         return super().project(linear, x, norm, activation, residual, plus)
 
     def attend_images(
-        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, rotation: Rotation | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, runs: PackedAttention, scale: float, rotation: Rotation | None = None
     ) -> Tensor:
-        if not q.shape == k.shape == v.shape or q.dtype != torch.float32 or sum(lengths) != len(q):
-            return super().attend_images(q, k, v, lengths, scale, rotation)
+        if not q.shape == k.shape == v.shape or q.dtype != torch.float32 or sum(runs.lengths) != len(q):
+            return super().attend_images(q, k, v, runs, scale, rotation)
         # An image's own length chooses its kernel, so that its neighbours cannot change its result.
-        runs = [(name, list(own)) for name, own in groupby(lengths, self._attention_for)]
-        if len(runs) == 1:
-            return self._attend(*runs[0], scale, q, k, v, *rotation or ())
-        parts = zip(*(x.split([sum(own) for _, own in runs]) for x in (q, k, v, *(rotation or ()))), strict=True)
-        return torch.cat([self._attend(*run, scale, *part) for run, part in zip(runs, parts, strict=True)])
+        calls = [(name, list(own)) for name, own in groupby(runs.lengths, self._attention_for)]
+        if len(calls) == 1:
+            return self._attend(*calls[0], scale, q, k, v, *rotation or ())
+        parts = zip(*(x.split([sum(own) for _, own in calls]) for x in (q, k, v, *(rotation or ()))), strict=True)
+        return torch.cat([self._attend(*call, scale, *part) for call, part in zip(calls, parts, strict=True)])
 
     def _attention_for(self, length: int) -> str:
         return (

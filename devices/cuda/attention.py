@@ -5,8 +5,7 @@ is read once. Lengths and tables live in a device buffer, which lets a recorded 
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import accumulate, groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,21 +15,42 @@ from torch import Tensor
 
 from vlm.devices.batch import ForwardBatch
 from vlm.devices.batched import KernelDecodes
-from vlm.devices.cuda.elementwise import dense_heads, from_fp8
-from vlm.devices.paged import FP8, TILE_FIELDS
-from vlm.devices.transfer import upload
+from vlm.devices.cuda.elementwise import dense_heads
+from vlm.devices.cuda.flash import FlashPrompts, FlashWithin
+from vlm.devices.cuda.plans import packed_plan, prompt_plan
+from vlm.devices.cuda.rounding import from_fp8
+from vlm.devices.layers import Heads
+from vlm.devices.paged import TILE_FIELDS, Attention, LayerCache, decode_plan
+from vlm.devices.reference import PackedAttention
+from vlm.devices.transfer import frozen, upload
 
+
+class Tiles(NamedTuple):
+    """A program's rows, and the keys in one step of its loop, for heads of up to 128. Larger heads get fewer."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+DECODES = (Tiles(16, 64, 4, 2), Tiles(16, 32, 2, 3), Tiles(16, 64, 4, 3), Tiles(16, 128, 8, 2))  # tl.dot needs 16
+PROMPTS = (Tiles(128, 32, 8, 2), Tiles(128, 64, 8, 2), Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 3))
+# Where tensor cores read from shared memory, that leaves registers for more keys.
+HOPPER_PROMPTS = (Tiles(128, 64, 8, 2), Tiles(128, 64, 8, 3), Tiles(128, 128, 8, 2), Tiles(64, 64, 4, 3))
+WINDOWS = (Tiles(64, 32, 4, 2), Tiles(64, 64, 4, 1), Tiles(32, 64, 4, 1))
+FLASH = "flash"  # in place of tiles: torch's own attention
+_WITHOUT_TENSOR_CORES = Tiles(16, 16, 4, 2)  # more would not fit in the registers
 _TILE_FIELDS = tl.constexpr(TILE_FIELDS)
-_DECODE_ROWS, _PROMPT_ROWS = 16, 128  # 16 is the least that tl.dot takes
 _BUSY_PROGRAMS = 512  # with fewer, a large GPU is idle in part, so decode splits the keys
 _FEWEST_SPLITS, _MOST_SPLITS = 2, 32  # a large batch splits too, or its longest sequence would finish alone
-_MOST_KEYS = 64  # in one step of the loop
+_LONGEST_WINDOW = 64  # of a tower
 _NO_WINDOW = 2**30
 
 
 @triton.jit(do_not_specialize=["window"])
 def _attend(
-    q, keys, values, out, log_totals, plan, tables, q_stride, k_stride, v_stride, scale, window,
+    q, keys, values, kv_scales, out, log_totals, plan, tables, q_stride, k_stride, v_stride, scale, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr, IS_FP8: tl.constexpr,
 ):  # fmt: skip
@@ -66,7 +86,9 @@ def _attend(
         k = tl.load(keys + (slot * k_stride + kv_head * SIZE)[:, None] + columns, mask=wanted, other=0)
         v = tl.load(values + (slot * v_stride + kv_head * SIZE)[:, None] + columns, mask=wanted, other=0)
         if IS_FP8:
-            k, v = from_fp8(k), from_fp8(v)
+            pairs = kv_scales + (slot * (HEADS // GROUP) + kv_head) * 2
+            k = from_fp8(k).to(tl.float32) * tl.load(pairs, mask=inside, other=0.0)[:, None]
+            v = from_fp8(v).to(tl.float32) * tl.load(pairs + 1, mask=inside, other=0.0)[:, None]
         k, v = k.to(queries.dtype), v.to(queries.dtype)
         scores = tl.where(visible, tl.dot(queries, tl.trans(k), input_precision="ieee") * scale, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, axis=1))
@@ -96,6 +118,8 @@ def _join_splits(
     MOST: tl.constexpr,
 ):
     tile, head = tl.program_id(0), tl.program_id(1)
+    if tl.load(plan + tile * _TILE_FIELDS + 1) == 0:
+        return
     split, columns = tl.arange(0, MOST), tl.arange(0, PADDED)
     source = (tile * HEADS + head).to(tl.int64) * splits + split
     logs = tl.load(log_totals + source, mask=split < splits, other=float("-inf"))
@@ -107,43 +131,45 @@ def _join_splits(
     tl.store(out + (row * HEADS + head) * SIZE + columns, joined, mask=columns < SIZE)
 
 
+def _fitted(tiles: Tiles, size: int, group: int, is_fp8: bool = False) -> Tiles:
+    """Shrinks tiles until a program's sums stay in its registers, and its keys within shared memory."""
+    excess = max(1, triton.next_power_of_2(size) // 128)
+    rows = max(16, tiles.rows // (excess**2 * (1 + is_fp8)), triton.next_power_of_2(group))
+    keys = max(16, tiles.keys // excess)
+    warps = 8 if rows * excess >= 64 and excess > 1 else tiles.warps
+    return Tiles(rows, keys, warps, tiles.stages)
+
+
 def _launch(
-    q: Tensor, keys: Tensor, values: Tensor, out: Tensor, plan: Tensor, tables: Tensor,
-    scale: float, window: int | None, block_size: int, rows: int, splits: int = 1, most_keys: int = _MOST_KEYS,
+    q: Tensor, keys: Tensor, values: Tensor, kv_scales: Tensor | None, out: Tensor, plan: Tensor, tables: Tensor,
+    scale: float, window: int | None, block_size: int, tiles: Tiles, splits: int = 1,
 ) -> None:  # fmt: skip
     """keys and values are [slots, heads, size]."""
-    (_, heads, size), tiles = q.shape, len(plan)
+    (_, heads, size), count = q.shape, len(plan)
     kv_heads, padded = keys.shape[1], max(16, triton.next_power_of_2(size))
     parts = log_totals = out
     if splits > 1:
-        parts = q.new_empty(tiles, heads, splits, size, dtype=torch.float32)
-        log_totals = q.new_empty(tiles, heads, splits, dtype=torch.float32)
-    # Within the 99 KiB of shared memory that consumer cards have.
-    keys_at_once = max(16, min(most_keys, 16384 // (padded * max(q.itemsize, keys.itemsize))))
-    _attend[(tiles, kv_heads, splits)](
-        q, keys, values, parts, log_totals, plan, tables, q.stride(0), keys.stride(0), values.stride(0), scale,
-        window or _NO_WINDOW, heads, heads // kv_heads, size, padded, block_size, rows, keys_at_once, splits > 1,
-        keys.dtype == FP8, num_warps=8 if rows * padded >= 8192 else 4, num_stages=2,
+        parts = q.new_empty(count, heads, splits, size, dtype=torch.float32)
+        log_totals = q.new_empty(count, heads, splits, dtype=torch.float32)
+    _attend[(count, kv_heads, splits)](
+        q, keys, values, q if kv_scales is None else kv_scales, parts, log_totals, plan, tables,
+        q.stride(0), keys.stride(0), values.stride(0), scale, window or _NO_WINDOW, heads, heads // kv_heads, size,
+        padded, block_size, tiles.rows, max(16, tiles.keys * 2 // max(2, keys.itemsize)), splits > 1,
+        kv_scales is not None, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     if splits > 1:
-        _join_splits[(tiles, heads)](parts, log_totals, plan, out, splits, heads, size, padded, _MOST_SPLITS)
+        _join_splits[(count, heads)](parts, log_totals, plan, out, splits, heads, size, padded, _MOST_SPLITS)
 
 
-def _prompt_plan(batch: ForwardBatch, size: int) -> list[tuple[int, ...]]:
-    """Returns the fields of the prompts' tiles. None lies across the edge of a bidirectional span."""
-    tiles: list[tuple[int, ...]] = []
-    for index, (_, start, end, tokens) in enumerate(batch.chunks()):
-        runs = [(0, end - start)]  # each with the end of its bidirectional span, or 0
-        if batch.visible_ends is not None:
-            sees_ahead = batch.visible_ends[tokens] > batch.positions[tokens] + 1
-            runs = [(last, len(list(run))) for last, run in groupby((batch.visible_ends[tokens] * sees_ahead).tolist())]
-        offset, table = tokens.start - start, index * batch.blocks.shape[1]
-        for last, count in runs if end - start > 1 else ():
-            for first in range(start, start + count, size):
-                stop = min(start + count, first + size)
-                tiles.append((offset + first, stop - first, first, last or stop, table, last and last - first))
-            start += count
-    return tiles
+def _attend_paged(
+    q: Tensor, cache: LayerCache, tables: Tensor, scale: float, window: int | None, out: Tensor, plan: Tensor,
+    tiles: Tiles, is_decode: bool,
+) -> None:  # fmt: skip
+    _, block_size, kv_heads, size = cache.keys.shape
+    tiles = _fitted(tiles, size, q.shape[1] // kv_heads, cache.scales is not None)
+    splits = max(_FEWEST_SPLITS, min(_MOST_SPLITS, _BUSY_PROGRAMS // (len(plan) * kv_heads))) if is_decode else 1
+    cached = cache.keys.flatten(0, 1), cache.values.flatten(0, 1), cache.scales
+    _launch(dense_heads(q), *cached, out, plan, tables, scale, window, block_size, tiles, splits)
 
 
 class TritonDecodes(KernelDecodes):
@@ -152,72 +178,64 @@ class TritonDecodes(KernelDecodes):
     This is for float32, and for cards before Ampere. Triton would use no tensor cores for their prompts.
     """
 
-    _most_keys = 16  # without tensor cores, more would not fit in the registers
-
-    def __call__(
-        self, q: Tensor, keys: Tensor, values: Tensor, tables: Tensor, scale: float, window: int | None
-    ) -> Tensor:
-        out, q = q.new_empty(q.shape), dense_heads(q)
-        if count := len(self._decodes):
-            rows = max(_DECODE_ROWS, triton.next_power_of_2(q.shape[1] // keys.shape[2]))
-            splits = max(_FEWEST_SPLITS, min(_MOST_SPLITS, _BUSY_PROGRAMS // (count * keys.shape[2])))
-            tensors = q, keys.flatten(0, 1), values.flatten(0, 1), out, self._decode_plan, tables
-            _launch(*tensors, scale, window, self._block_size, rows, splits, self._most_keys)
+    def __call__(self, q: Tensor, cache: LayerCache, tables: Tensor, scale: float, window: int | None) -> Tensor:
+        out = q.new_empty(q.shape)
+        if len(self._decodes):
+            _attend_paged(q, cache, tables, scale, window, out, self._decode_plan, _WITHOUT_TENSOR_CORES, True)
         if len(self._prompts):
-            self._attend_prompts(q, keys, values, tables, scale, window, out)
+            self._by_sdpa(self._prompts, q, cache, scale, window, out)
         return out
 
-    @staticmethod
-    def can_record(batch: ForwardBatch, block_size: int, blocks: int) -> bool:
-        return True
 
+class TritonAttention(Attention):
+    """Paged attention for one step. Its plans' shapes follow only the step's size, so that a graph can hold it."""
 
-class TritonAttention(TritonDecodes):
-    """Paged attention for one step, all in Triton."""
-
-    _most_keys, _prompt_keys = _MOST_KEYS, _MOST_KEYS // 2
-
-    def __init__(self, batch: ForwardBatch, block_size: int, device: torch.device) -> None:
+    def __init__(
+        self, batch: ForwardBatch, block_size: int, device: torch.device,
+        heads: Sequence[Heads], is_fp8: bool, decodes: Tiles, prompts: Tiles | str,
+    ) -> None:  # fmt: skip
+        """`heads` has each kind among the layers that will call it."""
         super().__init__(batch, block_size, device)
-        self._prompt_plans: dict[int, Tensor] = {}
+        self._decode_tiles, self._prompt_tiles = decodes, prompts if isinstance(prompts, Tiles) else PROMPTS[0]
+        plan, is_decode = decode_plan(batch, np.arange(len(batch.rows))), batch.counts == 1
+        plan[~is_decode] = 0  # the other sequences' tiles are empty
+        self._decode_plan, self._prompt_plans = upload(plan, device), dict[Heads, Tensor]()
+        for kind in () if is_decode.all() else heads:
+            group = kind.query // kind.kv
+            tokens = _fitted(self._prompt_tiles, kind.size, group, is_fp8).rows // group
+            self._prompt_plans[kind] = upload(prompt_plan(batch, tokens), device)
+        takes_flash = prompts == FLASH and self._prompt_plans and FlashPrompts.suits(batch)
+        self._flash = FlashPrompts(batch, block_size, device) if takes_flash else None
 
-    def _attend_prompts(
-        self, q: Tensor, keys: Tensor, values: Tensor, tables: Tensor, scale: float, window: int | None, out: Tensor
-    ) -> None:
-        group = q.shape[1] // keys.shape[2]
-        rows = max(_prompt_rows(q) // (1 + (keys.dtype == FP8)), _DECODE_ROWS, triton.next_power_of_2(group))
-        if (tokens := rows // group) not in self._prompt_plans:
-            self._prompt_plans[tokens] = upload(_prompt_plan(self._batch, tokens), q.device, np.int32)
-        tensors = q, keys.flatten(0, 1), values.flatten(0, 1), out, self._prompt_plans[tokens], tables
-        _launch(*tensors, scale, window, self._block_size, rows, 1, self._prompt_keys)
-
-
-class HopperAttention(TritonAttention):
-    """The same for cards whose tensor cores read from shared memory, which leaves registers for more keys."""
-
-    _prompt_keys = _MOST_KEYS
-
-
-def _prompt_rows(q: Tensor) -> int:
-    """Returns as many rows as leave a program's sums in its registers."""
-    return _PROMPT_ROWS if q.shape[2] <= 128 else _PROMPT_ROWS // 4 if q.shape[2] <= 256 else _DECODE_ROWS
-
-
-@lru_cache(maxsize=2)  # a tower's layers alternate between windows and the whole image
-def _plan_within(lengths: tuple[int, ...], rows: int, device: torch.device) -> Tensor:
-    fields = [
-        (first + start, min(rows, length - start), 0, length, first, 0)
-        for length, first in zip(lengths, accumulate(lengths, initial=0), strict=False)
-        for start in range(0, length, rows)
-    ]
-    return upload(fields, device, np.int32)
+    def __call__(self, q: Tensor, cache: LayerCache, tables: Tensor, scale: float, window: int | None) -> Tensor:
+        # A window's older blocks may have passed to another sequence, so only the kernel that skips them reads those.
+        if self._flash and not window:
+            out = self._flash(q, cache, scale)
+        else:
+            out = q.new_empty(q.shape)
+            if self._prompt_plans:
+                plan = self._prompt_plans[Heads(q.shape[1], *cache.keys.shape[2:])]
+                _attend_paged(q, cache, tables, scale, window, out, plan, self._prompt_tiles, False)
+        _attend_paged(q, cache, tables, scale, window, out, self._decode_plan, self._decode_tiles, True)
+        return out
 
 
-def attend_within(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, is_hopper: bool = False
-) -> Tensor:
-    rows = _prompt_rows(q)
-    out, plan = q.new_empty(q.shape), _plan_within(tuple(lengths), rows // (q.shape[1] // k.shape[1]), q.device)
-    most_keys = _MOST_KEYS if is_hopper else _MOST_KEYS // 2
-    _launch(dense_heads(q), dense_heads(k), dense_heads(v), out, plan, plan, scale, None, 0, rows, 1, most_keys)
-    return out
+class TritonWithin(PackedAttention):
+    """A tower's attention, whose heads each have keys of their own."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device, size: int, tiles: Tiles) -> None:
+        super().__init__(lengths, device)
+        self._tiles = frozen(_fitted(tiles, size, 1))
+        self._plan = upload(packed_plan(lengths, self._tiles.rows), device)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        out, (q, k, v) = q.new_empty(q.shape), map(dense_heads, (q, k, v))
+        _launch(q, k, v, None, out, self._plan, self._plan, scale, None, 0, self._tiles)
+        return out
+
+
+def attention_within(
+    lengths: Sequence[int], device: torch.device, size: int, images: Tiles | str, windows: Tiles | str
+) -> PackedAttention:
+    tiles = windows if max(lengths) <= _LONGEST_WINDOW else images
+    return TritonWithin(lengths, device, size, tiles) if isinstance(tiles, Tiles) else FlashWithin(lengths, device)

@@ -6,14 +6,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.devices.batch import ForwardBatch
+from vlm.devices.batch import ForwardBatch, Indices
+from vlm.devices.cuda.plans import cut, padded_plan, padded_runs
 from vlm.devices.delta_rule import StateCache
 from vlm.devices.layers import DeltaRule
 from vlm.devices.transfer import upload
 
 _FIELDS = tl.constexpr(5)  # first row, tokens, whether it continues, the state to read, and the one to write
-_CHUNK_LEVELS = 4  # a prompt goes 16 tokens at a time
-_CHANNELS, _COLUMNS = 128, 32
+CHUNK_LEVELS = 4  # a prompt goes 16 tokens at a time
+DECODE_COLUMNS, PROMPT_COLUMNS = (32, 16, 64), (16, 32)  # of a program. A chunk needs registers too
+_CHANNELS = 128
 
 
 @triton.jit
@@ -31,11 +33,14 @@ def _inputs(qkv, tails, fields, token, channel, stride, CHANNELS: tl.constexpr, 
 
 @triton.jit
 def _convolve(
-    qkv, tails, weights, mixed, plan, stride,
+    qkv, tails, weights, mixed, plan, tiles, stride,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    fields = plan + tl.program_id(1) * _FIELDS
-    token, channel = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
+    tile = tiles + 3 * tl.program_id(0)  # its sequence, its first token, and its number of tokens
+    if tl.load(tile + 2) == 0:
+        return
+    fields = plan + tl.load(tile) * _FIELDS
+    token, channel = tl.load(tile + 1) + tl.arange(0, TOKENS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     total = tl.zeros([TOKENS, WIDTH], tl.float32)
     for tap in tl.static_range(TAPS):
         weight = tl.load(weights + tap * CHANNELS + channel, mask=channel < CHANNELS, other=0.0)
@@ -49,6 +54,8 @@ def _keep_tail(
     qkv, tails, plan, stride, CHANNELS: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ):
     fields, row = plan + tl.program_id(0) * _FIELDS, tl.arange(0, ROWS)
+    if tl.load(fields + 1) == 0:
+        return
     channel = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     tail = _inputs(qkv, tails, fields, tl.load(fields + 1) + row + 1 - TAPS, channel, stride, CHANNELS, TAPS)
     tl.debug_barrier()  # it may overwrite the rows that it has just read
@@ -69,6 +76,8 @@ def _advance(
 ):  # fmt: skip
     fields, head = plan + tl.program_id(0) * _FIELDS, tl.program_id(1)
     first_row, tokens = tl.load(fields), tl.load(fields + 1).to(tl.int32)
+    if tokens == 0:
+        return
     key, column, step = tl.arange(0, PADDED), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, CHUNK)
     cell, is_cell = (head * KEY_SIZE + key)[:, None] * SIZE + column, (key < KEY_SIZE)[:, None] & (column < SIZE)
     source = states + tl.load(fields + 3) * HEADS * KEY_SIZE * SIZE
@@ -116,13 +125,22 @@ def _advance(
 class TritonRecurrence:
     """Advances the decodes in three launches, and the prompts in three more."""
 
-    _levels = _CHUNK_LEVELS
-
-    def __init__(self, batch: ForwardBatch, device: torch.device) -> None:
-        counts = batch.counts
+    def __init__(self, batch: ForwardBatch, device: torch.device, decodes: int, prompts: int, levels: int) -> None:
+        """A prompt goes 2**levels tokens at a time. Without tensor cores, a chunk would not fit in the registers."""
+        counts, is_decode = batch.counts, batch.counts == 1
         fields = np.column_stack((batch.offsets[:-1], counts, batch.starts > 0, batch.states))
-        groups = (fields[counts == 1], fields[counts > 1])
-        self._plans = [(upload(group, device), int(group[:, 1].max())) for group in groups if len(group)]
+
+        def planned(own: Indices, room: int, tiles: int, levels: int, columns: int) -> tuple[Tensor, Tensor, int, int]:
+            plans = (
+                padded_plan(own, room).astype(np.int64),
+                padded_plan(np.column_stack(cut(own[:, 1], 1 << levels)), tiles),
+            )
+            return upload(plans[0], device), upload(plans[1], device), levels, columns
+
+        self._plans = [planned(fields[is_decode], len(counts), len(counts), 0, decodes)]
+        if not is_decode.all():
+            room = padded_runs(len(own := fields[counts > 1]))
+            self._plans.append(planned(own, room, (batch.tokens >> levels) + room, levels, prompts))
 
     def __call__(self, qkv: Tensor, rates: Tensor, layer: DeltaRule, cache: StateCache) -> Tensor:
         heads, tails, strips = layer.heads, cache.tails, triton.cdiv(layer.heads.channels, _CHANNELS)
@@ -131,11 +149,9 @@ class TritonRecurrence:
             qkv.new_empty(len(qkv), heads.value, heads.value_size),
         )
         shape = qkv.stride(0), heads.channels, heads.taps
-        for plan, longest in self._plans:
-            chunk = 1 << (levels := self._levels if longest > 1 else 0)
-            columns = _COLUMNS // 2 if levels else _COLUMNS  # a chunk needs registers too
-            grid = (triton.cdiv(longest, chunk), len(plan), strips)
-            _convolve[grid](qkv, tails, layer.convolution, mixed, plan, *shape, chunk, _CHANNELS)
+        for plan, tiles, levels, columns in self._plans:
+            chunk = 1 << levels
+            _convolve[(len(tiles), strips)](qkv, tails, layer.convolution, mixed, plan, tiles, *shape, chunk, _CHANNELS)
             _keep_tail[(len(plan), strips)](qkv, tails, plan, *shape, triton.next_power_of_2(heads.taps), _CHANNELS)
             _advance[(len(plan), heads.value, triton.cdiv(heads.value_size, columns))](
                 mixed, rates.contiguous(), layer.decay, layer.time_bias, cache.matrices, out, plan,
@@ -144,9 +160,3 @@ class TritonRecurrence:
                 num_stages=1, num_warps=8 if levels else 4,
             )  # fmt: skip
         return out
-
-
-class StepwiseRecurrence(TritonRecurrence):
-    """Takes prompts a token at a time too. Without tensor cores, a chunk's matmuls would not fit in the registers."""
-
-    _levels = 0

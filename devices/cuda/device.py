@@ -6,7 +6,7 @@ import os
 import shutil
 import sysconfig
 import warnings
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -14,23 +14,33 @@ import torch
 from vlm.core.errors import summary
 from vlm.devices import hardware
 from vlm.devices.base import Device, Missing
-from vlm.devices.check import Candidates
-from vlm.devices.graphs import Recorder, Replay, StreamRecorder, Work
+from vlm.devices.checks.choosing import Candidate, Candidates, Stopwatch
+from vlm.devices.graphs import Recorder, StreamRecorder, Work
 from vlm.devices.host import Memory
-from vlm.devices.layers import Shapes
+from vlm.devices.kernels import GRAPHS
+from vlm.devices.layers import ByteFormat, Shapes
+from vlm.devices.transfer import StagingBuffer
 
 logger = logging.getLogger(__name__)
 
 _AMPERE = (8, 0)  # the first with bfloat16, and the first whose tensor cores Triton uses
+_ADA = (8, 9)  # the first with FP8
+_HOPPERS = (9, 10)  # major versions, with the Blackwell of data centres
+_TIMED_MILLISECONDS = 5
 _OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
 
 
 class _GraphRecorder(StreamRecorder):
-    takes_sampler = True
-
-    def record(self, work: Work) -> Replay:
+    def record(self, work: Work, staging: StagingBuffer) -> Work:
         self.capture(graph := torch.cuda.CUDAGraph(), work)
-        return lambda _: graph.replay()
+        return graph.replay
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    """Times work within a graph, so that the host's launches do not count."""
+    from triton.testing import do_bench_cudagraph
+
+    return float(do_bench_cudagraph(work, rep=_TIMED_MILLISECONDS, return_mode="min")) / 1e3
 
 
 class Cuda(Device):
@@ -73,6 +83,15 @@ class Cuda(Device):
     def dtypes(self) -> tuple[str, ...]:
         return ("float32", "float16", "bfloat16") if self.capability() >= _AMPERE else ("float32", "float16")
 
+    def byte_formats(self) -> tuple[ByteFormat, ...]:
+        return ("int8", "float8") if self.capability() >= _ADA else ("int8",) if self.capability() >= _AMPERE else ()
+
+    def driver(self) -> str:
+        return f"{self.capability()} {hardware.driver_version('proc/driver/nvidia/version')}"
+
+    def stopwatch(self) -> Stopwatch | None:
+        return _seconds
+
     def capability(self) -> tuple[int, int]:
         return torch.cuda.get_device_capability(self.index)
 
@@ -106,33 +125,15 @@ class Cuda(Device):
 
     def _fused_operations(self, shapes: Shapes, dtype: torch.dtype) -> Candidates:
         try:
-            from vlm.devices.cuda import attention, delta_rule, elementwise, matmul, top_p
+            from vlm.devices.cuda.candidates import triton_candidates
         except Exception as error:
             logger.warning("Slow path: Triton does not load (%s).", summary(error))
             return {}
-        candidates: Candidates = {
-            "norm": [("triton", elementwise.add_and_norm)],
-            "rotary": [("triton", elementwise.rotate)],
-            "swiglu": [("triton", elementwise.swiglu)],
-            "kv_write": [("triton", elementwise.write_kv)],
-            "top_p": [("triton", top_p.cut_off)],
-            "graphs": [("graphs", self._recorder())],
-        }
-        if dtype == torch.float32 or self.capability() < _AMPERE:
-            return candidates | {
-                "attention": [("triton", attention.TritonDecodes)],
-                "delta_rule": [("triton", delta_rule.StepwiseRecurrence)],
-                "quantised_linear": [("triton", matmul.multiply_few_rows)],
-                "grouped_matmul": [("triton", matmul.SmallTileMatmul)],
-            }
-        is_hopper = self.capability()[0] in (9, 10)  # or the Blackwell of data centres
-        return candidates | {
-            "attention": [("triton", attention.HopperAttention if is_hopper else attention.TritonAttention)],
-            "delta_rule": [("triton", delta_rule.TritonRecurrence)],
-            "vision_attention": [("triton", partial(attention.attend_within, is_hopper=is_hopper))],
-            "quantised_linear": [("triton", matmul.multiply_quantised)],
-            "grouped_matmul": [("triton", matmul.TritonMatmul)],
-        }
+        has_tensor_cores = dtype != torch.float32 and self.capability() >= _AMPERE
+        candidates = triton_candidates(shapes, has_tensor_cores, is_hopper=self.capability()[0] in _HOPPERS)
+        recorded = GRAPHS if has_tensor_cores else ("graphs", "sampler_graphs")
+        graphs = Candidate("graphs", self._recorder())
+        return candidates | {operation: [graphs] for operation in recorded}
 
     def _recorder(self) -> Recorder:
         return _GraphRecorder(torch.cuda)

@@ -1,20 +1,40 @@
 """One Triton matmul: by plain, 4-bit, 8-bit or FP8 weights, of one matrix or of each row's own.
 
-It reads only the packed weights, and expands each tile in registers. A step along the inputs stays within one group.
+It reads only the packed weights. Inputs in 16 bits meet tiles that are expanded in registers, and inputs in 8 bits meet
+the codes themselves. A step along the inputs stays within one group.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.devices.cuda.elementwise import from_fp8
-from vlm.devices.matmul import Matrices, Multiply, TiledMatmul
+from vlm.devices.cuda.rounding import from_fp8
+from vlm.devices.matmul import Matrices, Multiply, MultiplyScaled
 from vlm.devices.quantised import Quantised
+from vlm.devices.scaled import ScaledRows
 
-_FEW_ROWS, _SOME_ROWS, _MANY_ROWS = 16, 64, 128  # 16 is the least that tl.dot takes
-_MOST_DEPTH, _MOST_PLAIN_DEPTH = 64, 32  # with tensor cores, and without
+
+class Tiles(NamedTuple):
+    """One program's share of a matmul. With inputs in 8 bits, its steps are twice as deep."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+FEW_ROWS = (Tiles(16, 64, 64, 4, 3), Tiles(16, 32, 64, 2, 4), Tiles(16, 128, 64, 4, 4))  # tl.dot takes no fewer
+SOME_ROWS = (Tiles(64, 64, 64, 4, 3), Tiles(64, 128, 64, 4, 4), Tiles(32, 64, 64, 4, 4))
+MANY_ROWS = (Tiles(128, 128, 64, 8, 3), Tiles(128, 64, 64, 4, 4), Tiles(64, 128, 64, 4, 4))
+WITHOUT_TENSOR_CORES = Tiles(16, 64, 32, 4, 3)  # a larger one would not fit in the registers
+CUBLAS = "cuBLAS"  # in place of tiles
+_MOST_FEW, _MOST_SOME, _MOST_SPLIT = 32, 128, 64  # rows
 _BUSY_PROGRAMS = 512  # with fewer, too few loads are under way to fill the memory's bandwidth
+_MOST_SCALED_SUMS = 1024  # of a warp, where groups' scales make it hold each sum twice
 _FEWEST_STEPS = 4  # along the inputs, for each part of a split
 
 
@@ -26,29 +46,42 @@ def _as_float(whole):
 
 @triton.jit(do_not_specialize=["count", "repeats", "matrices"])
 def _multiply(
-    x, values, scales, zeros, order, picks, tile_matrices, out, count, repeats, matrices,
+    x, x_scales, values, scales, zeros, order, picks, tile_matrices, out, count, repeats, matrices,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, PADDED: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr,
-    HAS_ZEROS: tl.constexpr, HAS_ORDER: tl.constexpr, IS_GROUPED: tl.constexpr,
+    HAS_ZEROS: tl.constexpr, HAS_ORDER: tl.constexpr, IS_GROUPED: tl.constexpr, IS_SCALED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARE: tl.constexpr,
 ):  # fmt: skip
     tile, split = tl.program_id(0).to(tl.int64), tl.program_id(2)
     pick, matrix = tile * ROWS + tl.arange(0, ROWS), tile * 0
     if IS_GROUPED:
-        pick, matrix = tl.load(picks + pick), tl.load(tile_matrices + tile)
+        matrix = tl.load(tile_matrices + tile)
     if matrix >= matrices:
         return
+    if IS_GROUPED:
+        pick = tl.load(picks + pick)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     # Past the last output it reads the first ones again, so that the weights need no mask.
     is_row, own = (pick < count)[:, None], matrix * OUTPUTS + column % OUTPUTS
     inputs, total = x + (pick // repeats)[:, None] * INPUTS, tl.zeros([ROWS, COLUMNS], tl.float32)
+    sums = tl.zeros([ROWS, COLUMNS], tl.int32 if FORMAT == "int8" else tl.float32)  # of codes that share their scales
     for step in range(split * SHARE, tl.minimum((split + 1) * SHARE, tl.cdiv(PADDED, DEPTH))):
         depth = step * DEPTH + tl.arange(0, DEPTH)[None, :]
         source = depth
         if HAS_ORDER:
             source = tl.load(order + matrix * PADDED + depth)
-        rows = tl.load(inputs + source, mask=is_row & (source < INPUTS), other=0.0)
-        if FORMAT == "plain":
+        rows = tl.load(inputs + source, mask=is_row & (source < INPUTS), other=0)
+        if IS_SCALED:
+            codes = tl.load(values + own[:, None] * PADDED + depth, mask=depth < PADDED, other=0)
+            if FORMAT == "float8":
+                rows, codes = rows.to(tl.float8e4nv, bitcast=True), codes.to(tl.float8e4nv, bitcast=True)
+            if GROUP == PADDED:
+                sums = tl.dot(rows, tl.trans(codes), sums, out_dtype=sums.dtype)
+            else:
+                scale = tl.load(scales + own * (PADDED // GROUP) + step * DEPTH // GROUP).to(tl.float32)
+                total += tl.dot(rows, tl.trans(codes), out_dtype=sums.dtype).to(tl.float32) * scale[None, :]
+        elif FORMAT == "plain":
             weights = tl.load(values + own[:, None] * PADDED + depth, mask=depth < PADDED, other=0.0)
+            total = tl.dot(rows, tl.trans(weights), total, input_precision="ieee")
         else:
             if FORMAT == "int4":
                 halves = step * (DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
@@ -62,7 +95,11 @@ def _multiply(
             if HAS_ZEROS:
                 codes -= tl.load(zeros + group).to(tl.float32)[:, None]
             weights = (codes * tl.load(scales + group).to(tl.float32)[:, None]).to(rows.dtype)
-        total = tl.dot(rows, tl.trans(weights), total, input_precision="ieee")
+            total = tl.dot(rows, tl.trans(weights), total, input_precision="ieee")
+    if IS_SCALED:
+        if GROUP == PADDED:
+            total = sums.to(tl.float32) * tl.load(scales + own).to(tl.float32)[None, :]
+        total *= tl.load(x_scales + pick // repeats, mask=pick < count, other=0.0)[:, None]
     target = out + (split * count + pick)[:, None] * OUTPUTS + column[None, :]
     tl.store(target, total, mask=is_row & (column < OUTPUTS)[None, :])
 
@@ -76,44 +113,67 @@ def _add_splits(parts, out, size, splits, COLUMNS: tl.constexpr):
     tl.store(out + columns, total, mask=columns < size)
 
 
-def _launch(
-    x: Tensor,
-    matrices: Matrices,
-    count: int,
-    rows: int,
-    tiles: TiledMatmul | None = None,
-    most_depth: int = _MOST_DEPTH,
+def launch(
+    x: Tensor | ScaledRows, matrices: Matrices, count: int, tiles: Tiles, plan: tuple[Tensor, Tensor] | None = None
 ) -> Tensor:
+    """`plan` has the picks in each tile and each tile's matrix, if there are several."""
     values, scales, zeros, order = matrices.values, matrices.scales, matrices.zeros, matrices.order
-    out, padded = x.new_empty(count, matrices.outputs), matrices.padded_inputs
-    group = _MOST_DEPTH if scales is None else padded // scales.shape[2]
-    columns, depth = max(_SOME_ROWS, rows), min(most_depth, group & -group)
-    grid = len(tiles.tile_matrices) if tiles else triton.cdiv(count, rows), triton.cdiv(matrices.outputs, columns)
+    inputs, x_scales = (x.codes, x.scales) if isinstance(x, ScaledRows) else (x, None)
+    out, padded = inputs.new_empty(count, matrices.outputs, dtype=x.dtype), matrices.padded_inputs
+    group, depth = tiles.depth if scales is None else padded // scales.shape[2], tiles.depth
+    if x_scales is not None:
+        depth *= 2
+        if group < padded and tiles.rows * tiles.columns > _MOST_SCALED_SUMS * tiles.warps:
+            tiles = tiles._replace(columns=tiles.columns // 2)
+    if x_scales is None or group < padded:
+        depth = min(depth, group & -group)
+    grid = len(plan[1]) if plan else triton.cdiv(count, tiles.rows), triton.cdiv(matrices.outputs, tiles.columns)
     share = steps = triton.cdiv(padded, depth)
-    if not tiles and count <= _SOME_ROWS:  # a decode step has few tiles, so each is split along the inputs
+    if not plan and count <= _MOST_SPLIT:  # a decode step has few tiles, so each is split along the inputs
         share = max(_FEWEST_STEPS, triton.cdiv(steps, max(1, _BUSY_PROGRAMS // grid[1])))
     splits = triton.cdiv(steps, share)
-    parts = x.new_empty(splits, *out.shape, dtype=torch.float32) if splits > 1 else out
-    optional = (scales, zeros, order, tiles and tiles.picks, tiles and tiles.tile_matrices)
+    parts = out.new_empty(splits, *out.shape, dtype=torch.float32) if splits > 1 else out
+    tensors = (inputs.contiguous(), x_scales, values, scales, zeros, order, *(plan or (None, None)), parts)
     _multiply[(*grid, splits)](
-        x.contiguous(), values, *(values if one is None else one for one in optional), parts, count, count // len(x),
-        len(matrices), matrices.outputs, x.shape[1], padded, group, matrices.format or "plain",
-        zeros is not None, order is not None, tiles is not None, rows, columns, depth, share,
-        num_warps=8 if rows == _MANY_ROWS else 4, num_stages=3 if x.itemsize == 2 else 2,
+        *(values if one is None else one for one in tensors), count, count // len(x), len(matrices),
+        matrices.outputs, inputs.shape[1], padded, group, matrices.format or "plain", zeros is not None,
+        order is not None, plan is not None, x_scales is not None, tiles.rows, tiles.columns, depth, share,
+        num_warps=tiles.warps, num_stages=tiles.stages if inputs.itemsize <= 2 else 2,
     )  # fmt: skip
     if splits > 1:
         _add_splits[(triton.cdiv(out.numel(), 1024),)](parts, out, out.numel(), splits, 1024)
     return out
 
 
-def multiply_quantised(weight: Quantised, dtype: torch.dtype, device: torch.device) -> Multiply:
+def multiply_quantised(
+    weight: Quantised, dtype: torch.dtype, device: torch.device, few_rows: Tiles, some_rows: Tiles, many_rows: Tiles
+) -> Multiply:
     placed = Matrices.place([weight], dtype, device)
+    return lambda x: launch(x, placed, len(x), (few_rows, some_rows, many_rows)[_size_class(len(x))])
 
-    def multiply(x: Tensor) -> Tensor:
-        rows = _FEW_ROWS if len(x) <= 2 * _FEW_ROWS else _SOME_ROWS if len(x) <= _MANY_ROWS else _MANY_ROWS
-        return _launch(x, placed, len(x), rows)
+
+def multiply_scaled(
+    weight: Quantised, dtype: torch.dtype, device: torch.device,
+    few_rows: Tiles, some_rows: Tiles | str, many_rows: Tiles | str,
+) -> MultiplyScaled:  # fmt: skip
+    """cuBLAS takes only FP8 with one scale for each output. Other forms stay in Triton, whatever was chosen."""
+    placed, chosen = Matrices.place([weight], dtype, device), (few_rows, some_rows, many_rows)
+    assert placed.scales is not None
+    suits_cublas = weight.format == "float8" and placed.scales.shape[2] == 1 and placed.outputs % 16 == 0
+    scales = placed.scales[0].float().view(1, -1) if suits_cublas else None
+
+    def multiply(x: ScaledRows) -> Tensor:
+        tiles = chosen[size := _size_class(len(x))]
+        if isinstance(tiles, str) and scales is not None:
+            rows, codes = (one.view(torch.float8_e4m3fn) for one in (x.codes, placed.values[0]))
+            return torch._scaled_mm(rows, codes.T, x.scales, scales, out_dtype=dtype, use_fast_accum=True)
+        return launch(x, placed, len(x), (FEW_ROWS, SOME_ROWS, MANY_ROWS)[size][0] if isinstance(tiles, str) else tiles)
 
     return multiply
+
+
+def _size_class(rows: int) -> int:
+    return (rows > _MOST_FEW) + (rows > _MOST_SOME)
 
 
 def multiply_few_rows(weight: Quantised, dtype: torch.dtype, device: torch.device) -> Multiply:
@@ -121,31 +181,6 @@ def multiply_few_rows(weight: Quantised, dtype: torch.dtype, device: torch.devic
     placed = Matrices.place([weight], dtype, device)
 
     def multiply(x: Tensor) -> Tensor:
-        if len(x) > 2 * _FEW_ROWS:
-            return placed.multiply(x[None])[0]
-        return _launch(x, placed, len(x), _FEW_ROWS, None, _MOST_PLAIN_DEPTH)
+        return placed.multiply(x[None])[0] if len(x) > _MOST_FEW else launch(x, placed, len(x), WITHOUT_TENSOR_CORES)
 
     return multiply
-
-
-class TritonMatmul(TiledMatmul):
-    """Multiplies every tile by its own matrix in one launch, and copies no weights."""
-
-    _most_depth = _MOST_DEPTH
-
-    @staticmethod
-    def tile_size(picks: int, matrices: int) -> int:
-        return _SOME_ROWS if picks > 2 * _FEW_ROWS * matrices else _FEW_ROWS
-
-    def __call__(self, x: Tensor, matrices: Matrices) -> Tensor:
-        return _launch(x, matrices, len(self._places), self.size, self, self._most_depth)
-
-
-class SmallTileMatmul(TritonMatmul):
-    """The same without tensor cores, where a larger tile would not fit in the registers."""
-
-    _most_depth = _MOST_PLAIN_DEPTH
-
-    @staticmethod
-    def tile_size(picks: int, matrices: int) -> int:
-        return _FEW_ROWS

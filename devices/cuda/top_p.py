@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_COLUMNS = 2048
+COLUMNS = (2048, 1024, 4096)
 
 
 @triton.jit
@@ -27,7 +27,7 @@ def _cut_off(weights, shares, out, SIZE: tl.constexpr, COLUMNS: tl.constexpr):
     tl.store(out + row, found.to(tl.float32, bitcast=True))
 
 
-def cut_off(weights: Tensor, shares: Tensor) -> Tensor:
+def cut_off(weights: Tensor, shares: Tensor, columns: int = COLUMNS[0]) -> Tensor:
     out = torch.empty_like(shares := shares.contiguous())
-    _cut_off[(len(weights),)](weights.contiguous(), shares, out, weights.shape[1], _COLUMNS, num_warps=16)
+    _cut_off[(len(weights),)](weights.contiguous(), shares, out, weights.shape[1], columns, num_warps=columns // 128)
     return out

@@ -6,7 +6,7 @@ import torch
 
 from vlm.devices import hardware
 from vlm.devices.base import Device, Missing, StepLimits
-from vlm.devices.check import Candidates
+from vlm.devices.checks.choosing import Candidate, Candidates
 from vlm.devices.host import Memory, host_memory
 from vlm.devices.layers import Shapes
 from vlm.devices.mps import operations
@@ -55,4 +55,7 @@ class Mps(Device):
         torch.mps.empty_cache()
 
     def _fused_operations(self, shapes: Shapes, dtype: torch.dtype) -> Candidates:
-        return {"norm": [("metal", operations.add_and_norm)], "attention": [("metal", operations.MetalDecodes)]}
+        return {
+            "norm": [Candidate("metal", operations.add_and_norm)],
+            "attention": [Candidate("metal", operations.MetalDecodes)],
+        }

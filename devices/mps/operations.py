@@ -1,6 +1,6 @@
 """torch's fused norm, and paged attention that reads the cache where it is."""
 
-from functools import cache
+import functools
 from importlib.resources import files
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from vlm.devices.batched import KernelDecodes
 from vlm.devices.layers import Norm
-from vlm.devices.paged import TILE_FIELDS
+from vlm.devices.paged import TILE_FIELDS, LayerCache
 
 _TYPES = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat"}
 _LANES = 32  # of a SIMD group, on every Apple GPU
@@ -23,7 +23,7 @@ def add_and_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor
     return functional.rms_norm(x.contiguous(), norm.weight.shape, norm.weight, norm.eps), x
 
 
-@cache
+@functools.cache
 def _library(dtype: torch.dtype, cache_dtype: torch.dtype, size: int) -> Any:
     constants = {"Value": _TYPES[dtype], "Cached": _TYPES[cache_dtype], "HEAD_SIZE": size}
     constants |= {"LANES": _LANES, "SPLITS": _SPLITS, "TILE_FIELDS": TILE_FIELDS}
@@ -35,10 +35,9 @@ def _library(dtype: torch.dtype, cache_dtype: torch.dtype, size: int) -> Any:
 class MetalDecodes(KernelDecodes):
     """Paged attention for one step: decodes in Metal, and prompts through SDPA, which is fused for them."""
 
-    def __call__(
-        self, q: Tensor, keys: Tensor, values: Tensor, tables: Tensor, scale: float, window: int | None
-    ) -> Tensor:
+    def __call__(self, q: Tensor, cache: LayerCache, tables: Tensor, scale: float, window: int | None) -> Tensor:
         q, out, (_, heads, size) = q.contiguous(), q.new_empty(q.shape), q.shape
+        keys, values = cache.keys, cache.values
         if count := len(self._decodes):
             library, group = _library(q.dtype, keys.dtype, size), (_LANES, 1, 1)
             parts = q.new_empty(count, heads, _SPLITS, size + 2, dtype=torch.float32)
@@ -49,5 +48,5 @@ class MetalDecodes(KernelDecodes):
             )
             library.join_splits(parts, self._decode_plan, out, heads, threads=(_LANES, heads, count), group_size=group)
         if len(self._prompts):
-            self._attend_prompts(q, keys, values, tables, scale, window, out)
+            self._by_sdpa(self._prompts, q, cache, scale, window, out)
         return out

@@ -9,21 +9,25 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from vlm.core.errors import summary
 from vlm.devices import hardware
 from vlm.devices.base import Device, Missing, StepLimits
-from vlm.devices.batch import Indices
-from vlm.devices.check import Candidates
-from vlm.devices.graphs import Replay, StreamRecorder, Work
+from vlm.devices.batch import ForwardBatch
+from vlm.devices.checks.choosing import Candidate, Candidates
+from vlm.devices.graphs import StreamRecorder, Work
 from vlm.devices.host import Memory
-from vlm.devices.layers import Shapes
+from vlm.devices.kernels import GRAPHS
+from vlm.devices.layers import ByteFormat, PoolShape, Shapes
 from vlm.devices.npu import attention, operations
+from vlm.devices.transfer import StagingBuffer
 
 logger = logging.getLogger(__name__)
 
 # SoC versions. From the A2 on, chips have bfloat16 and the general fused attention, apart from the small 310B.
 _310P, _A2, _310B = range(200, 220), 220, range(240, 250)
+_NO_GRAPHS = "graphs cannot be recorded with TASK_QUEUE_ENABLE=2; unset it"
 
 
 @cache
@@ -49,19 +53,32 @@ def _is_a2_or_later() -> bool:
     return version >= _A2 and version not in _310B
 
 
+def _can_record() -> bool:
+    return os.environ.get("TASK_QUEUE_ENABLE") != "2"
+
+
 class _GraphRecorder(StreamRecorder):
-    takes_sampler = False  # which of its operations CANN can record is not known
+    def can_hold(self, batch: ForwardBatch, pool: PoolShape) -> bool:
+        fewest_blocks = 1 + min(pool.blocks, pool.window_blocks or pool.blocks)
+        return attention.FusedAttention.is_one_call(batch, pool.block_size, fewest_blocks)
 
-    def record(self, work: Work) -> Replay:
+    def record(self, work: Work, staging: StagingBuffer) -> Work:
         graph, done = _npu().NPUGraph(), _npu().Event()
-        self.capture(graph, work, auto_dispatch_capture=True)
+        staging.host_reads.clear()
+        try:
+            self.capture(graph, work, auto_dispatch_capture=True)
+        finally:
+            # torch-npu stays in this mode if a recording fails to begin or to end. All later attention would hang.
+            if (mode := _get_current_dispatch_mode()) and mode is graph.graph_dispatch_mode:
+                mode.__exit__(None, None, None)
         done.record()
+        calls = list(staging.host_reads)
 
-        def replay(lengths: Indices | None) -> None:
-            assert lengths is not None
-            # Attention's lengths are host values. Changing them rewrites the graph, so it must not be running.
-            done.synchronize()
-            graph.update(cpu_update_input=[{"actual_seq_lengths_kv": lengths.tolist()}])
+        def replay() -> None:
+            if calls:
+                # Attention's lengths are host values. Changing them rewrites the graph, so it must not be running.
+                done.synchronize()
+                graph.update(cpu_update_input=[staging.host_values[index] for index in calls])
             graph.replay()
             done.record()
 
@@ -99,6 +116,13 @@ class Npu(Device):
     def dtypes(self) -> tuple[str, ...]:
         return ("float32", "float16", "bfloat16") if _is_a2_or_later() else ("float32", "float16")
 
+    def byte_formats(self) -> tuple[ByteFormat, ...]:
+        return ("int8",) if _is_a2_or_later() else ()
+
+    def driver(self) -> str:
+        cann = os.path.realpath(os.environ.get("ASCEND_HOME_PATH", "/"))  # whose folder is named by its version
+        return f"{_npu().get_soc_version()} {cann} {hardware.driver_version('usr/local/Ascend/driver/version.info')}"
+
     def capacity(self) -> int:
         return int(_npu().get_device_properties(self.index).total_memory)
 
@@ -117,34 +141,40 @@ class Npu(Device):
         return ("ascend", *simpler) if _is_a2_or_later() or _npu().get_soc_version() in _310P else simpler
 
     def faults(self) -> list[str]:
-        faults = super().faults()
-        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
-            faults.append("graphs cannot be recorded with TASK_QUEUE_ENABLE=2; unset it")
-        return faults
+        return super().faults() + [_NO_GRAPHS] * (not _can_record())
 
     def _fused_operations(self, shapes: Shapes, dtype: torch.dtype) -> Candidates:
         is_a2 = _is_a2_or_later()
-        candidates: Candidates = {"norm": [("ascend", operations.add_and_norm)]}
+        candidates: Candidates = {"norm": [Candidate("ascend", operations.add_and_norm)]}
         if is_a2:  # the 310P has these two only at some sizes
-            candidates |= {"rotary": [("ascend", operations.rotate)], "swiglu": [("ascend", operations.swiglu)]}
+            candidates |= {
+                "rotary": [Candidate("ascend", operations.rotate)],
+                "swiglu": [Candidate("ascend", operations.swiglu)],
+            }
         if dtype == torch.float32:
             logger.warning("Slow path: Ascend's fused attention has no float32.")
             return candidates
-        candidates["quantised_linear"] = [("ascend", partial(operations.multiply_quantised, has_groups=is_a2))]
+        candidates["quantised_linear"] = [Candidate("ascend", partial(operations.multiply_quantised, has_groups=is_a2))]
         if reason := _why_not_fused(shapes):
             logger.warning("Slow path: Ascend's fused attention %s.", reason)
         else:
             candidates["attention"] = [
-                ("ascend", attention.FusedAttention if is_a2 else attention.IncrementalAttention)
+                Candidate("ascend", attention.FusedAttention if is_a2 else attention.IncrementalAttention)
             ]
         if not is_a2:
             return candidates
         if (shapes.vision_head_size or 0) <= max(attention.HEAD_SIZES):
-            candidates["vision_attention"] = [("ascend", attention.attend_within)]
+            candidates["vision_attention"] = [Candidate("ascend", attention.FusedWithin)]
         if not shapes.cache_dtype:
-            candidates["kv_write"] = [("ascend", operations.write_kv)]
-        candidates["grouped_matmul"] = [("ascend", operations.AscendMatmul)]
-        return candidates | {"graphs": [("graphs", _GraphRecorder(_npu()))]}
+            candidates["kv_write"] = [Candidate("ascend", operations.write_kv)]
+        candidates["grouped_matmul"] = [Candidate("ascend", operations.AscendMatmul)]
+        candidates["scale_rows"] = [Candidate("ascend", operations.activate_and_scale)]
+        candidates["scaled_linear"] = [Candidate("ascend", operations.multiply_scaled)]
+        if not _can_record():
+            logger.warning("Slow path: %s.", _NO_GRAPHS)
+            return candidates
+        graphs = Candidate("graphs", _GraphRecorder(_npu()))
+        return candidates | {operation: [graphs] for operation in GRAPHS}
 
 
 def _why_not_fused(shapes: Shapes) -> str | None:

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlm.devices.layers import Norm
-from vlm.devices.matmul import Matrices, Multiply, TiledMatmul, expand_each_time
+from vlm.devices import reference
+from vlm.devices.layers import Activation, Norm
+from vlm.devices.matmul import Matrices, Multiply, MultiplyScaled, TiledMatmul, expand_both, expand_each_time
+from vlm.devices.paged import LayerCache
 from vlm.devices.quantised import Quantised
+from vlm.devices.scaled import ScaledRows, Scaling, fitted
 
 _MOST_SIDE = 65_536 - 64  # of a quantised matrix. An output layer is longer, and goes in parts
 
@@ -43,8 +46,8 @@ def swiglu(x: Tensor) -> Tensor:
     return ops().npu_swiglu(x.contiguous(), -1)  # type: ignore[no-any-return]
 
 
-def write_kv(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    ops().npu_scatter_pa_kv_cache(*torch.stack((k, v)), keys, values, slots, cache_mode="Norm")
+def write_kv(k: Tensor, v: Tensor, cache: LayerCache, slots: Tensor) -> None:
+    ops().npu_scatter_pa_kv_cache(*torch.stack((k, v)), cache.keys, cache.values, slots, cache_mode="Norm")
 
 
 def multiply_quantised(
@@ -83,6 +86,20 @@ def multiply_quantised(
     return multiply
 
 
+def activate_and_scale(y: Tensor, scaling: Scaling, activation: Activation | None, gated: bool) -> ScaledRows:
+    y = swiglu(y) if gated and activation == "silu" else reference.activated(y, activation, gated)
+    codes, scales = ops().npu_dynamic_quant(fitted(y, scaling).contiguous())
+    return ScaledRows(codes, scales[:, None], y.dtype)
+
+
+def multiply_scaled(weight: Quantised, dtype: torch.dtype, device: torch.device) -> MultiplyScaled:
+    """Multiplies in int8, where the weight has one scale for each output."""
+    if weight.codes.shape[1] > 1 or max(weight.shape) > _MOST_SIDE:
+        return expand_both(weight, dtype, device)
+    codes, scales = weight.codes.flatten(1).contiguous().to(device).T, weight.scales.flatten().float().to(device)
+    return lambda x: ops().npu_quant_matmul(x.codes, codes, scales, pertoken_scale=x.scales[:, 0], output_dtype=dtype)
+
+
 class AscendMatmul:
     """Sorts the rows by their matrix, and multiplies them all with Ascend's grouped matmul."""
 
@@ -95,8 +112,8 @@ class AscendMatmul:
     def _tiled(self) -> TiledMatmul:
         return TiledMatmul(self._picks, self._matrices)
 
-    def __call__(self, x: Tensor, matrices: Matrices) -> Tensor:
-        if matrices.format:  # its quantised forms are not ours
+    def __call__(self, x: Tensor | ScaledRows, matrices: Matrices) -> Tensor:
+        if matrices.format or isinstance(x, ScaledRows):  # its quantised forms are not ours
             return self._tiled(x, matrices)
         rows = x.index_select(0, self._order // (len(self._order) // len(x)))
         (results,) = ops().npu_grouped_matmul(

@@ -118,6 +118,7 @@ def read_config(files: ModelFiles, settings: Settings) -> TransformersConfig:
         scores_pairs=scores_pairs,
         is_dual=config.model_type in _DUAL_ENCODERS,
         stored_bits=min(scheme.bits) if scheme else 4 if quantised else None,  # 4 is the least that others take
+        stored_activations=scheme.activations if scheme else None,
     )
     auto_class, instead = (
         getattr(transformers, _SCORER if scores_pairs else loader),

@@ -18,7 +18,7 @@ from vlm.models.fallback.capture import EarlyExit, UnknownMechanism, capture, in
 from vlm.models.fallback.paged_attention import PAGED, PagedAttentionAdapter
 from vlm.models.fallback.placing import decoder_layers
 from vlm.models.fallback.routes import LOOKAHEAD
-from vlm.models.model import Features, Model, Output, Place, place_images
+from vlm.models.model import Features, ImageRows, Model, Output, Place
 from vlm.models.prepared import EncoderInput, PreparedPrompt
 
 _PROBE = [[11, 42, 7, 99, 23, 64, 5, 81, 30], [50, 12, 77, 8]]
@@ -87,7 +87,7 @@ class PagedModel(Model):
             if batch.images:
                 if given.get("inputs_embeds") is None:
                     given["inputs_embeds"] = self._model.get_input_embeddings()(given.pop("input_ids"))
-                if (deepstack := place_images(batch, given["inputs_embeds"][0])) is not None:
+                if (deepstack := ImageRows(batch, device).place(given["inputs_embeds"][0])) is not None:
                     given["visual_pos_masks"] = torch.ones_like(token_ids, dtype=torch.bool)
                     given["deepstack_visual_embeds"] = list(deepstack.unbind(1))
             raise EarlyExit(forward(**given | {"attention_mask": None, "position_ids": positions}))
@@ -118,9 +118,9 @@ class PagedModel(Model):
         if len(self._adapter.shapes) != self._adapter.attending_layers:
             raise UnknownMechanism("not all of its layers use transformers' attention interface")
         # Once anything is rounded, the smallest difference can move a value by a whole step.
-        is_rounded = (
-            self.kernels.cache_dtype or self.kernels.quantises_activations or self.kernels.arithmetic == "bfloat16"
-        )
+        kernels = self.kernels
+        in_bytes = kernels.quantises_activations or kernels.byte_arithmetic
+        is_rounded = kernels.cache_dtype or in_bytes or kernels.arithmetic == "bfloat16"
         tolerance = _PROBE_TOLERANCE[torch.bfloat16 if is_rounded else self.kernels.dtype]
         if not (gap := float((logits - expected).abs().max() / expected.abs().max())) <= tolerance:
             raise UnknownMechanism(f"its logits differ by {gap:.1%} when it is paged")

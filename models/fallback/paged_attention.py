@@ -114,7 +114,7 @@ class PagedAttentionAdapter:
             kernels = Kernels(kernels.device, kernels.dtype, kernels.grows_cache)
         cache.reserve(int(self._slots.max()) // self._pool.block_size + 1)
         slots = self._once(("slots", q.device), lambda: upload(self._slots, q.device))
-        kernels.kv_write(k.to(kernels.dtype), v.to(kernels.dtype), cache.keys, cache.values, slots)
+        kernels.kv_write(k.to(kernels.dtype), v.to(kernels.dtype), cache, slots)
         layout = (self._batch, self._pool.block_size, q.device)
         reach = self._once((layer_type, window), lambda: self._reach(layer_type, window))
         if softcap or reach is not None:
@@ -125,7 +125,7 @@ class PagedAttentionAdapter:
             attention = self._once((kernels.attention, q.device), lambda: kernels.attention(*layout))
         scale = heads.size**-0.5 if scaling is None else scaling
         tables = self._once(("tables", q.device), lambda: self._block_table(q.device).prepare(self._batch)())
-        return attention(q.to(kernels.dtype), cache.keys, cache.values, tables, scale, window)  # type: ignore[no-any-return]
+        return attention(q.to(kernels.dtype), cache, tables, scale, window)  # type: ignore[no-any-return]
 
     def _block_table(self, device: torch.device) -> BlockTable:
         return self._tables.setdefault(device, BlockTable(device))

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -70,8 +70,9 @@ class _Mover:
             own_bits = kernels.head_bits if child is self.head else kernels.bits if decodes else None
             wants_packing = own_bits or (kernels.packs_weights and not self._keeps_linears)
             if type(child) is nn.Linear and wants_packing and name not in weights_read_by(module.__class__):
-                pack = kernels.decoder_linear if decodes or child is self.head else kernels.linear
-                setattr(module, name, KernelLinear(pack(child.weight, child.bias, bits=own_bits), kernels, child))
+                pack = partial(kernels.decoder_linear if decodes else kernels.linear, bits=own_bits)
+                place = kernels.head_linear if child is self.head else pack
+                setattr(module, name, KernelLinear(place(child.weight, child.bias), kernels, child))
             elif type(child) is nn.Conv3d and child.stride == child.kernel_size and not any(child.padding):
                 linear = kernels.linear(child.weight.flatten(1), child.bias)
                 setattr(module, name, PatchProjection(linear, child.kernel_size, kernels.dtype))

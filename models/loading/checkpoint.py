@@ -1,13 +1,15 @@
 """Reads weights one tensor at a time, so that loading never holds the model twice."""
 
+import math
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
@@ -15,11 +17,15 @@ from torch import Tensor
 from vlm.core.errors import SettingsError, summary
 from vlm.devices.compacted import Compacted
 from vlm.devices.quantised import Weight
-from vlm.models.loading.preload import Preload, file_stamp
+from vlm.models.loading.preload import Preload
 from vlm.models.loading.schemes import Scheme
+from vlm.models.loading.tensor_file import Entry, TensorFile, file_stamp
 from vlm.models.loading.unpacking import Lookup, Unpacked, picked, unpack
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
+_OTHER_DTYPES = {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
+_OTHER_DTYPES |= {"BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+_OTHER_DTYPES |= {"F8_E8M0": torch.float8_e8m0fnu, "U16": torch.uint16, "U32": torch.uint32}
 # An expert's gate, up and down projections, as most checkpoints name them and as Mixtral's do.
 _EXPERT_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 Rows = Sequence[int] | None
@@ -45,22 +51,29 @@ class _Stored:
 
 def _open(path: Path) -> dict[str, _Stored]:
     if path.suffix == ".safetensors":
-        # Mapped pages would count as this process's memory, beside the packed copy.
-        file = safe_open(path, "pt", backend="pread")
-
-        def read(name: str, index: tuple[slice, ...]) -> Any:
-            return file.get_slice(name)[index] if index else file.get_tensor(name)
-
-        headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        with safe_open(path, "pt", backend="pread"):  # which checks the header against the file
+            file = TensorFile(path)
         return {
-            name: _Stored(path, name, h.get_shape(), _DTYPES.get(h.get_dtype()), partial(read, name))
-            for name, h in headers.items()
+            name: _Stored(path, name, entry.shape, _DTYPES.get(entry.dtype), partial(_read, file, entry))
+            for name, entry in file.entries.items()
         }
     tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     return {
         name: _Stored(path, name, list(x.shape), x.dtype if x.dtype in _DTYPES.values() else None, partial(_copy, x))
         for name, x in tensors.items()
     }
+
+
+def _read(file: TensorFile, entry: Entry, index: tuple[slice, ...]) -> Tensor:
+    if not (dtype := (_DTYPES | _OTHER_DTYPES).get(entry.dtype)):
+        raise ValueError(f"it holds a tensor in {entry.dtype}")
+    rows = range(entry.shape[0])[index[0]] if index else None
+    shape = entry.shape if rows is None else [len(rows), *entry.shape[1:]]
+    # NumPy asks for huge pages, which a read fills faster.
+    data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+    file.read_into(data.data, entry.offset + (rows.start * len(data) // len(rows) if rows else 0))
+    tensor = torch.from_numpy(data).view(dtype).view(shape) if len(data) else torch.empty(shape, dtype=dtype)
+    return tensor[:, index[1]].contiguous() if index[1:] else tensor
 
 
 def _copy(tensor: Tensor, index: tuple[slice, ...]) -> Tensor:

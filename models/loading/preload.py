@@ -1,14 +1,14 @@
-"""Reads and packs a decoder's matrices on a spare core, while the main thread imports torch. It imports none itself.
+"""Reads weights on spare cores while the main thread imports torch. It imports none itself.
 
-It is only a head start. The loader takes what is ready, and reads the rest in the usual way.
+It is only a head start. For the CPU it packs a decoder's matrices, and the loader takes what is ready. For a card it
+brings the files into the system's cache.
 """
 
-import json
 import logging
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,10 +17,10 @@ from vlm.devices.compacted import Compacted
 from vlm.devices.cpu.compact import compact, huge_pages, panel_bytes, will_compact
 from vlm.devices.host import host_memory, usable_cores
 from vlm.models.loading.files import folder_on_disk
+from vlm.models.loading.tensor_file import Stamp, TensorFile
 
 logger = logging.getLogger(__name__)
 
-Stamp = tuple[int, int, int]
 Origin = tuple[Stamp, str]  # a tensor's file, and its name there
 
 _LAYER_MARK = "input_layernorm.weight"
@@ -34,18 +34,33 @@ _MATRICES = (
 )
 _LARGEST_MATRIX = 2**28  # bytes. The loader must wait for the one in hand, and would be quicker on all cores
 _MOST_BYTES = 2**31  # more than an import lasts for
+_READERS, _READ_AT_ONCE = 4, 2**26
 _SHARE_OF_FREE_MEMORY = 0.3  # a larger model waits for the check that it fits
 
 
-def file_stamp(status: os.stat_result) -> Stamp:
-    """Returns what changes when a file is replaced or written to."""
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def read_ahead(settings: Settings) -> None:
+    """Starts to read the weights from their disk, if they are on one and the cache has room for them."""
+    folder = folder_on_disk(settings.model, settings.revision)
+    with suppress(OSError):
+        sizes = {path: path.stat().st_size for path in sorted(folder.glob("model*.safetensors"))} if folder else {}
+        if sum(sizes.values()) <= _SHARE_OF_FREE_MEMORY * host_memory().free:
+            parts = [(path, start) for path, size in sizes.items() for start in range(0, size, _READ_AT_ONCE)]
+            for first in range(min(_READERS, len(parts))):
+                threading.Thread(target=_read, args=(parts[first::_READERS],), name="vlm-read", daemon=True).start()
+
+
+def _read(parts: Sequence[tuple[Path, int]]) -> None:
+    # Sending them nowhere copies nothing, so files that are cached already cost next to no time.
+    with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+        for path, start in parts:
+            with path.open("rb") as file:
+                os.sendfile(nowhere.fileno(), file.fileno(), start, _READ_AT_ONCE)
 
 
 @dataclass(frozen=True)
 class _Stored:
     origin: Origin
-    descriptor: int
+    file: TensorFile
     offset: int
     rows: int
     inputs: int
@@ -83,9 +98,7 @@ class Preload:
         try:
             if sum(path.stat().st_size for path in paths) > _SHARE_OF_FREE_MEMORY * host_memory().free:
                 return
-            with ExitStack() as files:
-                descriptors = [files.enter_context(path.open("rb")).fileno() for path in paths]
-                self._pack(list(_matrices(descriptors)))
+            self._pack(list(_matrices(map(TensorFile, paths))))
         except Exception:  # the loader reads the same files, and says what is wrong with them
             logger.debug("The weights could not be preloaded.", exc_info=True)
 
@@ -98,23 +111,21 @@ class Preload:
             if 2 * rows * inputs > len(scratch):
                 continue
             for part in parts:
-                filled += os.preadv(part.descriptor, [scratch[filled : filled + 2 * part.rows * inputs]], part.offset)
+                part.file.read_into(scratch[filled : (filled := filled + 2 * part.rows * inputs)], part.offset)
             if not (compacted := compact(scratch[:filled], rows, inputs, gated, free[:size])):
                 return
             self._ready[tuple(part.origin for part in parts)], free = compacted, free[size:]
 
 
-def _matrices(descriptors: Sequence[int]) -> Iterator[tuple[list[_Stored], bool]]:
+def _matrices(files: Iterable[TensorFile]) -> Iterator[tuple[list[_Stored], bool]]:
     """Yields the bfloat16 tensors of each of the decoder's matrices, and whether it is gated."""
     stored, layers = {}, []
-    for descriptor in descriptors:
-        status, length = os.fstat(descriptor), int.from_bytes(os.pread(descriptor, 8, 0), "little")
-        for name, entry in json.loads(os.pread(descriptor, min(length, _LARGEST_MATRIX), 8)).items():
+    for file in files:
+        for name, entry in file.entries.items():
             if name.endswith(_LAYER_MARK):
                 layers.append(name.removesuffix(_LAYER_MARK))
-            elif entry.get("dtype") == "BF16" and len(entry["shape"]) == 2:
-                offset = 8 + length + entry["data_offsets"][0]
-                stored[name] = _Stored((file_stamp(status), name), descriptor, offset, *entry["shape"])
+            elif entry.dtype == "BF16" and len(entry.shape) == 2:
+                stored[name] = _Stored((file.stamp, name), file, entry.offset, *entry.shape)
     for name, tensor in stored.items() if layers else ():
         if name.endswith(("embed_tokens.weight", "lm_head.weight")):
             yield [tensor], False

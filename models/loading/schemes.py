@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from vlm.devices.layers import ByteFormat
 from vlm.models.loading.configs import Unsupported
 
 _PACKED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
@@ -18,6 +19,7 @@ class Scheme:
     group_sizes: tuple[int, ...] = ()  # of the inputs that share a scale
     block_heights: tuple[int, ...] = ()  # of the rows that do
     zero_offset: int = 0  # GPTQ's first format stores each zero point less 1
+    activations: ByteFormat | None = None  # the format that its makers meant its inputs to be rounded to
 
 
 def quantisation_config(stored: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +46,7 @@ def read_scheme(config: dict[str, Any]) -> Scheme:
             case "fp8" | "fbgemm_fp8":
                 _require(method, "format", config.get("fmt") or "e4m3", ("e4m3",))
                 rows, inputs = config.get("weight_block_size") or (128, 128)
-                return Scheme("fp8", (8,), _sizes(inputs), _sizes(rows))
+                return Scheme("fp8", (8,), _sizes(inputs), _sizes(rows), activations="float8")
             case "compressed-tensors":
                 return _compressed_tensors(config)
     except (AttributeError, TypeError, ValueError):
@@ -89,10 +91,13 @@ def _compressed_tensors(config: dict[str, Any]) -> Scheme:
         bits.append(weights.get("num_bits", 8))
         _require(method, "weights of", f"{weights.get('type', 'int')}{bits[-1]}", ("int4", "int8", "float8"))
         _require(method, "strategy", weights.get("strategy"), _STRATEGIES)
-        rows, inputs = weights.get("block_structure") or (None, weights.get("group_size"))
-        sizes.append(inputs)
+        rows, columns = weights.get("block_structure") or (None, weights.get("group_size"))
+        sizes.append(columns)
         heights.append(rows)
     # Before it is compressed, such a checkpoint holds weights that are not quantised yet.
     status = config.get("quantization_status") if bits and config.get("format") in (None, "dense") else "compressed"
     _require(method, "status", status, ("compressed",))
-    return Scheme("compressed-tensors", tuple(bits) or (16,), _sizes(*sizes), _sizes(*heights))
+    inputs = [group.get("input_activations") or {} for group in groups]
+    formats = {f"{one.get('type', 'int')}{one.get('num_bits', 8)}" if one else None for one in inputs}
+    activations: ByteFormat | None = "float8" if formats == {"float8"} else "int8" if formats == {"int8"} else None
+    return Scheme("compressed-tensors", tuple(bits) or (16,), _sizes(*sizes), _sizes(*heights), 0, activations)

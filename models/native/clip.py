@@ -1,6 +1,6 @@
 """CLIP's and SigLIP's towers, which several families build on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import torch
@@ -8,7 +8,8 @@ from msgspec import Struct
 from torch import Tensor
 
 from vlm.models.native.config import ATTENTION_INPUTS, activation_named
-from vlm.models.native.vit import VisionLayer, patches, states_at
+from vlm.models.native.patches import patches
+from vlm.models.native.vit import VisionLayer, states_at
 from vlm.models.native.weights import Weights
 from vlm.models.prepared import EncoderInput
 
@@ -79,13 +80,19 @@ class ClipEncoder:
             self._first_norm = weights.layer_norm("pre_layrnorm", width, config.layer_norm_eps)
         self._layers = encoder_layers(config, weights, depth)
 
-    def __call__(self, inputs: Sequence[EncoderInput], depths: Sequence[int]) -> Tensor:
-        """Returns [images, tokens, width * depths]: the states after so many layers, side by side."""
-        x = self._embed(patches(inputs, self._kernels, self._config.patch_size)).unflatten(0, (len(inputs), -1))
-        if self._config.has_class_token:
-            x = torch.cat((self._class_token.expand(len(x), 1, -1), x), dim=1)
-            x = self._kernels.normalise(x + self._positions, self._first_norm)
-        else:
-            x += self._positions
-        states = states_at(self._layers, x.flatten(0, 1), depths, [x.shape[1]] * len(x))
-        return torch.unflatten(states, 0, (len(inputs), -1))
+    def prepare(self, inputs: Sequence[EncoderInput], depths: Sequence[int]) -> Callable[[], Tensor]:
+        """The result returns [images, tokens, width * depths]: the states after so many layers, side by side."""
+        config, kernels, count = self._config, self._kernels, len(inputs)
+        pixels = patches(inputs, kernels, config.patch_size)
+        runs = kernels.vision_attention([len(self._positions)] * count, kernels.device)
+
+        def encode() -> Tensor:
+            x = self._embed(pixels()).unflatten(0, (count, -1))
+            if config.has_class_token:
+                x = torch.cat((self._class_token.expand(count, 1, -1), x), dim=1)
+                x = kernels.normalise(x + self._positions, self._first_norm)
+            else:
+                x += self._positions
+            return torch.unflatten(states_at(self._layers, x.flatten(0, 1), depths, runs), 0, (count, -1))
+
+        return encode

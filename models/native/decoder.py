@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from torch import Tensor
 
@@ -111,6 +111,11 @@ class Decoder:
         total = elsewhere + in_layers + sum(map(math.prod, self.in_ends.shapes.values()))
         return WeightCounts(total, in_layers, quantisable=sum(math.prod(shape) for shape in layers if len(shape) > 1))
 
+    @property
+    def layer_bytes(self) -> int:
+        """The size of an average layer in 16 bits."""
+        return 2 * self.weight_counts().in_layers // self.config.num_hidden_layers
+
     def expert_weights(self) -> tuple[int, int]:
         """Returns how many weights the experts have, and how many of them one token uses."""
         stacks = [shape for name, shape in self.in_layers.shapes.items() if ".experts." in name]
@@ -145,7 +150,7 @@ class Decoder:
             weight = reader.matrix(stored_head, shape)
             if weights.adapter and weights.adapter.touches([f"{head}.weight"]):
                 weight = weights.adapter.merged(head, expanded(weight))
-            output = kernels.decoder_linear(weight, bits=kernels.head_bits)
+            output = kernels.head_linear(weight)
         else:
             output = weights.table(head, shape, stored_head)
         return DecoderEnds(
@@ -156,7 +161,8 @@ class Decoder:
         )
 
     def load_layers(self, weights: Weights, ranks: Ranks) -> LayerShare:
-        config, ropes = self.config, list[Rope]()
+        # Layers that load side by side could meet their embeddings in any order.
+        config, ropes = self.config, [] if isinstance(weights.reader, ShapeTrace) else list(self.outline.ropes)
 
         def angles(rope: Rope) -> int:
             if rope not in ropes:
@@ -167,7 +173,9 @@ class Decoder:
             weights, ranks, config.hidden_size, config.rms_norm_eps, config.norm_offset, config.biased(), angles
         )
         layers = [
-            config.layer(replace(blocks, weights=weights / f"{self.prefix}.layers.{index}"), index)
+            weights.start(
+                partial(config.layer, replace(blocks, weights=weights / f"{self.prefix}.layers.{index}"), index)
+            )
             for index in range(config.num_hidden_layers)
         ]
-        return LayerShare(layers, ropes, self.longest_span, weights.kernels)
+        return LayerShare([wait() for wait in layers], ropes, self.longest_span, weights.kernels)

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
 from vlm.devices.batch import ForwardBatch
-from vlm.devices.batched import bucket
 from vlm.devices.delta_rule import Recurrence, StateCache
+from vlm.devices.graphs import bucket
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import (
     Activation,
@@ -32,6 +33,7 @@ from vlm.devices.layers import (
     adapter_count,
     blocks_of,
 )
+from vlm.devices.linear import ScaledLinear, TensorLinear
 from vlm.devices.matmul import GroupedMatmul
 from vlm.devices.paged import Attention, BlockTable, LayerCache
 from vlm.devices.transfer import upload
@@ -79,14 +81,10 @@ class Layers(LayerStack):
         self._tables = {is_windowed: BlockTable(device) for is_windowed, _ in self._kinds.values()}
         self._adapters = adapter_count(layers)
 
-    def can_record(self, batch: ForwardBatch) -> bool:
-        fewest_blocks = 1 + min(self._pool.blocks, self._pool.window_blocks or self._pool.blocks)
-        return self._kernels.attention.can_record(batch, self._pool.block_size, fewest_blocks)
-
     def prepare(self, batch: ForwardBatch) -> Callable[[StepInputs], Tensor]:
         kernels, device, block_size, tokens = self._kernels, self._kernels.device, self._pool.block_size, batch.tokens
         if kernels.few_shapes:
-            batch = batch.padded(bucket(tokens, per_doubling=4) - tokens)
+            batch = batch.padded(np.ones(bucket(tokens, per_doubling=4) - tokens, np.int64))
         views = {key: replace(batch, blocks=batch.window_blocks) if key else batch for key in self._tables}
         new_slots = {key: view.new_slots(block_size) for key, view in views.items()}
         if kernels.grows_cache:
@@ -149,7 +147,7 @@ class Layers(LayerStack):
             case DeltaRule():
                 return _project(step, block.out, self._delta_rule(block, index, normed, step))
             case Mlp():
-                y = _project(step, block.down, _project(step, block.gate_up, normed, block.activation))
+                y = _mlp(step, block, normed)
                 return y * _project(step, block.weight, normed).sigmoid() if block.weight else y
             case Experts():
                 routed = normed if block.router_norm is block.norm else self._norm(x, block.router_norm)
@@ -161,23 +159,13 @@ class Layers(LayerStack):
 
     def _attention(self, block: SelfAttention, index: int, projected: Tensor, step: _Step) -> Tensor:
         heads, kind, rows = block.heads, self._kinds[index], projected.unflatten(-1, (-1, block.heads.size))
-        kv = heads.kv if block.reuses is None else 0
-        q, k, v, gate = rows.tensor_split([heads.query, heads.query + kv, heads.query + 2 * kv], dim=1)
-        cache = self._caches[index if block.reuses is None else block.reuses]
-
-        def rotated(x: Tensor, column: int) -> Tensor:
-            cos, sin = (angles[:, column : column + heads.size] for angles in (step.inputs.cos, step.inputs.sin))
-            return self._kernels.rotary(x, cos, sin)
-
-        if kv and not block.q_norm and block.angles[0] == block.angles[1]:
-            q, k = rotated(rows[:, : heads.query + kv], block.angles[0]).tensor_split([heads.query], dim=1)
-        else:
-            q = rotated(self._norm(q, block.q_norm), block.angles[0])
-            k = rotated(self._norm(k, block.k_norm), block.angles[1]) if kv else k
-        if kv:
-            self._kernels.kv_write(k, self._norm(v, block.v_norm), cache.keys, cache.values, step.slots[kind[0]])
-        attended = step.attention[kind](q, cache.keys, cache.values, step.tables[kind[0]], block.scale, block.window)
-        return (attended * gate.sigmoid() if block.is_gated else attended).flatten(1)
+        cache, rotation = (
+            self._caches[index if block.reuses is None else block.reuses],
+            (step.inputs.cos, step.inputs.sin),
+        )
+        q = self._kernels.rotate_and_cache(block, rows, rotation, cache, step.slots[kind[0]])
+        attended = step.attention[kind](q, cache, step.tables[kind[0]], block.scale, block.window)
+        return (attended * rows[:, -heads.query :].sigmoid() if block.is_gated else attended).flatten(1)
 
     def _delta_rule(self, block: DeltaRule, index: int, normed: Tensor, step: _Step) -> Tensor:
         qkv, gate = _project(step, block.qkvz, normed).tensor_split([block.heads.channels], dim=1)
@@ -186,15 +174,12 @@ class Layers(LayerStack):
         return self._norm(read, block.out_norm).flatten(1) * functional.silu(gate)
 
     def _experts(self, block: Experts, x: Tensor, logits: Tensor) -> Tensor:
-        weights, picks = logits.softmax(-1, dtype=torch.float32).topk(block.chosen)
-        if block.normalises:
-            weights = weights / weights.sum(-1, keepdim=True)
-        if block.scales is not None:
-            weights = weights * block.scales[picks]
-        grouped = self._kernels.grouped_matmul(picks.flatten(), len(block.down))
-        middle = self._kernels.activated(grouped(x, block.gate_up), block.activation, gated=True)
-        results: Tensor = grouped(middle, block.down).unflatten(0, picks.shape)
-        return (weights.to(x.dtype)[:, None] @ results)[:, 0]
+        kernels = self._kernels
+        weights, picks = kernels.routing(logits, block.chosen, block.normalises, block.scales)
+        grouped = kernels.grouped_matmul(picks.flatten(), len(block.down))
+        middle = grouped(kernels.input_of(block.gate_up, x), block.gate_up)
+        results = grouped(kernels.input_of(block.down, middle, block.activation, gated=True), block.down)
+        return kernels.expert_sum(results.unflatten(0, picks.shape), weights)
 
     def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         return self._kernels.norm(x, None, norm)[0] if norm else x
@@ -203,6 +188,12 @@ class Layers(LayerStack):
         if self._reduce:
             self._reduce(part)
         return part
+
+
+def _mlp(step: _Step, block: Mlp, x: Tensor) -> Tensor:
+    if isinstance(block.down, ScaledLinear) and isinstance(block.gate_up, TensorLinear):
+        return block.down.matmul(block.gate_up.matmul(x), block.activation, gated=True)
+    return _project(step, block.down, _project(step, block.gate_up, x, block.activation))
 
 
 def _project(step: _Step, matrix: Matrix, x: Tensor, activation: Activation | None = None) -> Tensor:

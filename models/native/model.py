@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -10,13 +11,13 @@ from msgspec import structs
 from torch import Tensor
 
 from vlm.core.errors import summary
-from vlm.devices.batch import ForwardBatch, Indices
-from vlm.devices.graphs import SIZES, Graphs, padded_size
-from vlm.devices.layers import CacheSpec, LayerInput, LayerStack, PoolShape, StepInputs, blocks_of
+from vlm.devices.batch import SAMPLING_FIELDS, ForwardBatch, Indices
+from vlm.devices.graphs import MOST_SEQUENCES, MOST_TOKENS, Graphs, LastingRows, padded_for_graph, padded_size
+from vlm.devices.layers import CacheSpec, LayerInput, LayerStack, PoolShape, Rotation, StepInputs, blocks_of
 from vlm.devices.ranks import Ranks, RanksOutOfStep, SplitRanks
 from vlm.devices.transfer import StagingBuffer, upload
 from vlm.models.architecture import Architecture
-from vlm.models.model import DEEPSTACK, Features, Model, Output, place_images
+from vlm.models.model import DEEPSTACK, Features, ImageRows, Model, Output, Recorded
 from vlm.models.native.decoder import Decoder, DecoderEnds
 from vlm.models.native.layers import layer_stack
 from vlm.models.native.meter import Meter
@@ -26,6 +27,15 @@ from vlm.models.prepared import EncoderInput, PreparedPrompt
 
 Encoder = Callable[[Sequence[EncoderInput]], list[Features]]
 _RECORDED_BYTES = 20  # for each logit: the buffer that graphs write to, and the sampler's copies in the graphs' pool
+_HIDDEN = "hidden"
+
+
+class _StepKind(NamedTuple):
+    """What the first rank knows of a step, and the others must be told."""
+
+    has_images: bool
+    deepstack_layers: int
+    has_base_ends: bool  # no adapter in it changes the embedding or the output layer
 
 
 class NativeModel(Model):
@@ -42,22 +52,30 @@ class NativeModel(Model):
     def __init__(self, decoder: Decoder, weights: Weights, ranks: Ranks, architecture: Architecture) -> None:
         self._decoder, self._ranks, self.kernels = decoder, ranks, weights.kernels
         # The largest tensors come first, while there is most room for their passing copies.
-        self.ends = [] if ranks.rank else [decoder.load_ends(weights)]
+        ends = None if ranks.rank else weights.start(partial(decoder.load_ends, weights))
+        self._layers = decoder.load_layers(weights, ranks)
+        self.ends = [ends()] if ends else []
         names = [*decoder.in_ends.shapes, *(f"{module}.weight" for module in decoder.tables)]
         self._ends_of = np.zeros(1 + len(weights.adapters), np.int64)  # by adapter
         for number, adapter in enumerate(weights.adapters, start=1):
             if self.ends and adapter.touches(names):
                 self._ends_of[number] = len(self.ends)
                 self.ends.append(decoder.load_ends(replace(weights, adapter=adapter)))
-        self._layers = decoder.load_layers(weights, ranks)
         self._rotaries = [rope.embedding(self.kernels) for rope in self._layers.ropes]
         stored = getattr(torch, architecture.checkpoint_dtype or "float32")
         self.meter = Meter(decoder, self.kernels, stored, architecture.stored_bits)
         self._encoder: Encoder | None = None
-        self._staging, recorder = StagingBuffer(self.kernels.device), self.kernels.graphs
-        self._graphs = recorder and Graphs(recorder, "Decode steps run", ranks.lowest)
-        for rotary in self._rotaries if recorder else ():
-            rotary.grow(architecture.context)  # later, a graph would hold the old tables
+        kernels, self._lasting = self.kernels, LastingRows()
+        # Recorded steps have a buffer that never grows, so that all ranks find the same steps alike.
+        self._staging, self._recorded_staging = StagingBuffer(kernels.device), StagingBuffer(kernels.device)
+        kinds = (True, kernels.graphs, "Decode steps run"), (False, kernels.prompt_graphs, "Prompts run")
+        self._graphs = {
+            is_decode: Graphs(recorder, self._recorded_staging, name, ranks.lowest)
+            for is_decode, recorder, name in kinds
+            if recorder
+        }
+        for rotary in self._rotaries if self._graphs else ():
+            rotary.grow(architecture.context)  # or each longer sequence would have all the graphs recorded again
 
     def attach_tower(self, encoder: Encoder, inputs_at_once: int = 1, deferred_bytes: int = 0) -> None:
         self._encoder, self.inputs_at_once, self.deferred_bytes = encoder, inputs_at_once, deferred_bytes
@@ -67,8 +85,12 @@ class NativeModel(Model):
 
     def allocate_cache(self, pool: PoolShape) -> None:
         self._pool, self._stack = pool, layer_stack(self.kernels, self._layers.layers, pool, self._ranks.reduce)
-        rows = padded_size(min(pool.sequences, SIZES[-1])) if self._graphs and self.ends else 0
-        self._recorded_logits = torch.empty(rows, self._decoder.config.vocab_size, device=self.kernels.device)
+        rows, device = (
+            padded_size(min(pool.sequences, MOST_SEQUENCES)) if self._graphs and self.ends else 0,
+            self.kernels.device,
+        )
+        widths = self._decoder.config.vocab_size, SAMPLING_FIELDS
+        self._recorded = Recorded(*(torch.empty(rows, width, device=device) for width in widths))
 
     def bidirectional_spans(self, prompt: PreparedPrompt) -> list[range]:
         return [range(one.start, one.end) for one in prompt.encoder_inputs] if self._decoder.longest_span else []
@@ -78,9 +100,12 @@ class NativeModel(Model):
         return self._encoder(inputs)
 
     def working_bytes(self, sequences: int, tokens: int, image_tokens: int) -> int:
+        needed = partial(step_bytes, self._decoder, self.tower_size, self.kernels.dtype.itemsize)
+        # Graphs have a pool of their own.
         recorded = sequences * self._decoder.config.vocab_size * _RECORDED_BYTES if self._graphs else 0
-        sizes = self.kernels.dtype.itemsize, sequences, tokens, image_tokens
-        return recorded + step_bytes(self._decoder, self.tower_size, *sizes)
+        if self.kernels.prompt_graphs:
+            recorded += needed(0, min(tokens, MOST_TOKENS), min(image_tokens, MOST_TOKENS), is_recorded=True)
+        return recorded + needed(sequences, tokens, image_tokens)
 
     def forward(self, batch: ForwardBatch) -> Output:
         self.meter.count_layers(batch)
@@ -89,14 +114,17 @@ class NativeModel(Model):
             for tokens, _ in batch.images:
                 visible_ends[tokens] = visible_ends[tokens.stop - 1]
             batch = structs.replace(batch, visible_ends=visible_ends)
-        if len(self.ends) > 1 and self._ends_of[batch.adapters].any():  # a graph holds the base model's
-            batch = structs.replace(batch, is_decode=False)
-        depth = max([features[DEEPSTACK].shape[1] for _, features in batch.images if DEEPSTACK in features], default=0)
+        features = batch.images[0][1] if batch.images else {}
+        kind = _StepKind(
+            has_images=bool(features),
+            deepstack_layers=features[DEEPSTACK].shape[1] if DEEPSTACK in features else 0,
+            has_base_ends=len(self.ends) == 1 or not self._ends_of[batch.adapters].any(),
+        )
         if not isinstance(self._ranks, SplitRanks):
-            return self._step(batch, depth)
+            return self._step(batch, kind)
         try:
-            self._ranks.send(bytes([depth]) + batch.to_bytes())
-            return self._step(batch, depth)
+            self._ranks.send(bytes(kind) + batch.to_bytes())
+            return self._step(batch, kind)
         except Exception as error:
             raise RanksOutOfStep(summary(error)) from error
 
@@ -106,43 +134,70 @@ class NativeModel(Model):
         tables = np.zeros((2, *self._pool.table_shape), np.int64)
         while True:
             message = ranks.receive()
-            self._step(ForwardBatch.from_bytes(message[1:], tables), message[0])
+            kind = _StepKind(bool(message[0]), message[1], bool(message[2]))
+            self._step(ForwardBatch.from_bytes(message[len(kind) :], tables), kind)
 
     def logits(self, ends: DecoderEnds, hidden: Tensor) -> Tensor:
         logits, cap = self.kernels.project(ends.head, hidden, ends.norm), self._decoder.logit_cap
         return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
 
-    def _step(self, batch: ForwardBatch, deepstack_layers: int) -> Output:
-        count, graphs = len(batch.rows), None
-        if self._graphs and batch.is_decode and count <= SIZES[-1]:
-            padded = batch.padded(padded_size(count) - count)
-            graphs, batch = (self._graphs, padded) if self._stack.can_record(padded) else (None, batch)
+    def _step(self, batch: ForwardBatch, kind: _StepKind) -> Output:
+        graphs = self._graphs.get(batch.is_decode) if kind.has_base_ends else None  # a graph holds the base model's
+        recorder = graphs and graphs.recorder
+        padded = padded_for_graph(batch, self._pool) if recorder else None
+        if graphs and recorder and padded and recorder.can_hold(padded, self._pool):
+            return self._recorded_step(graphs, padded, kind, len(batch.rows))
         with self._staging:
-            token_ids = upload(batch.token_ids, self.kernels.device)
-            positions = [rotary.upload(batch.rope_positions) for rotary in self._rotaries]
-            run_layers = self._stack.prepare(batch)
-        ends = _TokenEnds(self.ends, self._ends_of[batch.adapters].repeat(batch.counts) if self.ends[1:] else None)
+            decode, ends = self._prepare(batch, kind)
+        return _Output(self, decode(), ends)
+
+    def _recorded_step(self, graphs: Graphs, batch: ForwardBatch, kind: _StepKind, sequences: int) -> Output:
+        """Runs a padded step from the embedding to each sequence's logits."""
+        device, scored = self.kernels.device, len(batch.rows) - (not batch.is_decode)
+        given = np.zeros((scored, SAMPLING_FIELDS), np.float32)
+        given[:sequences] = 0 if batch.sampling is None else batch.sampling
+        with self._recorded_staging:
+            decode, ends = self._prepare(batch, kind, self._lasting)
+            sampling = upload(given, device)
+            lasts = None if batch.is_decode else upload(batch.offsets[1:-1] - 1, device)
+
+        def work() -> None:
+            hidden = decode()
+            if not self.ends:
+                return
+            if lasts is not None:
+                self._lasting.room_for(_HIDDEN, hidden)[: len(hidden)].copy_(hidden)
+                hidden = hidden.index_select(0, lasts)
+            self._recorded.logits[:scored].copy_(self.logits(self.ends[0], hidden))
+            self._recorded.sampling[:scored].copy_(sampling)
+
+        graphs.run(kind, work)
+        self.meter.count_head(sequences)
+        recorded = Recorded(*(rows[: min(scored, padded_size(sequences))] for rows in self._recorded))
+        return _Output(self, self._lasting.get(_HIDDEN, recorded.logits[:0]), ends, recorded)
+
+    def _prepare(
+        self, batch: ForwardBatch, kind: _StepKind, lasting: LastingRows | None = None
+    ) -> tuple[Callable[[], Tensor], "_TokenEnds"]:
+        """Uploads what a step needs. Returns what computes its hidden states, and its tokens' ends."""
+        token_ids = upload(batch.token_ids, self.kernels.device)
+        images = ImageRows(batch, self.kernels.device, lasting) if batch.images else None
+        batch = structs.replace(batch, images=())  # or a graph would keep these features for ever
+        rotations = [rotary.prepare(batch.rope_positions) for rotary in self._rotaries]
+        run_layers = self._stack.prepare(batch)
+        ends = _TokenEnds(self.ends, None if kind.has_base_ends else self._ends_of[batch.adapters].repeat(batch.counts))
 
         def decode() -> Tensor:
-            inputs = self._embed(batch, token_ids, ends) if self.ends else self._room_for(batch, deepstack_layers)
+            inputs = self._embed(batch, token_ids, images, ends) if self.ends else self._room_for(batch, kind)
             hidden, *more = (x if x is None else self._ranks.broadcast(x) for x in inputs)
             assert hidden is not None
-            return run_layers(StepInputs(hidden, *self._angles(positions, hidden), *more))
+            return run_layers(StepInputs(hidden, *_angles([look_up() for look_up in rotations], hidden), *more))
 
-        if not graphs:
-            return _Output(self, decode(), ends)
-        logits = self._recorded_logits[: batch.tokens]
+        return decode, ends
 
-        def decode_and_score() -> None:
-            hidden = decode()
-            if self.ends:
-                logits.copy_(self.logits(self.ends[0], hidden))
-
-        graphs.run(tuple(self._staging.layout), decode_and_score, batch.ends)
-        self.meter.count_head(count)
-        return _Output(self, logits[:0], ends, logits)
-
-    def _embed(self, batch: ForwardBatch, token_ids: Tensor, ends: "_TokenEnds") -> tuple[Tensor | None, ...]:
+    def _embed(
+        self, batch: ForwardBatch, token_ids: Tensor, images: ImageRows | None, ends: "_TokenEnds"
+    ) -> tuple[Tensor | None, ...]:
         """Returns the hidden states, any deepstack rows, and any inputs of the layers' own."""
         if batch.awaited is not None:  # a sequence that has just failed has a negative code there, and is soon dropped
             awaited = batch.awaited.index_select(0, (-1 - token_ids).clamp_(min=0)).clamp_(min=0)
@@ -150,27 +205,25 @@ class NativeModel(Model):
         hidden = ends.apply(lambda each, ids: each.embedding.rows(ids), token_ids)
         if self._decoder.embedding_scale != 1:
             hidden *= self._decoder.embedding_scale
-        deepstack = place_images(batch, hidden)
+        deepstack = images.place(hidden) if images else None
         if not self._decoder.layer_inputs:
             return hidden, deepstack, None
-        token_ids = token_ids.clone()
-        for tokens, _ in batch.images:
-            token_ids[tokens] = -1
+        token_ids = token_ids.masked_fill(images.is_image, -1) if images else token_ids
         return hidden, deepstack, ends.apply(lambda each, *rows: each.layer_inputs(*rows), token_ids, hidden)
 
-    def _room_for(self, batch: ForwardBatch, deepstack_layers: int) -> tuple[Tensor | None, ...]:
+    def _room_for(self, batch: ForwardBatch, kind: _StepKind) -> tuple[Tensor | None, ...]:
         """Returns empty tensors like those of `_embed`, which the first rank fills."""
         width, layers = self._decoder.config.hidden_size, self._layers.layers
         size = next((block.gate.outputs for _, block in blocks_of(layers) if isinstance(block, LayerInput)), 0)
         like = torch.empty(0, dtype=self.kernels.dtype, device=self.kernels.device)
-        shapes = ((width,), (deepstack_layers, width), (len(layers), size))
+        shapes = ((width,), (kind.deepstack_layers, width), (len(layers), size))
         return tuple(like.new_empty(batch.tokens, *shape) if all(shape) else None for shape in shapes)
 
-    def _angles(self, positions: Sequence[Tensor], hidden: Tensor) -> tuple[Tensor, Tensor]:
-        each = [rotary.lookup(rows) for rotary, rows in zip(self._rotaries, positions, strict=True)]
-        if len(each) <= 1:  # there is none if every layer is recurrent
-            return each[0] if each else (hidden[:, :0], hidden[:, :0])
-        return torch.cat([cos for cos, _ in each], dim=1), torch.cat([sin for _, sin in each], dim=1)
+
+def _angles(each: Sequence[Rotation], hidden: Tensor) -> Rotation:
+    if len(each) <= 1:  # there is none if every layer is recurrent
+        return each[0] if each else (hidden[:, :0], hidden[:, :0])
+    return torch.cat([cos for cos, _ in each], dim=1), torch.cat([sin for _, sin in each], dim=1)
 
 
 @dataclass(frozen=True)
@@ -198,7 +251,7 @@ class _Output(Output):
     model: NativeModel
     hidden: Tensor
     ends: _TokenEnds
-    recorded_logits: Tensor | None = None
+    recorded: Recorded | None = None
 
     def logits(self, tokens: Any) -> Tensor:
         self.model.meter.count_head(len(tokens))

@@ -1,7 +1,7 @@
 """Rotary embeddings: plain, scaled, over several axes (M-RoPE), and over an image's rows and columns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Rotation
-from vlm.devices.transfer import upload
+from vlm.devices.transfer import frozen, upload
 from vlm.models.loading.configs import Unsupported, read
 from vlm.models.prepared import Array
 
@@ -148,23 +148,22 @@ class RotaryEmbedding:
         self._length = 0
         self._tables: Any = ()
 
-    def __call__(self, positions: Array) -> Rotation:
-        return self.lookup(self.upload(positions))
-
-    def upload(self, positions: Array) -> Tensor:
-        """Takes positions as [axes, tokens], or one row for all three, and returns them as `lookup` needs them."""
+    def prepare(self, positions: Array) -> Callable[[], Rotation]:
+        """Uploads positions, as [axes, tokens] or one row for all three. The result looks them up."""
         if (last := int(positions.max())) >= self._length:
             self.grow(max(_FIRST_POSITIONS, 1 << last.bit_length()))
-        if self._axes is None:
-            return upload(positions[0], self._kernels.device)
-        return upload(positions.T.repeat(3 if len(positions) == 1 else 1, axis=1), self._kernels.device)
+        (cos, sin), axes, device = self._tables, self._axes, self._kernels.device
+        frozen(self._length)  # a graph holds the tables that it was recorded with
+        if axes is None:
+            rows = upload(positions[0], device)
+            return lambda: (cos.index_select(0, rows), sin.index_select(0, rows))
+        by_axis = upload(positions.T.repeat(3 if len(positions) == 1 else 1, axis=1), device)
 
-    def lookup(self, rows: Tensor) -> Rotation:
-        cos, sin = self._tables
-        if self._axes is None:
-            return cos.index_select(0, rows), sin.index_select(0, rows)
-        rows = rows.index_select(1, self._axes)
-        return cos.gather(0, rows), sin.gather(0, rows)
+        def look_up() -> Rotation:
+            rows = by_axis.index_select(1, axes)
+            return cos.gather(0, rows), sin.gather(0, rows)
+
+        return look_up
 
     def grow(self, length: int) -> None:
         angles = torch.arange(length).float()[:, None] * self._frequencies

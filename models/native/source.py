@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +17,17 @@ from vlm.models.architecture import Architecture, WeightCounts, eos_token_ids, m
 from vlm.models.loading.adapters import Adapter
 from vlm.models.loading.checkpoint import Checkpoint
 from vlm.models.loading.files import AdapterFiles, ModelFiles, read_json
+from vlm.models.loading.parallel import loading
 from vlm.models.loading.preload import Preload
 from vlm.models.loading.schemes import quantisation_config, read_scheme
-from vlm.models.model import Features, Model, Place
+from vlm.models.model import Model, Place
 from vlm.models.native.decoder import Decoder
+from vlm.models.native.encoder import TowerRunner
 from vlm.models.native.families import FAMILIES
 from vlm.models.native.model import NativeModel
 from vlm.models.native.vit import Tower
 from vlm.models.native.weights import Weights
 from vlm.models.native.working_memory import TowerSize
-from vlm.models.prepared import EncoderInput
 from vlm.models.prompts.per_image import PerImagePreprocessor
 from vlm.models.prompts.preprocessor import Preprocessor
 from vlm.models.prompts.tokenizer import Tokenizer
@@ -70,6 +71,7 @@ class NativeSource:
             eos_token_ids=eos_token_ids(generation, config.eos_token_id),
             sampling=model_sampling(generation, files.folder),
             stored_bits=min(self._scheme.bits) if self._scheme else None,
+            stored_activations=self._scheme.activations if self._scheme else None,
         )
         self.adapters = [self._adapter(path) for path in settings.adapter_paths]
 
@@ -92,33 +94,36 @@ class NativeSource:
         return {number: adapter.identity for number, adapter in changed}
 
     def load(self, places: Sequence[Place], ranks: Ranks) -> Model:
-        (place,), checkpoint, dtype = places, self._checkpoint(), self.architecture.checkpoint_dtype
-        weights = Weights(checkpoint, place.kernels, self.adapters)
-        model = NativeModel(self._parts.decoder, weights, ranks, self.architecture)
-        if self._preload:
-            self._preload.discard()
-        if not (build := self._parts.tower):
-            return model
-
+        (place,), checkpoint, build = places, self._checkpoint(), self._parts.tower
+        weights = in_tower = Weights(checkpoint, place.kernels, self.adapters)
         if self._widens_tower(place.kernels):
-            weights = Weights(checkpoint, place.kernels.in_float32(), self.adapters)
-        model.tower_size = self._tower_size(weights.kernels)
+            in_tower = Weights(checkpoint, place.kernels.in_float32(), self.adapters)
 
         @cache
         def tower(adapter: int) -> Tower:
+            assert build
             checkpoint.check_unchanged()
-            return build(replace(weights, adapter=self.adapters[adapter - 1] if adapter else None))
+            return build(replace(in_tower, adapter=self.adapters[adapter - 1] if adapter else None))
 
-        deferred_bytes = 0
-        if place.device.shares_host_memory and checkpoint.is_cheap_to_keep:
-            # Where memory is taken only as it is used, so is the tower's: a run with no image never reads it.
+        # Where memory is taken only as it is used, so is the tower's: a run with no image never reads it.
+        defers = place.device.shares_host_memory and checkpoint.is_cheap_to_keep
+        with loading(place.device, self._parts.decoder.layer_bytes) as start:
+            adapters = (0, *self.tower_adapters()) if build and not defers else ()
+            towers = start(lambda: {adapter: tower(adapter) for adapter in adapters})
+            model = NativeModel(self._parts.decoder, replace(weights, start=start), ranks, self.architecture)
+            loaded = towers()
+        if self._preload:
+            self._preload.discard()
+        if not build:
+            return model
+        model.tower_size, deferred_bytes = self._tower_size(in_tower.kernels), 0
+        if defers:
             for name, shape in self._tower_shapes.items():
                 checkpoint.check(name, shape)
-            each = weights.kernels.weight_bytes(getattr(torch, dtype or "float32"))
+            each = in_tower.kernels.weight_bytes(getattr(torch, self.architecture.checkpoint_dtype or "float32"))
             deferred_bytes = int(self._tower_weights * each)
-        else:
-            tower = {adapter: tower(adapter) for adapter in (0, *self.tower_adapters())}.__getitem__  # type: ignore[assignment]
-        model.attach_tower(partial(_encode_by_adapter, tower, place.kernels.dtype), _INPUTS_AT_ONCE, deferred_bytes)
+        runner = TowerRunner(tower if defers else loaded.__getitem__, in_tower.kernels, place.kernels.dtype)
+        model.attach_tower(runner, _INPUTS_AT_ONCE, deferred_bytes)
         return model
 
     def _widens_tower(self, kernels: Kernels) -> bool:
@@ -145,24 +150,3 @@ class NativeSource:
         tables = {f"{module}.weight": shape for module, shape in decoder.tables.items()}
         adapter.check(matrices | decoder.tables, decoder.in_ends.shapes | self._tower_shapes | tables, parts.idle)
         return adapter
-
-
-def _encode_by_adapter(
-    tower: Callable[[int], Tower], dtype: torch.dtype, inputs: Sequence[EncoderInput]
-) -> list[Features]:
-    features: dict[EncoderInput, Features] = {}
-    for adapter in {one.adapter for one in inputs}:
-        own = [one for one in inputs if one.adapter == adapter]
-        features.update(zip(own, _encode(tower(adapter), dtype, own), strict=True))
-    return [features[one] for one in inputs]
-
-
-def _encode(tower: Tower, dtype: torch.dtype, inputs: Sequence[EncoderInput]) -> list[Features]:
-    """Encodes the inputs in one pass, whichever requests they belong to."""
-    tokens, parts = [one.tokens for one in inputs], {}
-    for name, rows in tower(inputs).items():
-        if len(rows) != sum(tokens):
-            raise ValueError(f"the vision tower gave {len(rows)} rows where the processor placed {sum(tokens)}")
-        parts[name] = (rows.to(dtype) if rows.is_floating_point() else rows).split(tokens)
-    # Copies, so that the cache can free each on its own.
-    return [{name: rows[index].clone() for name, rows in parts.items()} for index in range(len(inputs))]

@@ -1,23 +1,22 @@
 """The blocks of vision towers. Tokens are packed: one row for each patch, image after image."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Activation, Norm, Rotation
 from vlm.devices.linear import PlainLinear, with_padding
-from vlm.devices.transfer import upload
+from vlm.devices.reference import PackedAttention
 from vlm.models.loading.configs import Unsupported
 from vlm.models.model import Features
+from vlm.models.native.patches import frame_lengths, patch_positions
+from vlm.models.native.rotary import RotaryEmbedding
 from vlm.models.native.weights import Projection
-from vlm.models.prepared import Array, EncoderInput
+from vlm.models.prepared import EncoderInput
 
 
 class Tower(Protocol):
@@ -25,8 +24,11 @@ class Tower(Protocol):
 
     head_size: int
 
-    def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
-        """Returns the features of all the inputs, one after another. No input may affect another's."""
+    def prepare(self, inputs: Sequence[EncoderInput]) -> Callable[[], Features]:
+        """Uploads what the inputs need, and computes nothing. The result returns their features, one after another.
+
+        No input may affect another's. A graph may hold the result, so that must follow only the uploads' shapes.
+        """
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,13 @@ class VisionLayer:
     qk_norms: tuple[Norm, Norm] | None = None  # as wide as a head, or as all of them
     scales: tuple[Tensor, Tensor] | None = None  # on the results of the attention and of the MLP
 
-    def __call__(self, x: Tensor, lengths: Sequence[int], rotation: Rotation | None = None) -> Tensor:
-        """Attends within each run of `lengths` tokens: an image, or a window of one. It may overwrite `x`."""
+    def __call__(self, x: Tensor, runs: PackedAttention, rotation: Rotation | None = None) -> Tensor:
+        """Attends within each run of tokens: an image, or a window of one. It may overwrite `x`."""
         kernels = self.qkv.kernels
         q, k, v = self.qkv(x, self.attention_norm).unflatten(-1, (3, self.heads, -1)).unbind(1)
         if self.qk_norms:
             q, k = (normed(kernels, rows, norm) for rows, norm in zip((q, k), self.qk_norms, strict=True))
-        attended = attend(kernels, q, k, v, lengths, q.shape[-1] ** -0.5, rotation)
+        attended = attend(kernels, q, k, v, runs, q.shape[-1] ** -0.5, rotation)
         if self.scales:
             x = x.addcmul_(self.out(attended), self.scales[0])
             return x.addcmul_(self.down(self.up(x, self.mlp_norm, self.activation)), self.scales[1])
@@ -68,11 +70,19 @@ def aligned(up: Projection, down: Projection) -> tuple[Projection, Projection]:
 
 
 def attend(
-    kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, rotation: Rotation | None
+    kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, runs: PackedAttention, scale: float, rotation: Rotation | None
 ) -> Tensor:
     """Takes [tokens, heads, size], and returns [tokens, heads * size]."""
-    kernels.work.operations += 4 * q[0].numel() * sum(length**2 for length in lengths)
-    return kernels.attend_images(q, k, v, lengths, scale, rotation).flatten(1)
+    kernels.work.operations += 4 * q[0].numel() * sum(length**2 for length in runs.lengths)
+    return kernels.attend_images(q, k, v, runs, scale, rotation).flatten(1)
+
+
+def grid_attention(
+    inputs: Sequence[EncoderInput], merge: int, rotary: RotaryEmbedding, kernels: Kernels
+) -> tuple[PackedAttention, Callable[[], Rotation]]:
+    """Uploads the attention within each frame, and the rotation by each patch's row and column."""
+    runs = kernels.vision_attention(frame_lengths(inputs, merge), kernels.device)
+    return runs, rotary.prepare(patch_positions(inputs, merge))
 
 
 def normed(kernels: Kernels, x: Tensor, norm: Norm) -> Tensor:
@@ -95,66 +105,17 @@ class PatchMerger:
         return self.down(self.up(normed(self.up.kernels, squares, self.norm), activation=self.activation))
 
 
-def patches(inputs: Sequence[EncoderInput], kernels: Kernels, size: int, merge: int = 1, frames: int = 1) -> Tensor:
-    """Uploads 8-bit pixels, cuts them into patches and normalises them. Returns [patches, 3 * frames * size * size].
-
-    A patch is `frames` deep, and the last frame repeats to fill it. Patches come square by square, where a square is
-    `merge` patches on a side.
-    """
-    rows = []
-    for one in inputs:
-        pixels, (scale, shift) = (upload(one.arrays[name], kernels.device) for name in ("pixels", "normalisation"))
-        pixels = torch.cat([pixels, *[pixels[-1:]] * (-len(pixels) % frames)])
-        down, across = (length // (size * merge) for length in pixels.shape[1:3])
-        pixels = pixels[:, : down * merge * size, : across * merge * size]
-        # [time, frame, down, row in square, y, across, column in square, x, channel]
-        cut = pixels.reshape(-1, frames, down, merge, size, across, merge, size * 3).permute(0, 2, 5, 3, 6, 1, 4, 7)
-        normalised = torch.addcmul(shift, cut.reshape(-1, frames * size * size, 3).float(), scale)
-        rows.append(normalised.to(kernels.dtype).transpose(1, 2).flatten(1))
-    return torch.cat(rows)
-
-
-def patch_positions(inputs: Sequence[EncoderInput], merge: int) -> Array:
-    """Returns [2, patches]: each patch's row and column in its image, in the order that `patches` gives them."""
-    positions = []
-    for one in inputs:
-        assert one.grid
-        _, down, across, row, column = np.indices((*one.grid, merge, merge)).reshape(5, -1)
-        positions.append(np.stack((down * merge + row, across * merge + column)))
-    return np.concatenate(positions, axis=1)
-
-
-def frame_lengths(inputs: Sequence[EncoderInput], merge: int) -> list[int]:
-    """Returns the number of patches at each time step of each input."""
-    grids = (one.grid for one in inputs if one.grid)
-    return [rows * columns * merge**2 for times, rows, columns in grids for _ in range(times)]
-
-
 def by_square(x: Tensor, side: int, merge: int) -> Tensor:
     """Regroups the patches of square tiles, `side` to a row, as [squares, patches in a square, width]."""
     rows = x.reshape(-1, merge, side // merge, merge * x.shape[-1])
     return rows.transpose(1, 2).reshape(-1, merge**2, x.shape[-1])
 
 
-def stretched_positions(
-    table: Tensor, inputs: Sequence[EncoderInput], merge: int, mode: str, align_corners: bool = False
-) -> Tensor:
-    """Stretches a square table of learnt positions over each image, in the order that `patches` gives them."""
-    side = math.isqrt(len(table))
-    square, positions = table[: side**2].float().T.reshape(1, -1, side, side), []
-    for one in inputs:
-        assert one.grid
-        times, rows, columns = one.grid
-        grid = functional.interpolate(square, (rows * merge, columns * merge), mode=mode, align_corners=align_corners)
-        positions += [grid.reshape(-1, rows, merge, columns, merge).permute(1, 3, 2, 4, 0).flatten(0, 3)] * times
-    return torch.cat(positions).to(table.dtype)
-
-
 def states_at(
     layers: Sequence[VisionLayer],
     x: Tensor,
     depths: Sequence[int],
-    lengths: Sequence[int],
+    runs: PackedAttention,
     rotation: Rotation | None = None,
 ) -> Tensor:
     """Runs the layers, and returns the states after each of `depths` many, side by side."""
@@ -162,7 +123,7 @@ def states_at(
     for depth, layer in enumerate(layers):
         if depth in depths:
             kept[depth] = x.clone()
-        x = layer(x, lengths, rotation)
+        x = layer(x, runs, rotation)
     return torch.cat([kept.get(depth, x) for depth in depths], dim=1) if kept or len(depths) > 1 else x
 
 

@@ -13,6 +13,7 @@ from vlm.devices.layers import Activation, Adapted, Linear, Matrix, Norm, Stacke
 from vlm.devices.quantised import Weight, joined
 from vlm.models.loading.adapters import Adapter
 from vlm.models.loading.checkpoint import Rows, ShapeTrace, TensorReader
+from vlm.models.loading.parallel import Start, at_once
 from vlm.models.loading.unpacking import picked
 
 Built = TypeVar("Built")
@@ -58,6 +59,7 @@ class Weights:
     adapters: Sequence[Adapter] = ()
     adapter: Adapter | None = None
     prefix: str = ""
+    start: Start = at_once
     _placed: dict[Hashable, Any] = field(default_factory=dict)
 
     def __truediv__(self, name: str) -> "Weights":

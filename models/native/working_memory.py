@@ -32,7 +32,13 @@ class TowerSize:
 
 
 def step_bytes(
-    decoder: Decoder, tower: TowerSize | None, itemsize: int, sequences: int, tokens: int, image_tokens: int
+    decoder: Decoder,
+    tower: TowerSize | None,
+    itemsize: int,
+    sequences: int,
+    tokens: int,
+    image_tokens: int,
+    is_recorded: bool = False,
 ) -> int:
     """Returns the peak of a full step. The tower, the layers and the sampler run one after another."""
     width, blocks = decoder.config.hidden_size, [block for _, block in blocks_of(decoder.outline.layers)]
@@ -48,7 +54,7 @@ def step_bytes(
     decoding = max(tokens * row * itemsize, sequences * decoder.config.vocab_size * _SAMPLER_BYTES)
     if not tower:
         return decoding
-    image_tokens = max(image_tokens, tower.most_tokens)
+    image_tokens = max(image_tokens, 0 if is_recorded else tower.most_tokens)
     encoding = image_tokens * tower.patches_per_token * _layer_values(tower.width, tower.inner) * tower.itemsize
     feature = width * (1 + _MOST_DEEPSTACK) * itemsize
     return max(encoding, decoding + tokens * feature) + image_tokens * feature * _FEATURE_COPIES

@@ -46,6 +46,7 @@ class PerImagePreprocessor:
         # Timestamped pairs of frames bring their own framing, in place of the template's.
         framed = [self.raw_marker.replace(self._markers.image, self.video_marker)] if self.video_marker else []
         self._placeholders = re.compile("|".join(map(re.escape, (*framed, *placeholders))))
+        self._feature_runs = re.compile(f"({'|'.join(map(re.escape, self._features))})\\1*")
         self._known = images.accepted_options()
         self._defaults = default_options(settings, self._known)
         remembers, recent_bytes = settings.enable_encoder_cache, min(_RECENT_PIXELS, settings.encoder_cache_size // 4)
@@ -91,7 +92,7 @@ class PerImagePreprocessor:
         left = iter(texts)
         if isinstance(prompt.content, str):
             text = self._placeholders.sub(lambda marker: self._in_place_of(marker[0], next(left)), prompt.content)
-            token_ids = self._tokenizer.encode(text, prompt.add_start)
+            token_ids = self._encode(text, prompt.add_start)
         else:
             each = (
                 self._tokenizer.encode(next(left)) if old in self._placeholder_ids else [old] for old in prompt.content
@@ -101,6 +102,14 @@ class PerImagePreprocessor:
             raise InputError(
                 f"The prompt has {self._features[0]} tokens of its own. Write {self.raw_marker} for each image."
             )
+        return token_ids
+
+    def _encode(self, text: str, add_start: bool | None) -> list[int]:
+        """Tokenises one of each run of feature tokens, and repeats its id. An image has thousands."""
+        counts = iter([len(run[0]) // len(run[1]) for run in self._feature_runs.finditer(text)])
+        token_ids = []
+        for token_id in self._tokenizer.encode(self._feature_runs.sub(r"\1", text), add_start):
+            token_ids += [token_id] * (next(counts, 1) if token_id in self._feature_ids else 1)
         return token_ids
 
     def _in_place_of(self, marker: str, text: str) -> str:

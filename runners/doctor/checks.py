@@ -9,8 +9,8 @@ from typing import Any
 from vlm.configs.settings import Settings
 from vlm.core.errors import VlmError
 from vlm.core.text import format_size, pairs
-from vlm.devices.base import Device, Missing
-from vlm.devices.check import TYPICAL
+from vlm.devices.base import BYTE_FORMATS, Device, Missing
+from vlm.devices.checks.choosing import TYPICAL
 from vlm.devices.layers import DeltaHeads, Heads
 from vlm.devices.ranks import Ranks
 from vlm.devices.select import KINDS, select_devices
@@ -33,6 +33,7 @@ _CPU_MODES: dict[str, tuple[Json, str, float]] = {
     "w4a8": ({"quantization": "w8a8"}, "int4", 0.06),
     "bf16-compute": ({"compute_dtype": "bfloat16"}, "bfloat16", 0.03),
 }
+_CARD_MODES: dict[str, Json] = {"fp8-cache": {"kv_cache_dtype": "fp8"}} | {n: {"quantization": n} for n in BYTE_FORMATS}
 # For the median step of each answer. The largest would fail whenever rounding picks another expert.
 _FAMILY_TOLERANCES = {"float32": 1e-3, "float16": 0.08}
 _TINY_LIMITS: Json = {"max_seqs_per_batch": 4, "max_cache_size": 2**26, "usual_context": 8192}
@@ -72,7 +73,8 @@ def _set_up(devices: str) -> Json:
         others += (
             ["int8", "int4", *(_CPU_MODES if device.faster_arithmetic() else ())]
             if device.kind == "cpu"
-            else ["fp8"] * device.has_fp8_cache
+            else ["fp8-cache"] * device.has_fp8_cache
+            + [n for n, f in BYTE_FORMATS.items() if f in device.byte_formats()]
         )
         checks = [f"kernels {usual}", f"family {CHECKED_TYPES[0]}", "speed", *(f"kernels {other}" for other in others)]
         orders += [{"device": name, "check": one} for one in (*checks, *(f"family {one}" for one in CHECKED_TYPES[1:]))]
@@ -87,8 +89,9 @@ def _kernels(device: Device, form: str) -> Json:
         if given and kernels.arithmetic == "float32":
             return {"status": "skipped", "detail": "This CPU has no bfloat16 that beats its float32."}
         return _verdict(gap <= tolerance, f"{kernels.name}: within {gap:.1g} of plain torch.")
-    settings, names = Settings(kv_cache_dtype=form) if form == "fp8" else Settings(dtype=form), dict[str, str]()
-    for shapes in _SHAPES[: 1 if form == "fp8" else None]:
+    given, names = _CARD_MODES.get(form, {"dtype": form}), dict[str, str]()
+    settings = Settings(tune_kernels=False, **given)
+    for shapes in _SHAPES[: 1 if form in _CARD_MODES else None]:
         kernels = device.kernels(settings, None)
         device.check_kernels(kernels, settings, replace(shapes, block_size=device.limits.block_size), Ranks())
         names = kernels.operation_names | names
@@ -106,7 +109,7 @@ def _family(device: Device, settings: Settings, name: str) -> Json:
     with TemporaryDirectory() as folder:
         # Every fused attention takes heads of 64.
         tiny_models.make(Path(folder), name, NATIVE_RECIPES[name], head_size=64)
-        settings = replace(settings, model=folder, dtype=dtype, **_TINY_LIMITS)
+        settings = replace(settings, model=folder, dtype=dtype, tune_kernels=False, **_TINY_LIMITS)
         for is_eager in (False, True):
             # A new process for each would spend the time limit on starting the card.
             report = verify(replace(settings, enforce_eager=is_eager), None, is_worker=True)
@@ -126,7 +129,9 @@ def _speed(device: Device, settings: Settings) -> Json:
 
     has_room = min(device.memory().free, shutil.disk_usage(gettempdir()).free) >= _TIMED_BYTES
     layers = 1 if device.kind == "cpu" else None if has_room and not device.shares_host_memory else 4
-    with with_random_weights(replace(settings, model=_TIMED_MODEL, max_model_len=4096), layers) as settings:
+    with with_random_weights(
+        replace(settings, model=_TIMED_MODEL, tune_kernels=False, max_model_len=4096), layers
+    ) as settings:
         entry, names = own_engine(settings, ("single", "caption"))
         # An accelerator compiles its kernels during the first run, which the median leaves out.
         report = measure([entry], dict.fromkeys(names, 1 if device.kind == "cpu" else 3), seed=0)

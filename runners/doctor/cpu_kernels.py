@@ -51,7 +51,10 @@ class _Trial:
         q, k, v = self._random(sum(lengths), 3, 2, 80).unbind(1)
         rotation = self._rotation(sum(lengths), 80)
         projected = kernels.project(linear, self._random(70, _WIDTH), norm, "gelu")
-        return [projected, kernels.attend_images(q, k, v, lengths, 80**-0.5, rotation)]
+        return [
+            projected,
+            kernels.attend_images(q, k, v, kernels.vision_attention(lengths, q.device), 80**-0.5, rotation),
+        ]
 
     def _decoder(self) -> list[Tensor]:
         norm, heads, delta, kernels = self._norm(), _HEADS, _DELTA_HEADS, self._kernels

@@ -19,6 +19,8 @@ _TYPES = ("dtype", "kv_cache_dtype", "compute_dtype")
 
 def engine_recipe(settings: Settings) -> Recipe:
     recipe = {name: getattr(settings, name) for name in _ENGINE} | identities(settings)
+    if settings.quantization == "fp8":  # one name for a quantised checkpoint; any other model can only mean fp8 by it
+        recipe["quantization"] = "checkpoint"
     recipe |= {name: value for name in FRAME_SETTINGS if (value := getattr(settings, name)) != getattr(Settings, name)}
     recipe |= {name: value for name in _TYPES if (value := getattr(settings, name)) != "auto"}
     for identity in filter(None, (recipe["model"], recipe.get("lora"), *recipe.get("lora_modules", {}).values())):

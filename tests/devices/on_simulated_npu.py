@@ -5,15 +5,17 @@ import json
 import pytest
 import torch
 import torch_npu
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch_npu.device import calls
 from torch_npu.graphs import NPUGraph
 
-from tests.devices.test_accelerators import CONVERSATIONS, assert_near_the_cpu
+from tests.devices.test_accelerators import CONVERSATIONS, assert_near_the_cpu, checked_kernels
 from tests.support import tiny
 from tests.support.arrivals import arriving_together
-from tests.support.counting import decode_operations
+from tests.support.counting import decode_operations, warm_launches
 from tests.support.helpers import greedy
 from vlm import LLM
+from vlm.devices.layers import Heads, Shapes
 from vlm.devices.npu import operations
 from vlm.devices.npu.device import Npu
 from vlm.devices.quantised import quantise
@@ -49,7 +51,7 @@ def test_the_simulation_is_strict():
         {"temperature": 1, "top_p": 0.9, "regex": "[a-z]*", "logit_bias": {70: 2}},
     ],
 )
-def test_a_decode_step_has_two_uploads_and_one_download_and_never_waits(folder, fields):
+def test_a_decode_step_has_two_uploads_at_most_and_one_download_and_never_waits(folder, fields):
     with LLM(folder, devices="npu:0", max_seqs_per_batch=4, enforce_eager=True, enable_prefix_cache=False) as llm:
         counts = []
         for tokens in (2, 2, 12):  # the first run also uploads tables that last
@@ -73,6 +75,23 @@ def test_decode_steps_are_graphs_even_with_a_long_shared_prefix(folder):
             replays.append(NPUGraph.replays - before)
     assert outputs[0] == outputs[1] == outputs[2]
     assert replays == [0, 3, 0], "the last pool is smaller than its sequences' tables together"
+
+
+def test_every_warm_step_takes_a_few_launches_and_one_upload(folder):
+    found = warm_launches(folder, "npu:0", NPUGraph)
+    assert sorted(found) == ["decode", "mixed", "prompt", "tower"]
+    assert all(2 <= launches <= 10 and uploads == 1 for launches, uploads in found.values()), found
+
+
+@pytest.mark.parametrize("cause", ["no stream", "task queue"])
+def test_without_graphs_the_thread_is_left_as_it_was(folder, monkeypatch, caplog, cause):
+    if cause == "no stream":
+        monkeypatch.setattr(NPUGraph, "can_begin", False)
+    else:
+        monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
+    kernels = checked_kernels(Npu(), Shapes(64, Heads(2, 1, 64), 0))
+    assert (kernels.graphs, kernels.prompt_graphs, _get_current_dispatch_mode()) == (None, None, None)
+    assert ("no stream is left" if cause == "no stream" else "TASK_QUEUE_ENABLE") in caplog.text
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
@@ -105,7 +124,11 @@ def test_a_long_quantised_matrix_goes_in_parts(monkeypatch):
 
 def test_what_cannot_be_fused_says_so(folder, cli):
     done = cli("generate", "Hi", "-m", folder, "-d", "npu", "--max-tokens", 2, "--block-size", 16)
-    assert (done.code, "needs block_size 128" in done.err, "ascend + sdpa kernels" in done.err) == (0, True, True)
+    assert (done.code, "needs block_size 128" in done.err, "ascend + sdpa + graphs kernels" in done.err) == (
+        0,
+        True,
+        True,
+    )
 
 
 def test_devices_lists_the_kernels_in_use(cli):

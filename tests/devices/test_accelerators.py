@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -21,7 +22,9 @@ from tests.support.simulated import Recording, SimulatedCuda, simulate
 from tests.support.sweep import Case
 from vlm import LLM, DeviceError, SamplingParams
 from vlm.configs.settings import Settings
-from vlm.devices import check, reference, select, trials
+from vlm.devices import reference, select
+from vlm.devices.checks import choosing, trials
+from vlm.devices.graphs import Graphs
 from vlm.devices.layers import DeltaHeads, Heads, Shapes
 from vlm.devices.paged import PlainAttention
 from vlm.devices.quantised import GROUP, quantise
@@ -30,6 +33,8 @@ from vlm.models.fallback import tiny_models
 
 REAL = os.environ.get("TEST_DEVICE")
 WIDE_HEADS = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}  # of 64, which every device fuses
+SEEING = ["qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "smolvlm", "gemma3", "gemma4", "glm4v", "paddleocr_vl", "llava"]
+SEEING += ["internvl", "mistral3"]
 OPENING = "An opening that is long enough to fill even a block of the size that an NPU likes. " * 2
 CONVERSATIONS = [
     [user("Short.")],
@@ -55,14 +60,14 @@ def accelerator(request, monkeypatch):
 
 
 def checked_kernels(device, shapes, **settings):
-    settings = Settings(**{"dtype": "float16"} | settings)
+    settings = Settings(**{"dtype": "float16", "tune_kernels": False} | settings)
     kernels = device.kernels(settings, None)
     device.check_kernels(kernels, settings, replace(shapes, block_size=device.limits.block_size), Ranks())
     return kernels
 
 
 def on(device, folder, **settings):
-    usual = {"dtype": "float16", "max_seqs_per_batch": 4, "max_cache_size": "8MiB"}
+    usual = {"dtype": "float16", "max_seqs_per_batch": 4, "max_cache_size": "8MiB", "tune_kernels": not REAL}
     return LLM(folder, devices=str(device), cpu_fallback=False, **usual | settings)
 
 
@@ -153,6 +158,76 @@ def test_recorded_sampling_gives_what_eager_sampling_does(accelerator, folder):
     assert len(set(answers[0][0])) > 3
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("qwen2_5_vl",) else pytest.param(name, marks=() if REAL else pytest.mark.full)
+        for name in SEEING
+    ],
+)
+@pytest.mark.parametrize("accelerator", [REAL or "cuda"], indirect=True)
+def test_replays_on_other_images_and_prompts_match_the_cpu(accelerator, name, tmp_path, monkeypatch, caplog):
+    """The images differ in shape and the prompts in length, but not in their padded sizes."""
+    if RECIPES[name].get("needs_torchvision") and not tiny_models.HAS_TORCHVISION:
+        pytest.skip("transformers needs torchvision to make this model")
+    tiny_models.make(tmp_path, name, RECIPES[name], head_size=64)
+    fewer = {"mm_processor_kwargs": {"max_soft_tokens": 70}} if name == "gemma4" else {}
+    caplog.clear()
+    replayed, run = Counter(), Graphs.run
+
+    def watched(graphs, key, work):
+        replayed[graphs._name] += (key, *graphs._staging.layout) in graphs._recorded
+        run(graphs, key, work)
+
+    monkeypatch.setattr(Graphs, "run", watched)
+    monkeypatch.setattr("vlm.devices.graphs._RUNS_BEFORE_RECORDING", 0)
+    prompts = [[user(noise(seed, *size), "x" * seed)] for seed, size in enumerate([(56, 112), (84, 56), (112, 56)], 1)]
+    with on(accelerator, tmp_path, enable_prefix_cache=False, max_model_len=2048, **fewer) as llm:
+        results = [llm.chat(prompt, greedy(2, logprobs=5))[0] for prompt in prompts]
+    records_prompts = accelerator.kind == "cuda" or name != "qwen3_5"
+    assert (caplog.text, replayed["The vision tower runs"] > 0, replayed["Prompts run"] > 0) == (
+        "",
+        True,
+        records_prompts,
+    )
+    assert_near_the_cpu(tmp_path, prompts, results, 0.25 if "moe" in name else 0.08)
+
+
+@pytest.mark.parametrize("accelerator", [REAL or "cuda"], indirect=True)
+def test_mixed_steps_pooling_and_prompt_scores_in_graphs(accelerator, tmp_path, monkeypatch):
+    monkeypatch.setattr("vlm.devices.graphs._RUNS_BEFORE_RECORDING", 0)
+    folder, prompts = tiny.make_text_model(tmp_path, "qwen2", **WIDE_HEADS), ["a", "b" * 21, "c" * 9]
+    params = [greedy(4, temperature=1, seed=1), greedy(2, prompt_logprobs=0), greedy(3, temperature=1, top_k=5, seed=2)]
+    found = []
+    for is_eager in (True, False):
+        with on(accelerator, folder, enforce_eager=is_eager, max_tokens_per_batch=7) as llm:
+            with arriving_together(3):
+                results = llm.generate(prompts, params)
+            scores = [next(iter(one.values())).logprob for one in results[1].prompt_logprobs[1:]]
+            found.append(([one.outputs[0].token_ids for one in results], scores, llm.embed("d" * 10)[0].outputs.data))
+    assert found[0][0] == found[1][0]
+    torch.testing.assert_close(found[0][1:], found[1][1:], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(("mode", "format"), [("w8a8", "int8"), ("fp8", "float8")])
+@pytest.mark.parametrize("name", ["qwen2", pytest.param("qwen3_moe", marks=() if REAL else pytest.mark.full)])
+@pytest.mark.parametrize("accelerator", [REAL or "cuda"], indirect=True)
+def test_8_bit_arithmetic(accelerator, tmp_path, name, mode, format, caplog):
+    if format not in accelerator.byte_formats():
+        pytest.skip(f"{accelerator.name()} has no {format} arithmetic")
+    tiny_models.make(tmp_path, name, RECIPES[name], head_size=64)
+    with on(accelerator, tmp_path, quantization=mode, max_model_len=64, enforce_eager=True) as llm:
+        results, (facts,) = llm.chat(CONVERSATIONS[:1], greedy(3, logprobs=5)), llm._client.engines()
+    assert (caplog.text, facts.precision, facts.operations["scaled_linear"]) == (
+        "",
+        mode,
+        accelerator.kernel_names()[0],
+    )
+    assert_near_the_cpu(tmp_path, CONVERSATIONS[:1], results, 0.3 if mode == "w8a8" else 1.2)
+    with pytest.raises(AssertionError):  # or it was never rounded
+        assert_near_the_cpu(tmp_path, CONVERSATIONS[:1], results, 0.02)
+
+
 @pytest.mark.parametrize("accelerator", [REAL or "mps"], indirect=True)
 def test_verify_passes(accelerator, folder, cli):
     done = cli(
@@ -166,8 +241,8 @@ def test_verify_passes(accelerator, folder, cli):
 
 def test_a_wrong_operation_is_replaced_by_the_next(accelerator, monkeypatch, caplog):
     class ForgetsOldKeys(PlainAttention):
-        def __call__(self, q, keys, values, tables, scale, window):
-            return super().__call__(q, keys, values, tables, scale, window or trials._LONG - 40)
+        def __call__(self, q, cache, tables, scale, window):
+            return super().__call__(q, cache, tables, scale, window or trials._LONG - 40)
 
     def gate_and_up_swapped(x):
         return reference.swiglu(x.roll(x.shape[-1] // 2, -1))
@@ -178,13 +253,15 @@ def test_a_wrong_operation_is_replaced_by_the_next(accelerator, monkeypatch, cap
     wrong = {"attention": ForgetsOldKeys, "swiglu": gate_and_up_swapped, "norm": raises, "kv_write": lambda *_: None}
     monkeypatch.setattr(accelerator, "kernel_names", lambda: ("wrong", "sdpa", "reference"))
     monkeypatch.setattr(
-        accelerator, "_fused_operations", lambda *_: {name: [("wrong", v)] for name, v in wrong.items()}
+        accelerator,
+        "_fused_operations",
+        lambda *_: {name: [choosing.Candidate("wrong", v)] for name, v in wrong.items()},
     )
     kernels = checked_kernels(accelerator, Shapes(64, Heads(4, 2, 64), 0))
     assert (kernels.name, kernels.operation_names["attention"]) == ("sdpa + reference", "sdpa")
     assert len(caplog.records) == 4
     assert "libatb.so" in caplog.text
-    monkeypatch.setattr(check, "_TOLERANCE", {torch.float16: 0})
+    monkeypatch.setattr(choosing, "_TOLERANCE", {torch.float16: 0})
     with pytest.raises(DeviceError, match=r"norm \(reference\) failed its check"):
         checked_kernels(accelerator, Shapes(64, Heads(4, 2, 64), 0))
 
@@ -232,13 +309,13 @@ def test_quantisation(accelerator, folder, bits, tmp_path):
 
 
 @pytest.mark.parametrize("accelerator", [REAL or pytest.param("cuda", marks=pytest.mark.full)], indirect=True)
-def test_an_fp8_cache_holds_twice_the_tokens(accelerator, tmp_path):
+def test_an_fp8_cache_holds_nearly_twice_the_tokens(accelerator, tmp_path):
     if not accelerator.has_fp8_cache:
         pytest.skip(f"{accelerator} has no FP8 cache")
     folder, prompts = tiny.make_text_model(tmp_path, "qwen2", **WIDE_HEADS), [[user(OPENING)]]
     with on(accelerator, folder, kv_cache_dtype="fp8", enforce_eager=True) as llm:
         results, blocks = llm.chat(prompts, greedy(3, logprobs=5)), llm.stats().kv_blocks
-    assert blocks == 2**23 // (2 * 2 * 128 * accelerator.limits.block_size)
+    assert blocks == 2**23 // (2 * 2 * 2 * (64 + 4) * accelerator.limits.block_size)
     assert_near_the_cpu(folder, prompts, results, 0.5)
     with pytest.raises(AssertionError):  # or it was never rounded
         assert_near_the_cpu(folder, prompts, results, 0.02)

@@ -9,6 +9,7 @@ from tests.support.helpers import ROOT, run_process
 
 WHEELS = ROOT / "build/wheels"
 QUICK = "(on_simulated_npu and not doctor) or (start_up_check and not bfloat16) or (matches_the_cpu and qwen)"
+QUICK += " or (replays_on_other and qwen2_5_vl) or mixed_steps or (8_bit and qwen2)"
 
 
 def torch_npu_wheel():

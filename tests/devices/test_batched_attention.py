@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from vlm.devices.batch import Chunk, ForwardBatch
 from vlm.devices.batched import BatchedAttention
-from vlm.devices.paged import PlainAttention
+from vlm.devices.paged import LayerCache, PlainAttention
 
 CPU = torch.device("cpu")
 LENGTHS = st.lists(st.tuples(st.integers(0, 300), st.sampled_from([1, 1, 2, 7, 70, 600])), min_size=1, max_size=6)
@@ -23,7 +23,9 @@ def step(lengths, block_size=8):
         at = torch.arange(cached + new)
         cache[:, torch.tensor(chunks[-1].blocks)[at // block_size], at % block_size] = torch.randn(2, len(at), 2, 4)
     batch = ForwardBatch.of(chunks)
-    return (batch, block_size, CPU), (torch.randn(batch.tokens, 6, 4), *cache, None, 0.7)
+    layer = LayerCache(0, block_size, 2, 4, torch.float32, CPU, grow=True)
+    layer.keys, layer.values = cache
+    return (batch, block_size, CPU), (torch.randn(batch.tokens, 6, 4), layer, None, 0.7)
 
 
 @given(LENGTHS, st.sampled_from([None, 1, 50]))

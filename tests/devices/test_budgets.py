@@ -5,6 +5,7 @@ import weakref
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support import counting
-from tests.support.simulated import SimulatedCuda, simulate
+from tests.support.recipes import RECIPES
+from tests.support.simulated import Recorder, Recording, SimulatedCuda, simulate
 from vlm import SamplingParams
 from vlm.configs.settings import Settings
 from vlm.core.requests import RawPrompt, Request
@@ -22,6 +24,7 @@ from vlm.devices.host import Memory
 from vlm.devices.ranks import Ranks
 from vlm.engine.engine import Engine
 from vlm.frontend.processor import Processor
+from vlm.models.fallback import tiny_models
 from vlm.models.fallback.random_weights import write_small_files
 from vlm.models.loader import ModelLoader
 from vlm.models.loading.checkpoint import ShapeTrace
@@ -38,6 +41,21 @@ def test_a_decode_step_keeps_to_its_budget_at_any_batch_size(tmp_path, monkeypat
     simulate(monkeypatch)
     few, many = counting.decode_operations(tmp_path, device)
     assert 28 * 10 < few == many <= most
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "smolvlm", "gemma3"])
+def test_every_warm_step_takes_a_few_launches_and_one_upload(tmp_path, monkeypatch, name):
+    """The download of the tokens is free on the simulated card, so one launch is kept back for it."""
+    simulate(monkeypatch)
+    tiny_models.make(tmp_path, name, RECIPES[name])
+    with patch("triton.runtime.interpreter.InterpretedFunction.run"), patch.object(Recorder, "record", unrecorded):
+        found = counting.warm_launches(tmp_path, "cuda", Recording)
+    assert sorted(found) == ["decode", "mixed", "prompt", "tower"]
+    assert all(2 <= launches <= 9 and uploads == 1 for launches, uploads in found.values()), found
+
+
+def unrecorded(*_):
+    return lambda: Recording.replay(Recording())
 
 
 def python_calls(work):
@@ -120,7 +138,7 @@ def on_meta(name, folder, monkeypatch, total, tracked):
     monkeypatch.setattr(base, "choose_operations", counting.first_candidates)
     monkeypatch.setattr("vlm.engine.scores.download", lambda tensor: lambda: torch.ones(tensor.shape))
     write_small_files(Settings(name), folder, ["a"])
-    settings, card = Settings(str(folder), enforce_eager=True), Card()
+    settings, card = Settings(str(folder), enforce_eager=True, tune_kernels=False), Card()
     loader = ModelLoader(settings)
     kernels = loader.kernels(card, settings)
     card.check_kernels(kernels, settings, loader.source.shapes(16, Ranks()), Ranks())

@@ -16,6 +16,7 @@ from vlm.devices.cpu.library import compiled_versions, openmp_fork
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Heads, Mlp, Norm, PoolShape, SelfAttention, StepInputs, Sublayer
 from vlm.devices.quantised import quantise
+from vlm.devices.reference import PackedAttention
 from vlm.models.native.layers import layer_stack
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32, grow_cache=True)
@@ -141,12 +142,15 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(kernels):
 )
 def test_vision_attention(kernels, lengths, heads, size):
     q, k, v = (2 * torch.randn(heads, sum(lengths), 3 * size)).transpose(0, 1).chunk(3, dim=-1)  # not contiguous
-    expected = REFERENCE.attend_images(q, k, v, lengths, 0.11)
-    assert_close(kernels.attend_images(q, k, v, lengths, 0.11), expected, atol=5e-5, rtol=5e-5)
+    expected = REFERENCE.attend_images(q, k, v, runs(lengths), 0.11)
+    assert_close(kernels.attend_images(q, k, v, runs(lengths), 0.11), expected, atol=5e-5, rtol=5e-5)
     angles = torch.randn(sum(lengths), size // 2).repeat(1, 2)
-    expected = REFERENCE.attend_images(q, k, v, lengths, 0.11, (angles.cos(), angles.sin()))
+    expected = REFERENCE.attend_images(q, k, v, runs(lengths), 0.11, (angles.cos(), angles.sin()))
     assert_close(
-        kernels.attend_images(q, k, v, lengths, 0.11, (angles.cos(), angles.sin())), expected, atol=1e-4, rtol=1e-4
+        kernels.attend_images(q, k, v, runs(lengths), 0.11, (angles.cos(), angles.sin())),
+        expected,
+        atol=1e-4,
+        rtol=1e-4,
     )
 
 
@@ -180,6 +184,10 @@ def make_stack(kernels, heads, block_size, window, blocks):
         layers.append([Sublayer((attention,)), Sublayer((mlp,))])
     stack = layer_stack(kernels, layers, PoolShape(blocks, block_size, 8, blocks * block_size))
     return lambda inputs, chunks: stack.prepare(ForwardBatch.of(chunks))(inputs)
+
+
+def runs(lengths):
+    return PackedAttention(lengths, REFERENCE.device)
 
 
 def run_in_chunks(kernels, heads, block_size, window, lengths, seed):

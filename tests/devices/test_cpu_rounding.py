@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.devices.test_cpu_kernels import REFERENCE, run_in_chunks
+from tests.devices.test_cpu_kernels import REFERENCE, run_in_chunks, runs
 from vlm.devices.cpu import bfloat16
 from vlm.devices.cpu.bfloat16 import Bfloat16Kernels, BridgedKernels
 from vlm.devices.cpu.integers import IntegerKernels, IntegerLinear
@@ -102,13 +102,13 @@ def test_the_towers_attention(library, mode, size, lengths):
     kernels, (q, k, v) = make(library, mode), torch.randn(sum(lengths), 3, 2, size).unbind(1)
     angles = torch.randn(len(q), size // 2).repeat(1, 2)
     for rotation in (None, (angles.cos(), angles.sin())):
-        ours = kernels.attend_images(q.clone(), k.clone(), v, lengths, size**-0.5, rotation)
-        expected = REFERENCE.attend_images(q, k, v, lengths, size**-0.5, rotation)
+        ours = kernels.attend_images(q.clone(), k.clone(), v, runs(lengths), size**-0.5, rotation)
+        expected = REFERENCE.attend_images(q, k, v, runs(lengths), size**-0.5, rotation)
         assert 1e-4 < error(ours, expected) < (0.025 if mode == "w8a8" else 0.008)
         if kernels.is_batch_invariant:
             first = [x[: lengths[0]].clone() for x in (q, k, v, *(rotation or ()))]
             assert torch.equal(
-                kernels.attend_images(*first[:3], lengths[:1], size**-0.5, first[3:]), ours[: lengths[0]]
+                kernels.attend_images(*first[:3], runs(lengths[:1]), size**-0.5, first[3:]), ours[: lengths[0]]
             )
 
 
@@ -132,7 +132,7 @@ def test_128_threads_give_the_same_bits(version):
         linear = kernels.decoder_linear(torch.randn(4200, 96), bits=4)
         products = [linear(torch.randn(rows, 96)) for rows in (1, 40)]
         decoded = run_in_chunks(kernels, Heads(2, 1, 16), 16, None, [600], seed=5)
-        return [*products, kernels.attend_images(q, k, v, [300], 0.1), *decoded]
+        return [*products, kernels.attend_images(q, k, v, runs([300]), 0.1), *decoded]
 
     expected, threads = results(), torch.get_num_threads()
     torch.set_num_threads(128)

@@ -5,9 +5,9 @@ import torch
 
 from tests.support.helpers import torch_kernels
 from tests.support.simulated import simulate
+from vlm.devices.checks.trials import Trial
 from vlm.devices.layers import Heads, Shapes
 from vlm.devices.mps.operations import MetalDecodes
-from vlm.devices.trials import Trial
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from tests.support.helpers import greedy
 from tests.support.reference import reference
 from vlm import LLM, InputError, SamplingParams
 from vlm.core.sampling import resolve_sampling
-from vlm.devices.top_p import by_histograms, by_sorting
+from vlm.devices.sampling import by_histograms, by_sorting
 from vlm.engine import sampler
 
 PROMPT = "Once upon a time"

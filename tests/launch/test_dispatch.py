@@ -79,7 +79,7 @@ def test_a_request_that_keeps_killing_replicas_fails_and_the_rest_wait_for_the_r
         prepared = PreparedRequest(prompt("x"), resolve_sampling(SamplingParams(max_tokens=1), {}, {}))
         return Exchange(prepared, None, SimpleNamespace(decode=lambda _: "x"), ())
 
-    dispatcher, replica, heard = Dispatcher(SimpleNamespace(prepare=prepare), 1, 8), Recorder(), {}
+    dispatcher, replica, heard = Dispatcher(SimpleNamespace(prepare=prepare), 1, 8, True), Recorder(), {}
     death = VlmError("signal 11")
 
     def submit(name):

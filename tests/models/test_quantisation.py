@@ -7,9 +7,9 @@ from tests.support.helpers import greedy, noise, torch_kernels, user
 from vlm import LLM, SettingsError
 from vlm.configs.loader import load_settings
 from vlm.devices import matmul, quantised
+from vlm.devices.checks.trials import Trial
 from vlm.devices.cpu import bfloat16, device
 from vlm.devices.layers import Heads, Shapes
-from vlm.devices.trials import Trial
 
 MESSAGES = [user(noise(1), "What is this?")]
 

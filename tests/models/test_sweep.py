@@ -70,8 +70,8 @@ def _without_argument(owner, method, name):
     return owner, method, lambda *args, **kwargs: original(*args, **kwargs | {name: None})
 
 
-def _without_deepstack(batch, hidden, place=paged.place_images):
-    place(batch, hidden)
+def _without_deepstack(images, hidden, place=paged.ImageRows.place):
+    place(images, hidden)
 
 
 def _without_decoder_input(name, run=paged.run_to_decoder):
@@ -86,8 +86,8 @@ def _without_input(name, on_device=plain.on_device):
 
 
 REMOVALS = {
-    "deepstack, fused": ("qwen3_vl", native, "place_images", _without_deepstack),
-    "deepstack, paged": ("qwen3_vl_moe", paged, "place_images", _without_deepstack),
+    "deepstack, fused": ("qwen3_vl", native.ImageRows, "place", _without_deepstack),
+    "deepstack, paged": ("qwen3_vl_moe", paged.ImageRows, "place", _without_deepstack),
     "M-RoPE": ("qwen3_vl_moe", whole_prompt.WholePromptPreprocessor, "_rope_positions", lambda *_: None),
     "per-layer inputs": ("gemma4", *_without_decoder_input("per_layer_inputs")),
     "sliding windows": ("gemma3", paged_attention.PagedAttentionAdapter, "_window", lambda *_: None),

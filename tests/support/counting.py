@@ -1,20 +1,22 @@
 """Counts what the host asks of a device: torch's operations, and launches of Triton and Metal kernels."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tests.support import metal, tiny
+from tests.support.helpers import noise
 from vlm import SamplingParams
 from vlm.configs.settings import Settings
-from vlm.core.requests import RawPrompt, Request
-from vlm.devices import base, select
+from vlm.core.requests import ChatPrompt, Media, Message, RawPrompt, Request
+from vlm.devices import base, select, transfer
 from vlm.devices.ranks import Ranks
 from vlm.frontend.processor import Processor
 from vlm.launch.assembly import build_engine
 from vlm.models.loader import ModelLoader
 
+SEND, PINNED = transfer.StagingBuffer._send, transfer._pinned
 _FREE = ("empty", "new_empty", "empty_like", "_unsafe_view", "lift_fresh", "promote_types")  # they launch nothing
 
 
@@ -51,9 +53,9 @@ def counted():
 
 def first_candidates(kernels, candidates, *_):
     """Stands in for the start-up check, which other tests run."""
-    for operation, ((name, version), *_) in candidates.items():
-        setattr(kernels, operation, version)
-        kernels.operation_names[operation] = name
+    for operation, (candidate, *_) in candidates.items():
+        setattr(kernels, operation, candidate.given({}))
+        kernels.operation_names[operation] = candidate.name
 
 
 def engine_of(settings):
@@ -85,3 +87,56 @@ def decode_operations(folder, device):
             assert engine.stats().running == engine.stats().largest_step_sequences == sequences
             totals.append(count.total)
     return totals
+
+
+def warm_launches(folder, device, replayer):
+    """Counts the launches and the uploads of each kind of step, once its graphs are recorded. A replay is a launch."""
+    limits = {"max_seqs_per_batch": 8, "max_cache_size": 2**24, "enable_prefix_cache": False}
+    settings = Settings(str(folder), devices=device, dtype="float16", enable_encoder_cache=False, **limits)
+    loader, (card,) = ModelLoader(settings), select.select_devices(settings).devices
+    processor, found = Processor(loader), {}
+    with patch.object(base, "choose_operations", first_candidates):
+        engine = build_engine(loader, processor.grammars, settings, [card], Ranks(), lambda _: None)
+    encode = engine._model.encode
+
+    def add(seed, tokens, *images):
+        content = (
+            *(Media(noise(seed + number, *size), "") for number, size in enumerate(images)),
+            "x" * 9,
+        )
+        params = SamplingParams(temperature=1, top_p=0.9, seed=seed, ignore_eos=True, max_tokens=tokens)
+        engine.add(*processor.prepare(Request("", ChatPrompt((Message("user", content),)), params)).start())
+
+    @contextmanager
+    def counting(name):
+        """Work within an inner one counts only there."""
+        uploads = []
+        with _disable_current_modes(), counted() as count, ExitStack() as patches:
+            for owner, method, stand_in in (
+                (replayer, "replay", lambda _: setattr(count, "total", count.total + 1)),
+                (transfer.StagingBuffer, "_send", lambda own: (uploads.extend(own._parts[:1]), SEND(own))),
+                (transfer, "_pinned", lambda *given: (uploads.append(1), PINNED(*given))[1]),
+            ):
+                patches.enter_context(patch.object(owner, method, stand_in))
+            yield
+        found[name] = count.total, len(uploads)
+
+    def counted_tower(inputs):
+        with counting("tower"):
+            return encode(inputs)
+
+    with patch("vlm.engine.sampler._NOT_FINITE", 0), patch("vlm.engine.sampler._DEAD_END", 0):
+        for round in range(3):
+            watching = counting if round == 2 else lambda _: nullcontext()
+            engine._model.encode = counted_tower if round == 2 else encode
+            add(round, 3, (170, 110), (56, 84))
+            with watching("prompt"):
+                engine.step()
+            add(round + 8, 1)
+            with watching("mixed"):
+                engine.step()
+            with watching("decode"):
+                engine.step()
+            while engine.has_work:
+                engine.step()
+    return found

@@ -6,8 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from tests.support import metal
-from vlm.devices import select, transfer
+from tests.support import flash, metal
+from vlm.devices import graphs, select, transfer
 from vlm.devices.cuda.device import Cuda
 from vlm.devices.host import Memory
 from vlm.devices.mps.device import Mps
@@ -18,6 +18,7 @@ def simulate(monkeypatch):
     monkeypatch.setattr(select, "KINDS", select.KINDS | {"cuda": SimulatedCuda, "mps": SimulatedMps})
     monkeypatch.setattr(transfer, "HOST_TYPES", ())  # so that uploads are joined, and nothing is read early
     monkeypatch.setattr(torch.mps, "compile_shader", metal.compile_shader)
+    flash.install()
 
 
 class _OnCpu:
@@ -55,19 +56,20 @@ class SimulatedCuda(_OnCpu, Cuda):
         return ("float32", "float16")  # the interpreter's bfloat16 arithmetic is wrong
 
     def capability(self):
-        return (8, 0)
+        return (8, 9)
+
+    def stopwatch(self):
+        return None  # the interpreter's times mean nothing
 
     def _recorder(self):
         return Recorder()
 
 
-class Recorder:
-    takes_sampler = True
-
+class Recorder(graphs.Recorder):
     def warm_up(self, work):
         work()
 
-    def record(self, work):
+    def record(self, work, staging):
         from triton.runtime.interpreter import InterpretedFunction
 
         recording, launch = Recording(), InterpretedFunction.run
@@ -112,13 +114,13 @@ class Recording(TorchDispatchMode):
         name = function.overloadpacket.__name__
         assert name not in ("item", "_local_scalar_dense", "is_nonzero", "lift_fresh"), "a graph cannot touch the host"
         if function._schema.is_mutable:
-            self.save(args[:1])
+            self.save((args[:1], (kwargs or {}).get("out")))
         result = function(*args, **kwargs or {})
         if "empty" not in name:
             self.calls.append((function, args, kwargs or {}, result))
         return result
 
-    def replay(self, lengths):
+    def replay(self):
         Recording.replays += 1
         for function, args, kwargs, recorded in self.calls:
             for old, new in zip(tree_leaves(recorded), tree_leaves(function(*args, **kwargs)), strict=True):

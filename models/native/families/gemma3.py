@@ -1,7 +1,7 @@
 """Gemma 3: a SigLIP tower, over a decoder whose layers mostly see a window, and whose images are seen both ways."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -113,10 +113,14 @@ class Tower:
         projection = weights.read("mm_input_projection_weight", width, config.text_config.hidden_size)
         self._project = self._kernels.linear(projection.T)
 
-    def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
-        x = self._kernels.normalise(self._encoder(inputs, [self._vision.num_hidden_layers]), self._norm)
-        pooled = by_square(x, self._vision.side, self._merge).mean(1)
-        return {EMBEDDINGS: self._kernels.project(self._project, pooled, self._pooled_norm)}
+    def prepare(self, inputs: Sequence[EncoderInput]) -> Callable[[], Features]:
+        kernels, states = self._kernels, self._encoder.prepare(inputs, [self._vision.num_hidden_layers])
+
+        def encode() -> Features:
+            pooled = by_square(kernels.normalise(states(), self._norm), self._vision.side, self._merge).mean(1)
+            return {EMBEDDINGS: kernels.project(self._project, pooled, self._pooled_norm)}
+
+        return encode
 
 
 def parts(stored: dict[str, Any], folder: Path) -> Parts:

@@ -1,6 +1,6 @@
 """Gemma 4's tower: layers like its decoder's, over an image at its own aspect ratio."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,13 +8,15 @@ from msgspec import Struct
 from torch import Tensor
 
 from vlm.devices.layers import Rotation
+from vlm.devices.reference import PackedAttention
 from vlm.devices.transfer import upload
 from vlm.models.loading.checkpoint import Rows
 from vlm.models.loading.configs import Unsupported
 from vlm.models.model import EMBEDDINGS, Features
 from vlm.models.native.config import activation_named
+from vlm.models.native.patches import patch_positions, patches
 from vlm.models.native.rotary import grid_rotary
-from vlm.models.native.vit import attend, frame_lengths, normed, patch_positions, patches
+from vlm.models.native.vit import attend, grid_attention, normed
 from vlm.models.native.weights import Weights
 from vlm.models.prepared import EncoderInput
 
@@ -79,13 +81,13 @@ class _Layer:
         self._norms = [weights.rms_norm(f"{name}_layernorm", width, eps) for name in _NORMS]
         self._activation = activation_named(config.hidden_activation)
 
-    def __call__(self, x: Tensor, lengths: Sequence[int], rotation: Rotation) -> Tensor:
+    def __call__(self, x: Tensor, runs: PackedAttention, rotation: Rotation) -> Tensor:
         kernels, norms, shape = self._kernels, self._norms, (len(x), -1, self._config.head_dim)
         y = kernels.normalise(x, norms[0])
         q, k, v = (
             normed(kernels, own(y), norm).view(shape) for own, norm in zip(self._qkv, self._head_norms, strict=True)
         )
-        x = x + kernels.normalise(self._out(attend(kernels, q, k, v, lengths, 1, rotation)), norms[1])
+        x = x + kernels.normalise(self._out(attend(kernels, q, k, v, runs, 1, rotation)), norms[1])
         y = kernels.normalise(x, norms[2])
         y = kernels.activated(self._gate(y), self._activation, gated=False) * self._up(y)
         return x + kernels.normalise(self._down(y), norms[3])
@@ -110,18 +112,22 @@ class Tower:
         self._norm = weights.plain_norm(width, config.rms_norm_eps)
         self._project = weights.linear("model.embed_vision.embedding_projection", text_width, width, bias=False)
 
-    def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
-        config, merge = self._config, self._config.pooling_kernel_size
-        pixels = (
-            patches(inputs, self._kernels, config.patch_size, merge).unflatten(1, (3, -1)).transpose(1, 2).flatten(1)
+    def prepare(self, inputs: Sequence[EncoderInput]) -> Callable[[], Features]:
+        config, kernels, merge = self._config, self._kernels, self._config.pooling_kernel_size
+        cut, (runs, rotate) = (
+            patches(inputs, kernels, config.patch_size, merge),
+            grid_attention(inputs, merge, self._rotary, kernels),
         )
-        places = patch_positions(inputs, merge)
-        rows, columns = upload(places, self._kernels.device)
-        x = self._embed(2 * pixels - 1, residual=self._positions[0, columns] + self._positions[1, rows])
-        lengths, rotation = frame_lengths(inputs, merge), self._rotary(places)
-        for layer in self._layers:
-            x = layer(x, lengths, rotation)
-        pooled = torch.unflatten(x.float(), 0, (-1, merge**2)).mean(1) * config.hidden_size**0.5
-        if self._standard:
-            pooled = (pooled - self._standard[0]) * self._standard[1]
-        return {EMBEDDINGS: self._project(pooled.to(x.dtype), self._norm)}
+        rows, columns = upload(patch_positions(inputs, merge), kernels.device)
+
+        def encode() -> Features:
+            pixels, rotation = cut().unflatten(1, (3, -1)).transpose(1, 2).flatten(1), rotate()
+            x = self._embed(2 * pixels - 1, residual=self._positions[0, columns] + self._positions[1, rows])
+            for layer in self._layers:
+                x = layer(x, runs, rotation)
+            pooled = torch.unflatten(x.float(), 0, (-1, merge**2)).mean(1) * config.hidden_size**0.5
+            if self._standard:
+                pooled = (pooled - self._standard[0]) * self._standard[1]
+            return {EMBEDDINGS: self._project(pooled.to(x.dtype), self._norm)}
+
+        return encode

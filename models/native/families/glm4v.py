@@ -1,6 +1,6 @@
 """GLM-4.1V, GLM-4.6V-Flash and GLM-OCR: a tower like Qwen2-VL's, over a decoder with a norm after each block too."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,9 @@ from vlm.models.native.blocks import Blocks
 from vlm.models.native.config import ATTENTION_INPUTS, DecoderConfig, activation_named
 from vlm.models.native.families.qwen2_vl import RENAMES, read_decoder, sectioned_axes
 from vlm.models.native.family import Parts
+from vlm.models.native.patches import patches, stretched_positions
 from vlm.models.native.rotary import Rope, grid_rotary
-from vlm.models.native.vit import VisionLayer, frame_lengths, patch_positions, patches, stretched_positions
+from vlm.models.native.vit import VisionLayer, grid_attention, states_at
 from vlm.models.native.weights import Weights
 from vlm.models.prepared import EncoderInput
 from vlm.models.prompts.grid import GlmPreprocessor
@@ -146,17 +147,21 @@ class Tower:
             down=weights.linear("mlp.down_proj", width, inner, bias=bias),
         )
 
-    def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
+    def prepare(self, inputs: Sequence[EncoderInput]) -> Callable[[], Features]:
         config, kernels, merge = self._config, self._kernels, self._config.spatial_merge_size
-        x = self._embed(patches(inputs, kernels, config.patch_size, merge, config.temporal_patch_size))
-        if not config.is_ocr:
-            x = kernels.normalise(x, self._first_norm) + stretched_positions(self._positions, inputs, merge, "bicubic")
-        lengths, rotation = frame_lengths(inputs, merge), self._rotary(patch_positions(inputs, merge))
-        for layer in self._layers:
-            x = layer(x, lengths, rotation)
-        squares = kernels.normalise(x, self._norm).view(-1, merge**2, config.hidden_size).transpose(1, 2).flatten(1)
-        x = functional.gelu(kernels.normalise(self._project(self._downsample(squares)), self._projected_norm))
-        return {EMBEDDINGS: self._down(self._up(x, activation=self._activation))}
+        pixels = patches(inputs, kernels, config.patch_size, merge, config.temporal_patch_size)
+        positions = None if config.is_ocr else stretched_positions(self._positions, inputs, merge, "bicubic")
+        runs, rotate = grid_attention(inputs, merge, self._rotary, kernels)
+
+        def encode() -> Features:
+            x = self._embed(pixels())
+            x = kernels.normalise(x, self._first_norm) + positions() if positions else x
+            x = kernels.normalise(states_at(self._layers, x, [len(self._layers)], runs, rotate()), self._norm)
+            squares = x.view(-1, merge**2, config.hidden_size).transpose(1, 2).flatten(1)
+            x = functional.gelu(kernels.normalise(self._project(self._downsample(squares)), self._projected_norm))
+            return {EMBEDDINGS: self._down(self._up(x, activation=self._activation))}
+
+        return encode
 
 
 def parts(stored: dict[str, Any], folder: Path) -> Parts:

@@ -1,23 +1,24 @@
 """Idefics3, SmolVLM and granite-docling: a SigLIP tower on square tiles, a pixel shuffle, and a text decoder."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from msgspec import Struct
-from torch import Tensor
 
+from vlm.devices.transfer import upload
 from vlm.models.loading.configs import read
 from vlm.models.model import EMBEDDINGS, Features
 from vlm.models.native.clip import SiglipConfig, encoder_layers
 from vlm.models.native.decoder import Decoder
 from vlm.models.native.families import text_decoder
 from vlm.models.native.family import Parts
-from vlm.models.native.vit import by_square, patches
+from vlm.models.native.patches import patches
+from vlm.models.native.vit import by_square
 from vlm.models.native.weights import Weights
-from vlm.models.prepared import EncoderInput
+from vlm.models.prepared import Array, EncoderInput
 from vlm.models.prompts.tiles import TilePreprocessor
 
 
@@ -54,23 +55,31 @@ class Tower:
             "connector.modality_projection.proj", text_width, width * self._merge**2, bias=False
         )
 
-    def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
-        size, merge = self._config.patch_size, self._merge
+    def prepare(self, inputs: Sequence[EncoderInput]) -> Callable[[], Features]:
+        kernels, size, merge = self._kernels, self._config.patch_size, self._merge
         side = inputs[0].arrays["pixels"].shape[1] // size
-        x = self._embed(patches(inputs, self._kernels, size), residual=self._placed(side).repeat(len(inputs), 1))
-        for layer in self._layers:
-            x = layer(x, [side**2] * len(inputs))
-        return {EMBEDDINGS: self._project(by_square(self._kernels.normalise(x, self._norm), side, merge).flatten(1))}
+        pixels, slots = patches(inputs, kernels, size), upload(_slots(side, self._side), kernels.device)
+        runs = kernels.vision_attention([side**2] * len(inputs), kernels.device)
 
-    def _placed(self, side: int) -> Tensor:
-        """Returns the learnt positions for a tile of this many patches a side.
+        def encode() -> Features:
+            x = self._embed(pixels(), residual=self._positions.index_select(0, slots).repeat(len(runs.lengths), 1))
+            for layer in self._layers:
+                x = layer(x, runs)
+            return {EMBEDDINGS: self._project(by_square(kernels.normalise(x, self._norm), side, merge).flatten(1))}
 
-        A patch takes the slot that its fractional coordinate falls in. That is decided in float32, as in transformers,
-        whose rounding puts some patches one slot early.
-        """
-        fractions = torch.arange(side) * torch.tensor(side).reciprocal()
-        slots = torch.bucketize(fractions, torch.arange(1 / self._side, 1, 1 / self._side), right=True)
-        return self._positions.index_select(0, (slots[:, None] * self._side + slots).flatten().to(self._kernels.device))
+        return encode
+
+
+@cache
+def _slots(side: int, learnt_side: int) -> Array:
+    """Returns which learnt position each patch takes, in a tile of this many patches a side.
+
+    A patch takes the slot that its fractional coordinate falls in. That is decided in float32, as in transformers,
+    whose rounding puts some patches one slot early.
+    """
+    fractions = torch.arange(side) * torch.tensor(side).reciprocal()
+    slots = torch.bucketize(fractions, torch.arange(1 / learnt_side, 1, 1 / learnt_side), right=True)
+    return (slots[:, None] * learnt_side + slots).flatten().numpy()
 
 
 def parts(stored: dict[str, Any], folder: Path) -> Parts:

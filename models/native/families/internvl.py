@@ -1,6 +1,6 @@
 """InternVL: a ViT on square tiles, a pixel shuffle, and a text decoder. Its authors' own repositories load too."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from vlm.models.native.config import ATTENTION_INPUTS, activation_named
 from vlm.models.native.decoder import Decoder
 from vlm.models.native.families import text_decoder
 from vlm.models.native.family import LLAVA_NAMES, Parts
-from vlm.models.native.vit import PatchMerger, VisionLayer, by_square, feature_depths, patches, states_at
+from vlm.models.native.patches import patches
+from vlm.models.native.vit import PatchMerger, VisionLayer, by_square, feature_depths, states_at
 from vlm.models.native.weights import Weights
 from vlm.models.prepared import EncoderInput
 from vlm.models.prompts.internvl import InternPreprocessor
@@ -119,12 +120,18 @@ class Tower:
             scales=(weights.tensor("lambda_1", width), weights.tensor("lambda_2", width)),
         )
 
-    def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
-        tiles = self._embed(patches(inputs, self._kernels, self._size)).view(len(inputs), self._side**2, -1)
-        x = torch.cat((self._class_token.expand(len(tiles), 1, -1), tiles), dim=1) + self._positions
-        x = states_at(self._layers, x.flatten(0, 1), self._depths, [x.shape[1]] * len(x)).view(x.shape)[:, 1:]
-        x = self._kernels.normalise(x, self._norm) if self._norm else x
-        return {EMBEDDINGS: self._merger(by_square(x, self._side, self._merge).flatten(0, 1))}
+    def prepare(self, inputs: Sequence[EncoderInput]) -> Callable[[], Features]:
+        kernels, pixels = self._kernels, patches(inputs, self._kernels, self._size)
+        runs = kernels.vision_attention([self._side**2 + 1] * len(inputs), kernels.device)
+
+        def encode() -> Features:
+            tiles = self._embed(pixels()).view(len(runs.lengths), self._side**2, -1)
+            x = torch.cat((self._class_token.expand(len(tiles), 1, -1), tiles), dim=1) + self._positions
+            x = states_at(self._layers, x.flatten(0, 1), self._depths, runs).view(x.shape)[:, 1:]
+            x = kernels.normalise(x, self._norm) if self._norm else x
+            return {EMBEDDINGS: self._merger(by_square(x, self._side, self._merge).flatten(0, 1))}
+
+        return encode
 
 
 def _converted(stored: dict[str, Any]) -> dict[str, Any]:

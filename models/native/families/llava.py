@@ -1,6 +1,6 @@
 """LLaVA: a middle layer of CLIP or SigLIP, through a small MLP, into a text decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,8 +29,9 @@ class Tower:
         self._encoder = ClipEncoder(vision, weights / "model.vision_tower", max(self._depths))
         self._project = Projector(config, vision.hidden_size * len(self._depths), text_width, weights)
 
-    def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
-        return {EMBEDDINGS: self._project(self._encoder(inputs, self._depths)[:, int(self._skipped) :].flatten(0, 1))}
+    def prepare(self, inputs: Sequence[EncoderInput]) -> Callable[[], Features]:
+        states = self._encoder.prepare(inputs, self._depths)
+        return lambda: {EMBEDDINGS: self._project(states()[:, int(self._skipped) :].flatten(0, 1))}
 
 
 def parts(stored: dict[str, Any], folder: Path) -> Parts:

@@ -1,6 +1,6 @@
 """PaddleOCR-VL: SigLIP's layers over a whole page at close to its own size, and ERNIE's decoder under M-RoPE."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ from vlm.models.native.clip import SiglipConfig, encoder_layers
 from vlm.models.native.config import ATTENTION, MLP, DecoderConfig
 from vlm.models.native.families.qwen2_vl import RENAMES, read_decoder, sectioned_axes
 from vlm.models.native.family import Parts
+from vlm.models.native.patches import patches, stretched_positions
 from vlm.models.native.rotary import grid_rotary
-from vlm.models.native.vit import PatchMerger, frame_lengths, patch_positions, patches, stretched_positions
+from vlm.models.native.vit import PatchMerger, grid_attention, states_at
 from vlm.models.native.weights import Weights
 from vlm.models.prepared import EncoderInput
 from vlm.models.prompts.grid import PaddlePreprocessor
@@ -74,14 +75,19 @@ class Tower:
             down=projector.linear("linear_2", text_width, square * width),
         )
 
-    def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
-        merge = self._config.spatial_merge_size
-        pixels = patches(inputs, self._kernels, self._config.patch_size, merge)
-        x = self._embed(pixels, residual=stretched_positions(self._positions, inputs, merge, "bilinear"))
-        lengths, rotation = frame_lengths(inputs, merge), self._rotary(patch_positions(inputs, merge))
-        for layer in self._layers:
-            x = layer(x, lengths, rotation)
-        return {EMBEDDINGS: self._merger(self._kernels.normalise(x, self._norm))}
+    def prepare(self, inputs: Sequence[EncoderInput]) -> Callable[[], Features]:
+        kernels, merge = self._kernels, self._config.spatial_merge_size
+        pixels = patches(inputs, kernels, self._config.patch_size, merge)
+        positions = stretched_positions(self._positions, inputs, merge, "bilinear")
+        runs, rotate = grid_attention(inputs, merge, self._rotary, kernels)
+
+        def encode() -> Features:
+            x = states_at(
+                self._layers, self._embed(pixels(), residual=positions()), [len(self._layers)], runs, rotate()
+            )
+            return {EMBEDDINGS: self._merger(kernels.normalise(x, self._norm))}
+
+        return encode
 
 
 def parts(stored: dict[str, Any], folder: Path) -> Parts:

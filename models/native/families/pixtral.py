@@ -1,6 +1,6 @@
 """Pixtral and Mistral 3: a rotary ViT over an image at its own size, with a marker after each row of its tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from msgspec import Struct
 
+from vlm.devices.graphs import padded_size
 from vlm.devices.transfer import upload
 from vlm.models.loading.configs import Unsupported, read
 from vlm.models.model import EMBEDDINGS, IS_TEXT, Features
@@ -17,8 +18,9 @@ from vlm.models.native.decoder import Decoder
 from vlm.models.native.families import text_decoder
 from vlm.models.native.families.llava_projector import Config, Projector
 from vlm.models.native.family import LLAVA_NAMES, Parts
+from vlm.models.native.patches import patches
 from vlm.models.native.rotary import RotaryEmbedding
-from vlm.models.native.vit import VisionLayer, feature_depths, frame_lengths, patch_positions, patches, states_at
+from vlm.models.native.vit import VisionLayer, feature_depths, grid_attention, states_at
 from vlm.models.native.weights import Weights
 from vlm.models.prepared import EncoderInput
 from vlm.models.prompts.pixtral import PixtralPreprocessor
@@ -87,16 +89,23 @@ class Tower:
             down=weights.linear("feed_forward.down_proj", width, inner, bias=False),
         )
 
-    def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
+    def prepare(self, inputs: Sequence[EncoderInput]) -> Callable[[], Features]:
         kernels, merge = self._kernels, self._merge or 1
-        x = kernels.normalise(self._embed(patches(inputs, kernels, self._vision.patch_size, merge)), self._first_norm)
-        rotation = self._rotary(patch_positions(inputs, merge))
-        x = states_at(self._layers, x, self._depths, frame_lengths(inputs, merge), rotation)
-        if self._merge:
-            x = self._merger(kernels.normalise(x, self._norm).view(-1, merge**2, x.shape[1]).transpose(1, 2).flatten(1))
+        pixels = patches(inputs, kernels, self._vision.patch_size, merge)
+        runs, rotate = grid_attention(inputs, merge, self._rotary, kernels)
         is_break = np.concatenate([np.arange(1, one.tokens + 1) % (one.grid[2] + 1) == 0 for one in inputs if one.grid])
-        rows = upload(np.cumsum(~is_break) - 1, kernels.device)
-        return {EMBEDDINGS: self._project(x).index_select(0, rows), IS_TEXT: upload(is_break[:, None], kernels.device)}
+        is_break = np.append(is_break, [True] * (padded_size(len(is_break)) - len(is_break))) > 0  # for fewer graphs
+        rows, is_text = upload(np.cumsum(~is_break) - 1, kernels.device), upload(is_break[:, None], kernels.device)
+
+        def encode() -> Features:
+            x = kernels.normalise(self._embed(pixels()), self._first_norm)
+            x = states_at(self._layers, x, self._depths, runs, rotate())
+            if self._merge:
+                squares = kernels.normalise(x, self._norm).view(-1, merge**2, x.shape[1])
+                x = self._merger(squares.transpose(1, 2).flatten(1))
+            return {EMBEDDINGS: self._project(x).index_select(0, rows), IS_TEXT: is_text}
+
+        return encode
 
 
 def with_tower(decoder: Decoder, config: Config, merge: int | None, folder: Path) -> Parts:

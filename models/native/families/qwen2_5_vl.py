@@ -1,6 +1,6 @@
 """Qwen2.5-VL: Qwen2-VL's decoder, under a tower whose layers mostly attend within windows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from vlm.models.loading.configs import read
 from vlm.models.model import EMBEDDINGS, Features
 from vlm.models.native.families.qwen2_vl import RENAMES, GridConfig, GridTower, TextConfig, read_decoder
 from vlm.models.native.family import Parts
-from vlm.models.native.vit import aligned, frame_lengths, patch_positions
+from vlm.models.native.patches import frame_lengths, patch_positions
+from vlm.models.native.vit import aligned
 from vlm.models.native.weights import Projection, Weights
 from vlm.models.prepared import Array, EncoderInput
 from vlm.models.prompts.grid import GridPreprocessor
@@ -43,16 +44,22 @@ class Tower(GridTower):
         up = weights.linear(("mlp.gate_proj", "mlp.up_proj"), self._inner, self._width, gated=True)
         return aligned(up, weights.linear("mlp.down_proj", self._width, self._inner))
 
-    def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
-        config, merge, device = self._config, self._merge, self._kernels.device
+    def prepare(self, inputs: Sequence[EncoderInput]) -> Callable[[], Features]:
+        config, merge, kernels = self._config, self._merge, self._kernels
         windows = self._window_of_each_token(inputs)
         order = np.argsort(windows.repeat(merge**2), kind="stable")
-        x = self._embed(self._patches(inputs))
-        x, rotation = x.index_select(0, upload(order, device)), self._rotary(patch_positions(inputs, merge)[:, order])
-        whole, windowed = frame_lengths(inputs, merge), (np.bincount(windows) * merge**2).tolist()
-        for index, layer in enumerate(self._layers):
-            x = layer(x, whole if index in config.fullatt_block_indexes else windowed, rotation)
-        return {EMBEDDINGS: self._merger(x).index_select(0, upload(np.argsort(order[:: merge**2]), device))}
+        pixels, rotate = self._patches(inputs), self._rotary.prepare(patch_positions(inputs, merge)[:, order])
+        by_window, back = upload(order, kernels.device), upload(np.argsort(order[:: merge**2]), kernels.device)
+        lengths = frame_lengths(inputs, merge), (np.bincount(windows) * merge**2).tolist()
+        whole, windowed = (kernels.vision_attention(own, kernels.device) for own in lengths)
+
+        def encode() -> Features:
+            x, rotation = self._embed(pixels()).index_select(0, by_window), rotate()
+            for index, layer in enumerate(self._layers):
+                x = layer(x, whole if index in config.fullatt_block_indexes else windowed, rotation)
+            return {EMBEDDINGS: self._merger(x).index_select(0, back)}
+
+        return encode
 
     def _window_of_each_token(self, inputs: Sequence[EncoderInput]) -> Array:
         """Numbers the windows from 0, image after image. Those at the right and bottom edges may be smaller."""

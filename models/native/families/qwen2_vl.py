@@ -15,8 +15,9 @@ from vlm.models.native.config import DecoderConfig, activation_named
 from vlm.models.native.decoder import Decoder
 from vlm.models.native.families.qwen2 import Qwen2Config
 from vlm.models.native.family import Parts
+from vlm.models.native.patches import patches
 from vlm.models.native.rotary import grid_rotary
-from vlm.models.native.vit import PatchMerger, VisionLayer, frame_lengths, patch_positions, patches
+from vlm.models.native.vit import PatchMerger, VisionLayer, grid_attention, states_at
 from vlm.models.native.weights import Projection, Weights
 from vlm.models.prepared import EncoderInput
 from vlm.models.prompts.grid import GridPreprocessor
@@ -109,7 +110,7 @@ class GridTower:
             down=weights.linear(down, self._text_width, merged),
         )
 
-    def _patches(self, inputs: Sequence[EncoderInput]) -> Tensor:
+    def _patches(self, inputs: Sequence[EncoderInput]) -> Callable[[], Tensor]:
         return patches(inputs, self._kernels, self._config.patch_size, self._merge, self._config.temporal_patch_size)
 
 
@@ -127,12 +128,14 @@ class Tower(GridTower):
         width = config.embed_dim
         super().__init__(config, weights, width, int(width * config.mlp_ratio), config.hidden_size)
 
-    def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
-        x = self._embed(self._patches(inputs))
-        lengths, rotation = frame_lengths(inputs, self._merge), self._rotary(patch_positions(inputs, self._merge))
-        for layer in self._layers:
-            x = layer(x, lengths, rotation)
-        return {EMBEDDINGS: self._merger(x)}
+    def prepare(self, inputs: Sequence[EncoderInput]) -> Callable[[], Features]:
+        pixels, (runs, rotate) = self._patches(inputs), grid_attention(inputs, self._merge, self._rotary, self._kernels)
+
+        def encode() -> Features:
+            x = states_at(self._layers, self._embed(pixels()), [len(self._layers)], runs, rotate())
+            return {EMBEDDINGS: self._merger(x)}
+
+        return encode
 
 
 def parts(stored: dict[str, Any], folder: Path) -> Parts:

@@ -1,6 +1,6 @@
 """Qwen3-VL: a tower with learnt positions, whose middle layers also feed the first layers of Qwen3's decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from vlm.models.native.decoder import Decoder
 from vlm.models.native.families.qwen2_vl import RENAMES, GridConfig, GridTower, read_decoder
 from vlm.models.native.families.qwen3 import Qwen3Config, Qwen3MoeConfig
 from vlm.models.native.family import Parts
-from vlm.models.native.vit import frame_lengths, patch_positions, stretched_positions
+from vlm.models.native.patches import stretched_positions
+from vlm.models.native.vit import grid_attention
 from vlm.models.native.weights import Weights
 from vlm.models.prepared import EncoderInput
 from vlm.models.prompts.grid import GridPreprocessor
@@ -89,16 +90,22 @@ class Tower(GridTower):
             for index, layer in enumerate(config.deepstack_visual_indexes)
         }
 
-    def __call__(self, inputs: Sequence[EncoderInput]) -> Features:
-        merge, pixels = self._merge, self._patches(inputs)
-        x = self._embed(pixels, residual=stretched_positions(self._positions, inputs, merge, "bilinear", True))
-        lengths, rotation = frame_lengths(inputs, merge), self._rotary(patch_positions(inputs, merge))
-        deepstack = []
-        for index, layer in enumerate(self._layers):
-            x = layer(x, lengths, rotation)
-            if index in self._deepstack:
-                deepstack.append(self._deepstack[index](x))
-        return {EMBEDDINGS: self._merger(x)} | ({DEEPSTACK: torch.stack(deepstack, dim=1)} if deepstack else {})
+    def prepare(self, inputs: Sequence[EncoderInput]) -> Callable[[], Features]:
+        pixels, positions = (
+            self._patches(inputs),
+            stretched_positions(self._positions, inputs, self._merge, "bilinear", True),
+        )
+        runs, rotate = grid_attention(inputs, self._merge, self._rotary, self._kernels)
+
+        def encode() -> Features:
+            x, rotation, deepstack = self._embed(pixels(), residual=positions()), rotate(), []
+            for index, layer in enumerate(self._layers):
+                x = layer(x, runs, rotation)
+                if index in self._deepstack:
+                    deepstack.append(self._deepstack[index](x))
+            return {EMBEDDINGS: self._merger(x)} | ({DEEPSTACK: torch.stack(deepstack, dim=1)} if deepstack else {})
+
+        return encode
 
 
 def parts(stored: dict[str, Any], folder: Path) -> Parts:

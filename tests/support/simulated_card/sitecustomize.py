@@ -5,6 +5,6 @@ import pytest
 from tests.support.simulated import simulate
 
 simulate(patches := pytest.MonkeyPatch())
-patches.setattr("vlm.devices.trials._LONG", 80)
-patches.setattr("vlm.devices.trials._MANY", 2)
+patches.setattr("vlm.devices.checks.trials._LONG", 80)
+patches.setattr("vlm.devices.checks.trials._MANY", 2)
 patches.setattr("vlm.devices.cuda.attention._BUSY_PROGRAMS", 8)

@@ -53,6 +53,7 @@ def npu_fused_infer_attention_score(
     assert all(x.is_contiguous() for x in (query, key, value))
     assert heads == num_heads <= 256 and heads % kv_heads == 0 and heads // kv_heads <= 64
     assert actual_seq_lengths[0] > 0 and actual_seq_lengths[-1] == tokens
+    assert sorted(actual_seq_lengths) == list(actual_seq_lengths)
     assert len(actual_seq_lengths) == len(actual_seq_lengths_kv) <= 4096
     if block_table is None:
         assert key.shape[1:] == (kv_heads, size) and actual_seq_lengths_kv[-1] == len(key)
@@ -132,3 +133,18 @@ def npu_weight_quant_batchmatmul(
     assert (offset.shape, offset.dtype) == (antiquant_scale.shape, x.dtype)
     offset, scale = (one.float().repeat_interleave(group or inputs, 0)[:inputs] for one in (offset, antiquant_scale))
     return (x.float() @ ((weight + offset) * scale)).to(x.dtype)
+
+
+def npu_dynamic_quant(x):
+    assert x.dtype in HALF and x.ndim > 1 and x.is_contiguous() and state.soc >= 220
+    scales = x.float().abs().amax(-1) / 127
+    return (x / scales[..., None]).nan_to_num().round().to(torch.int8), scales
+
+
+def npu_quant_matmul(x1, x2, scale, pertoken_scale=None, output_dtype=None):
+    assert x1.dtype == x2.dtype == torch.int8 and max(x2.shape) <= 65535 and state.soc >= 220
+    assert x1.is_contiguous() and (x2.is_contiguous() or x2.T.is_contiguous())
+    assert (scale.shape, pertoken_scale.shape) == (x2.shape[1:], x1.shape[:1])
+    assert scale.dtype == pertoken_scale.dtype == torch.float32
+    dtype = {5: torch.float16, 15: torch.bfloat16}[output_dtype]  # torch's numbers for them
+    return ((x1.int() @ x2.int()) * scale * pertoken_scale[:, None]).to(dtype)

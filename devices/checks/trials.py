@@ -1,25 +1,24 @@
 """The inputs on which the start-up check tries each operation."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vlm.devices.batch import Chunk, ForwardBatch
 from vlm.devices.delta_rule import StateCache
 from vlm.devices.kernels import Kernels
-from vlm.devices.layers import DeltaHeads, DeltaRule, Heads, Norm, Shapes
+from vlm.devices.layers import Activation, DeltaHeads, DeltaRule, Heads, Norm, SelfAttention, Shapes
 from vlm.devices.linear import PlainLinear
 from vlm.devices.matmul import Matrices
-from vlm.devices.paged import BlockTable, from_cache, to_cache
-from vlm.devices.quantised import GROUP, Format, Quantised, Weight, quantise
-from vlm.devices.transfer import StagingBuffer, upload
+from vlm.devices.paged import BlockTable, LayerCache, write_kv
+from vlm.devices.quantised import GROUP, Format, Quantised, Weight, quantise, quantise_by_row
+from vlm.devices.scaled import ScaledRows, Scaling, fitted, scaled
+from vlm.devices.transfer import upload
 
 _LONG = 1100  # several back ends go wrong only past 1,024 keys
 _MANY = 48  # decodes. Libraries have other kernels for a large batch
-_WIDTH, _EXPERTS = 64, 5
+WIDTH, _EXPERTS = 64, 5
 
 
 class Trial:
@@ -38,9 +37,25 @@ class Trial:
     def _host(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)
 
-    def _cache(self, blocks: int, heads: Heads) -> Tensor:
-        values = self._host(blocks, self._shapes.block_size, heads.kv, heads.size).to(self._rounding)
-        return to_cache(values, self._shapes.cache_dtype or self._dtype).to(self._device)
+    def _cache(self, blocks: int, heads: Heads) -> LayerCache:
+        """Returns a cache that is full of values."""
+        block_size, dtype = self._shapes.block_size, self._shapes.cache_dtype or self._dtype
+        cache = LayerCache(blocks - 1, block_size, heads.kv, heads.size, dtype, torch.device("cpu"), grow=False)
+        k, v = self._host(2, blocks * block_size, heads.kv, heads.size).to(self._rounding)
+        write_kv(k, v, cache, torch.arange(len(k)))
+        cache.keys, cache.values = cache.keys.to(self._device), cache.values.to(self._device)
+        cache.scales = None if cache.scales is None else cache.scales.to(self._device)
+        return cache
+
+    def _blurred(self, x: Tensor) -> Tensor:
+        """Sums 8-bit values by random weights. Two right versions round a few of them apart, which this hides."""
+        rows = x.cpu().float().flatten(1)
+        return rows @ self._host(rows.shape[1], 32)
+
+    def _contents(self, cache: LayerCache, slots: Tensor) -> list[Tensor]:
+        if cache.scales is None:
+            return [cache.keys, cache.values]
+        return [self._blurred(x) for x in cache.read(slots, torch.float32)]
 
     def norm(self) -> list[Tensor]:
         width, size = self._shapes.width, self._shapes.heads.size
@@ -62,10 +77,22 @@ class Trial:
 
     def kv_write(self) -> list[Tensor]:
         heads, block_size = self._shapes.heads, self._shapes.block_size
-        keys, values = self._cache(4, heads), self._cache(4, heads)
+        cache, slots = self._cache(4, heads), upload([4 * block_size - 1, 0, block_size * 3 // 2], self._device)
         k, v = self._random(3, 2 * heads.kv, heads.size).chunk(2, dim=1)
-        self._kernels.kv_write(k, v, keys, values, upload([4 * block_size - 1, 0, block_size * 3 // 2], self._device))
-        return [from_cache(cache.cpu(), torch.float32) for cache in (keys, values)]
+        self._kernels.kv_write(k * 1024, v / 64, cache, slots)  # out of FP8's own range
+        return self._contents(cache, slots)
+
+    def fused_qkv(self) -> list[Tensor]:
+        results, slots = [], upload([2 * self._shapes.block_size - 1, 0, 1], self._device)
+        for heads in (self._shapes.heads, *self._shapes.other_heads):
+            plain, (q, k, v) = self.attention_layer(heads), (Norm(self._random(heads.size), 0.1) for _ in range(3))
+            normed = replace(plain, q_norm=q, k_norm=k, v_norm=v, angles=(heads.size, 0))
+            for block in (plain, normed, replace(normed, reuses=0)):
+                cache, (cos, sin) = self._cache(2, heads), self._random(2, 3, 2 * heads.size)
+                rows = self._random(3, 2 * (heads.query + heads.kv), heads.size, spread=2)
+                queries = self._kernels.rotate_and_cache(block, rows, (cos, sin), cache, slots)
+                results += [queries, *self._contents(cache, slots)]
+        return results
 
     def attention(self) -> list[Tensor]:
         kinds = (self._shapes.heads, *self._shapes.other_heads)
@@ -74,7 +101,7 @@ class Trial:
     def _attention(self, heads: Heads) -> list[Tensor]:
         block_size = self._shapes.block_size
         count = -(-max(_LONG, 90) // block_size) + 1
-        keys, values = self._cache(count, heads), self._cache(count, heads)
+        cache = self._cache(count, heads)
         # Out of order, and shared as prefixes are, so that the tables add up to more than the pool.
         one, other = list(reversed(range(count))), [*range(1, count), 0]
         decodes = [Chunk(_LONG - 1, _LONG, one), Chunk(0, 1, other), Chunk(17, 18, other)]
@@ -82,19 +109,27 @@ class Trial:
         images = [decodes[2], Chunk(5, 90, one, bidirectional=[range(2, 9), range(12, 85)])]
         many = [Chunk(at % _LONG, at % _LONG + 1, other if at % 2 else one) for at in range(0, 3 * _MANY, 3)]
         results = []
-        for chunks in (decodes, many, prompts[:1], decodes + prompts, *[images] * self._shapes.sees_ahead):
+        fresh = [
+            decodes[0],
+            prompts[0],
+            decodes[2],
+            Chunk(9, 80, other),
+        ]  # mostly new tokens, as torch's attention takes
+        for chunks in (decodes, many, fresh, decodes + prompts, *[images] * self._shapes.sees_ahead):
             batch = ForwardBatch.of(chunks)
             attend = self._kernels.attention(batch, block_size, self._device)
             tables = BlockTable(self._device).prepare(batch)()
             q = self._random(batch.tokens, heads.query + 1, heads.size, spread=2)[:, 1:]
             for window in (None, 3, _LONG - 50) if self._shapes.has_windows else (None,):
-                results.append(attend(q, keys, values, tables, heads.size**-0.5, window))
+                results.append(attend(q, cache, tables, heads.size**-0.5, window))
         return results
 
     def vision_attention(self) -> list[Tensor]:
-        size, lengths = self._shapes.vision_head_size or 0, (64, 64, 4, _LONG, 24)
-        q, k, v = self._random(sum(lengths), 3, 2, size, spread=1.4).unbind(1)
-        return [self._kernels.vision_attention(q, k, v, lengths, size**-0.5)]
+        size, results = self._shapes.vision_head_size or 0, []
+        for lengths in ((64, 4, _LONG, 24), (64, 4, 64, 24)):
+            q, k, v = self._random(sum(lengths), 3, 2, size, spread=1.4).unbind(1)
+            results.append(self._kernels.vision_attention(lengths, self._device)(q, k, v, size**-0.5))
+        return results
 
     def quantised_linear(self) -> list[Tensor]:
         results = []
@@ -103,17 +138,63 @@ class Trial:
             results += [multiply(self._random(rows, 256)) for rows in (1, 5, 40, 150)]
         return results
 
+    def scale_rows(self) -> list[Tensor]:
+        format, results = self._shapes.byte_arithmetic or "int8", []
+        forms: tuple[tuple[Activation | None, bool], ...] = (
+            *((None, False), ("silu", True), ("gelu_tanh", True), ("gelu", False), ("quick_gelu", False)),
+        )
+        for number, (activation, gated) in enumerate(forms):
+            scaling = Scaling(format, 4224, rotates=format == "int8" and number < 3)
+            y = self._random(3, 4200 * (1 + gated), spread=3)
+            rows = self._kernels.scale_rows(y, scaling, activation, gated)
+            results += [self._blurred(ScaledRows(rows.codes.cpu(), rows.scales.cpu(), torch.float32).expanded())]
+        return results
+
+    def scaled_linear(self) -> list[Tensor]:
+        results = []
+        for weight in self._scaled():
+            multiply = self._kernels.scaled_linear(weight, self._dtype, self._device)
+            results += [multiply(self._scaled_rows(rows, weight)) for rows in (1, 5, 40, 150)]
+        return results
+
+    def _scaled(self) -> list[Quantised]:
+        """Returns a matrix in each form that the model may multiply in 8 bits."""
+        if not (format := self._shapes.byte_arithmetic):
+            return []
+        by_row = quantise_by_row(self._host(80, 320), format)
+        codes, scales = by_row.codes[:, 0, :256].unflatten(1, (2, 128)), self._host(80, 2, 1).to(self._rounding) / 512
+        return [by_row, *[Quantised(format, codes.contiguous(), scales, None, 256)] * self._shapes.is_prequantised]
+
+    def _scaled_rows(self, rows: int, weight: Quantised) -> ScaledRows:
+        """They are rounded on the host, so that both sides have the very same."""
+        scaling = weight.scaling(self._shapes.byte_arithmetic)
+        assert scaling
+        made = scaled(fitted(self._host(rows, weight.inputs), scaling), scaling.format)
+        return ScaledRows(made.codes.to(self._device), made.scales.to(self._device), self._dtype)
+
+    def routing(self) -> list[Tensor]:
+        # Far enough apart that none tie in 16 bits.
+        logits = torch.stack([torch.randperm(60, generator=self._generator) for _ in range(7)]) / 8 - 3
+        logits, scales = logits.to(self._dtype).to(self._device), self._random(60)
+        routed = self._kernels.routing(logits, 3, True, None), self._kernels.routing(logits, 8, False, scales)
+        return [result for weights, picks in routed for result in (weights, picks.float().sin())]
+
     def grouped_matmul(self) -> list[Tensor]:
         plain = [self._host(72, 256).to(self._rounding) for _ in range(_EXPERTS)]
         stacks: list[tuple[Weight, ...]] = [tuple(plain), *zip(*(self._quantised() for _ in plain), strict=True)]
-        results = []
+        in_bytes, results = list(zip(*(self._scaled() for _ in plain), strict=True)), []
         for rows, each in ((1, 2), (3, 1), (90, 2)):  # one expert is never picked
             picks = torch.randint(_EXPERTS - 1, [rows * each], generator=self._generator)
             grouped = self._kernels.grouped_matmul((picks + (picks > 1)).to(self._device), _EXPERTS)
-            results += [
-                grouped(self._random(rows, 256), Matrices.place(one, self._dtype, self._device)) for one in stacks
-            ]
+            for stack in stacks:
+                results.append(grouped(self._random(rows, 256), Matrices.place(stack, self._dtype, self._device)))
+            for weights in in_bytes:
+                matrices = Matrices.place(weights, self._dtype, self._device, self._shapes.byte_arithmetic)
+                results.append(grouped(self._scaled_rows(rows, weights[0]), matrices))
         return results
+
+    def expert_sum(self) -> list[Tensor]:
+        return [self._kernels.expert_sum(self._random(5, 3, self._shapes.width), self._random(5, 3).float())]
 
     def _quantised(self) -> list[Quantised]:
         """Returns a matrix in each form that the model may have."""
@@ -156,69 +237,29 @@ class Trial:
         )
         return [(weights * (weights >= cut_offs.cpu())).sum(1) / weights.sum(1)]
 
-    def graphs(self) -> list[Tensor]:
-        """Runs decode steps of a layer, with new inputs and tables each time. All but the first are replays."""
-        kernels, shapes, device, results = self._kernels, self._shapes, self._device, []
-        heads, norm, staging, table = shapes.heads, self._plain_norm(_WIDTH), StagingBuffer(device), BlockTable(device)
-        qkv = self._linear((heads.query + 2 * heads.kv) * heads.size)
-        experts = Matrices(self._random(2, 2 * _WIDTH, _WIDTH, spread=_WIDTH**-0.5))
-        delta = shapes.delta_heads and self.delta_layer(replace(shapes.delta_heads, key=1, value=1))
-        states = delta and StateCache(3, delta.heads, self._dtype, device, grow=False)
-        keys, values, x = self._cache(10, heads), self._cache(10, heads), self._random(3, _WIDTH)
-        outputs = [self._random(3, heads.query, heads.size), self._random(3, _WIDTH)]
-        outputs += [self._random(3, 1, delta.heads.value_size)] if delta else []
-
-        def layer(batch: ForwardBatch) -> Callable[[], None]:
-            with staging:
-                slots, picks = upload(batch.new_slots(shapes.block_size), device), upload(batch.ends % 2, device)
-                attend, tables = kernels.attention(batch, shapes.block_size, device), table.prepare(batch)
-                recur = kernels.delta_rule(batch, device)
-
-            def work() -> None:
-                normed = kernels.norm(x, None, norm)[0]
-                q, k, v = qkv(normed).unflatten(1, (-1, heads.size)).split([heads.query, heads.kv, heads.kv], dim=1)
-                kernels.kv_write(k, v, keys, values, slots)
-                outputs[0].copy_(attend(q, keys, values, tables(), heads.size**-0.5, None))
-                if shapes.has_stacks:
-                    outputs[1].copy_(kernels.swiglu(kernels.grouped_matmul(picks, 2)(normed, experts)))
-                if delta and states:
-                    projected = delta.qkvz(normed)[:, : delta.heads.channels]  # type: ignore[operator]
-                    outputs[2].copy_(recur(projected, delta.rates(normed), delta, states))  # type: ignore[operator]
-
-            return work
-
-        replay = None
-        for step in range(3):
-            at, firsts = step * shapes.block_size, np.roll([3, 2, 1], step).tolist()
-            batch = ForwardBatch.of([Chunk(at, at + 1, [one + 6, one + 3, one], (one, one)) for one in firsts])
-            x.copy_(self._random(3, _WIDTH))
-            work = layer(batch)
-            if replay:
-                replay[0](batch.ends)
-            elif kernels.graphs:
-                kernels.graphs.warm_up(work)
-                replay = kernels.graphs.record(work), work
-            else:
-                work()
-            results += [output.clone() for output in outputs]
-        return results
-
-    def _linear(self, outputs: int, inputs: int = _WIDTH) -> PlainLinear:
+    def _linear(self, outputs: int, inputs: int = WIDTH) -> PlainLinear:
         return PlainLinear(self._random(outputs, inputs, spread=inputs**-0.5), activated=self._kernels.activated)
 
     def _plain_norm(self, width: int) -> Norm:
         return Norm(self._random(width, spread=0) + 1, 1e-5)
 
+    def attention_layer(self, heads: Heads) -> SelfAttention:
+        qkv, out = (
+            self._linear((heads.query + 2 * heads.kv) * heads.size),
+            self._linear(WIDTH, heads.query * heads.size),
+        )
+        return SelfAttention(self._plain_norm(WIDTH), qkv, out, heads, heads.size**-0.5)
+
     def delta_layer(self, heads: DeltaHeads) -> DeltaRule:
         values = heads.value * heads.value_size
         return DeltaRule(
-            norm=self._plain_norm(_WIDTH),
+            norm=self._plain_norm(WIDTH),
             qkvz=self._linear(heads.channels + values),
             rates=self._linear(2 * heads.value),
             convolution=self._random(heads.taps, heads.channels).float(),
             decay=-self._random(heads.value, spread=0.2).float().abs(),
             time_bias=self._random(heads.value).float(),
             out_norm=self._plain_norm(heads.value_size),
-            out=self._linear(_WIDTH, values),
+            out=self._linear(WIDTH, values),
             heads=heads,
         )
