@@ -7,6 +7,7 @@ import io
 import sys
 import textwrap
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import PIL.Image
 import torch
@@ -26,6 +27,9 @@ MODES = {
     "bfloat16": {"compute_dtype": "bfloat16"},
     "transformers-bfloat16": None,
     **{name: {"quantization": name} for name in ("int8", "w8a8", "int4")},
+    # A card's rounding, in the reference operations that its kernels are checked against.
+    **{f"card-{name}": {"quantization": name, "kernels": "reference"} for name in ("int8", "w8a8", "fp8")},
+    "fp8-cache": {"kv_cache_dtype": "fp8", "kernels": "reference"},
 }
 NEW_TOKENS, BEST = 128, 200
 PAGES = (
@@ -92,7 +96,8 @@ def answered_cases(model: str) -> list[Case]:
 
 def predictions(model: str, cases: list[Case], **settings: str) -> list[RequestOutput]:
     options = {"detail": "low", "add_generation_prompt": False, "continue_final_message": True}
-    with LLM(model, devices="cpu", **settings) as llm:
+    formats = ("int8", "float8") if settings.get("kernels") == "reference" else ()
+    with patch.object(Cpu, "byte_formats", lambda _: formats), LLM(model, devices="cpu", **settings) as llm:
         params = SamplingParams(max_tokens=1, prompt_logprobs=BEST)
         return llm.chat([case.messages() for case in cases], params, False, **options)
 

@@ -13,10 +13,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
-from statistics import median
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
+import numpy as np
 import PIL.Image
 
 from vlm import SamplingParams
@@ -26,7 +26,7 @@ from vlm.core.requests import ChatPrompt, Media, Message, Request
 from vlm.devices.host import share_heaps
 from vlm.inputs.samples import SAMPLE_PHOTOS
 
-_SIZE, _RESIZED, _PHOTOS, _ROUNDS = (1024, 768), (1036, 756), 120, 5
+_SIZE, _RESIZED, _PHOTOS, _ROUNDS = (1024, 768), (1036, 756), 50, 21
 
 
 def write_photos(folder: Path, count: int, size: tuple[int, int] = _SIZE) -> None:
@@ -48,7 +48,7 @@ def bare(photos: list[bytes], threads: int) -> None:
 
 
 def measure(scratch: Path, threads: int) -> None:
-    """Prints the median rates of the front end and of Pillow, which take turns."""
+    """For each line of its input, prints the rates of the front end and of Pillow."""
     from vlm.engine.output import StepOutput
     from vlm.frontend.dispatcher import Dispatcher
     from vlm.frontend.processor import Processor
@@ -78,14 +78,21 @@ def measure(scratch: Path, threads: int) -> None:
     answers, errors = ThreadPoolExecutor(1), []
     dispatcher = Dispatcher(Processor(ModelLoader(Settings(str(scratch / "model")))), threads, 256, shares_cores=False)
     dispatcher.on_report(Replica(), Ready(SimpleNamespace(relative_speed=1), None))
-    photos, rates = [path.read_bytes() for path in sorted(scratch.glob("photos/*"))], {front_end: [], bare: []}
-    for work in [front_end, bare] * _ROUNDS:
-        began = time.perf_counter()
-        work(photos, threads)
-        rates[work].append(len(photos) / (time.perf_counter() - began))
-    if any(errors):
-        sys.exit(str(next(filter(None, errors))))
-    print(*map(median, rates.values()))
+    photos = [path.read_bytes() for path in sorted(scratch.glob("photos/*"))]
+    for _ in sys.stdin:
+        rates = []
+        for work in (front_end, bare):
+            began = time.perf_counter()
+            work(photos, threads)
+            rates.append(len(photos) / (time.perf_counter() - began))
+        if any(errors):
+            sys.exit(str(next(filter(None, errors))))
+        print(*rates, flush=True)
+
+
+def one_round(child: subprocess.Popen) -> list[float]:
+    print(file=child.stdin, flush=True)
+    return list(map(float, child.stdout.readline().split()))
 
 
 def main() -> None:
@@ -96,19 +103,25 @@ def main() -> None:
     from vlm.models.fallback.random_weights import write_small_files
     from vlm.runners.bench.workloads import sample_texts
 
-    cores, first = sorted(os.sched_getaffinity(0)), None
+    cores = sorted(os.sched_getaffinity(0))
     with TemporaryDirectory() as name:
         (model := Path(name, "model")).mkdir()
         write_small_files(Settings("Qwen/Qwen2.5-VL-7B-Instruct"), model, sample_texts())
         write_photos(Path(name, "photos"), _PHOTOS)
-        print("| Cores | Photos a second | Pillow alone | Share | Against one core | Pillow's |\n" + "|---" * 6 + "|")
+        children = {}
         for count in sorted({1, len(cores)}):
-            os.sched_setaffinity(0, cores[:count])
+            os.sched_setaffinity(0, cores[:count])  # which the child keeps
             command = [sys.executable, __file__, "--measure", name, str(count)]
-            ours, theirs = map(float, subprocess.check_output(command, text=True).split())
-            first = first or (ours, theirs)
-            gains = f"{ours / first[0]:.2f}x | {theirs / first[1]:.2f}x"
-            print(f"| {count} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.0%} | {gains} |")
+            children[count] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        # The machine's speed drifts, so all four take turns, and ratios are taken within a round.
+        rounds = np.array([list(map(one_round, children.values())) for _ in range(1 + _ROUNDS)])[1:]
+        for child in children.values():
+            child.communicate()
+    print("| Cores | Photos a second | Pillow alone | Share | Against one core | Pillow's |\n" + "|---" * 6 + "|")
+    for count, rates in zip(children, rounds.transpose(1, 0, 2), strict=True):
+        (ours, theirs), (gain, their_gain) = np.median(rates, axis=0), np.median(rates / rounds[:, 0], axis=0)
+        share = np.median(rates[:, 0] / rates[:, 1])
+        print(f"| {count} | {ours:.1f} | {theirs:.1f} | {share:.0%} | {gain:.2f}x | {their_gain:.2f}x |")
     return None
 
 

@@ -41,7 +41,8 @@ def stages(scratch: Path) -> list[tuple[int, list[Part]]]:
     doctor = ["-m", "vlm", "doctor", "--devices", "cuda", "--only", "kernels", "--only", "family"]
     tests = ["-m", "pytest", "-v", "--tb=line", "-p", "no:cacheprovider", "tests/devices/test_accelerators.py"]
     untimed = [Part("doctor", "vlm doctor", doctor, True), Part("tests", "Device tests", tests, True)]
-    shares = {"engine": 70, "start": 25, "server": 55, "folder": 55, "int4": 65}
+    untimed += [own("kernels", f"compile-{mode}", "Kernels") for mode in ("int4", "w8a8", "fp8")]
+    shares = {"engine": 65, "start": 20, "server": 45, "folder": 50, "fp8": 55, "int4": 55}
     return [
         (160, [*untimed, own("cases", "weights", "Model")]),
         (70, [own("kernels", "kernels", "Kernels")]),
@@ -86,6 +87,7 @@ class Report:
             text = self._read(self._path(part, "out"))
             lines = [line for line in text.splitlines() if " PASSED " not in line]
             sections[part.heading] += "\n".join(["```", *lines[-_LOG_LINES:], "```\n"]) if part.is_log else text
+        sections["The options' times"] = f"```\n{self._read(self._scratch / 'options.txt')}```\n"
         sections["Parts"] = "".join(f"- {part.name}: {part.outcome}\n" for part in self._parts)
         page = "".join(f"\n## {heading}\n\n{text}" for heading, text in sections.items())
         (self._folder / "report.md").write_text(f"# {self._title}\n{page}")
@@ -139,7 +141,7 @@ def main() -> int:
             _install(scratch / "site")
             paths.insert(0, str(scratch / "site"))
         environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "TMPDIR": name}
-        environment["TEST_DEVICE"] = "cuda:0"
+        environment |= {"TEST_DEVICE": "cuda:0", "XDG_CACHE_HOME": str(scratch / "cache")}  # nothing is remembered
         if arguments.simulate:
             paths.append(str(ROOT / "tests/support/simulated_card"))
             environment |= {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1", "VLM_THREADS": "1"}

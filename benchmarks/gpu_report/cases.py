@@ -100,7 +100,8 @@ def engine(scratch: Path) -> None:
             return reply.arrivals[0] - reply.sent
 
         _one_stream(own, scratch, "One stream, for each token", "5.6 ms")
-        first_token(prompts.pop())
+        for _ in range(1 if IS_SIMULATED else 2):  # the second records the graphs
+            first_token(prompts.pop())
         before, timed = own.work(), [prompts.pop() for _ in range(1 if IS_SIMULATED else 9)]
         seconds = median(map(first_token, timed))
         work = ((now - then) / len(timed) for now, then in zip(own.work(), before, strict=True))
@@ -116,7 +117,7 @@ def int4(scratch: Path) -> None:
 
 
 def start(scratch: Path) -> None:
-    """The engine part has warmed the file cache and Triton's."""
+    """The engine part has warmed the file cache, Triton's, and that of the kernels' checks."""
     began, command = time.perf_counter(), _command("generate", scratch, "Hello", "--max-tokens=1", "--json")
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout
@@ -154,9 +155,9 @@ def server(scratch: Path) -> None:
     _row(f"{_STREAMS} streams with top-p, over HTTP", f"{rate:,.0f} tokens/s", "", "20,000 tokens/s", shares)
 
 
-def folder(scratch: Path) -> None:
+def folder(scratch: Path, *more: str, target: int = 24) -> None:
     """Counts from the line that says the model is loaded, to the last row."""
-    flags = (f"--input={scratch / 'photos'}", f"--max-tokens={_TOKENS}", "--ignore-eos", "--no-loop-guard")
+    flags = (f"--input={scratch / 'photos'}", f"--max-tokens={_TOKENS}", "--ignore-eos", "--no-loop-guard", *more)
     command = _command("generate", scratch, _QUESTION, *flags)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         assert process.stdout
@@ -171,11 +172,18 @@ def folder(scratch: Path) -> None:
         sys.exit(f"The job ended with exit {process.returncode}, after {len(arrivals)} rows.")
     known = scratch / "photo-floor"
     least = f"{1 / float(known.read_text()):,.0f} a second, for the prompts alone" if known.exists() else ""
-    case, rate = f"{_PHOTOS} photos from a folder, {_TOKENS} tokens each", _PHOTOS / (arrivals[-1] - began)
-    _row(case, f"{rate:.1f} a second", least, "24 a second", shares)
+    case, rate = (
+        f"{_PHOTOS} photos from a folder, {_TOKENS} tokens each{' in FP8' * bool(more)}",
+        _PHOTOS / (arrivals[-1] - began),
+    )
+    _row(case, f"{rate:.1f} a second", "" if more else least, f"{target} a second", shares)
 
 
-_PARTS: dict[str, Callable[[Path], None]] = {f.__name__: f for f in (weights, engine, int4, start, server, folder)}
+def fp8(scratch: Path) -> None:
+    folder(scratch, "--quantization=fp8", target=32)
+
+
+_PARTS: dict[str, Callable[[Path], None]] = {f.__name__: f for f in (weights, engine, int4, start, server, folder, fp8)}
 
 if __name__ == "__main__":
     _PARTS[sys.argv[1]](Path(sys.argv[2]))

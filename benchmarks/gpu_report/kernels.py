@@ -1,5 +1,7 @@
 """Times each of our kernels beside torch's own at Qwen2.5-VL-7B's sizes, and prints a row for each."""
 
+import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -15,6 +17,7 @@ from benchmarks.gpu_report.card import IS_SIMULATED, ceilings, floor, kernel_sec
 from vlm.configs.settings import Settings
 from vlm.core.errors import summary
 from vlm.core.text import pairs
+from vlm.devices.base import BYTE_FORMATS, Device
 from vlm.devices.batch import Chunk, ForwardBatch
 from vlm.devices.checks.choosing import TYPICAL
 from vlm.devices.checks.trials import Trial
@@ -22,8 +25,8 @@ from vlm.devices.delta_rule import StateCache
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import DeltaHeads, Norm
 from vlm.devices.matmul import Matrices
-from vlm.devices.paged import BlockTable
-from vlm.devices.quantised import GROUP, quantise
+from vlm.devices.paged import BlockTable, LayerCache
+from vlm.devices.quantised import GROUP, quantise, quantise_by_row
 from vlm.devices.ranks import Ranks
 
 Work = Callable[[], object]
@@ -51,7 +54,8 @@ def size(real: int) -> int:
 class Cases:
     """Makes the cases one at a time, so that only one holds memory."""
 
-    def __init__(self, ours: Kernels) -> None:
+    def __init__(self, ours: Kernels, in_bytes: dict[str, Kernels]) -> None:
+        self._in_bytes = in_bytes
         self._ours, self._dtype, self._device = ours, ours.dtype, ours.device
         self._plain = Kernels(ours.device, ours.dtype, grow_cache=False)
 
@@ -70,8 +74,9 @@ class Cases:
             chunks = [Chunk(keys - new, keys, range(at * blocks, (at + 1) * blocks)) for at in range(sequences)]
             tables = BlockTable(self._device).prepare(batch := ForwardBatch.of(chunks))()
             q = self._random(sequences * new, heads.query, heads.size)
-            k, v = self._random(2, sequences * blocks, _BLOCK, heads.kv, heads.size)
-            ours = partial(self._ours.attention(batch, _BLOCK, self._device), q, k, v, tables, heads.size**-0.5, None)
+            cache = LayerCache(0, _BLOCK, heads.kv, heads.size, self._dtype, self._device, grow=True)
+            k, v = cache.keys, cache.values = self._random(2, sequences * blocks, _BLOCK, heads.kv, heads.size)
+            ours = partial(self._ours.attention(batch, _BLOCK, self._device), q, cache, tables, heads.size**-0.5, None)
             dense = (x.view(sequences, -1, *x.shape[-2:]).transpose(1, 2) for x in (q, k, v))
             operations = 4 * q.numel() * keys / (2 if new > 1 else 1)
             name = f"Attention: {sequences} x {new:,} tokens on {keys:,} keys"
@@ -80,7 +85,7 @@ class Cases:
     def vision_attention(self) -> Iterator[Case]:
         for windows, length in ((size(64), 64), (1, size(4096))):
             q, k, v = self._random(3, windows * length, 16, 80)
-            ours = partial(self._ours.vision_attention, q, k, v, (length,) * windows, 80**-0.5)
+            ours = partial(self._ours.vision_attention((length,) * windows, self._device), q, k, v, 80**-0.5)
             dense = (x.view(windows, length, 16, 80).transpose(1, 2) for x in (q, k, v))
             name = f"Tower attention: {windows} x {length:,} patches"
             yield Case(name, ours, _sdpa(*dense, is_causal=False), 4 * q.numel() * length, 4 * q.nbytes)
@@ -95,6 +100,17 @@ class Cases:
                 theirs: dict[str, Work] = {"cuBLAS in 16 bits": partial(functional.linear, x, weight)}
                 work = (2 * rows * weight.numel(), weight.numel() * bits / 8)
                 yield Case(f"{bits}-bit MLP matmul: {rows:,} rows", partial(multiply, x), theirs, *work)
+
+    def byte_matmuls(self) -> Iterator[Case]:
+        """Each with the rounding of its inputs. The floor is that of 16-bit arithmetic."""
+        weight = self._random(size(2 * 18944), 128 if IS_SIMULATED else 3584)
+        for name, kernels in self._in_bytes.items():
+            linear = kernels.linear(quantise_by_row(weight, kernels.byte_arithmetic))
+            for rows in sorted({size(rows) for rows in (1, 256, 2048)}):
+                x = self._random(rows, weight.shape[1])
+                theirs: dict[str, Work] = {"cuBLAS in 16 bits": partial(functional.linear, x, weight)}
+                work = (2 * rows * weight.numel(), weight.numel())
+                yield Case(f"{name} MLP matmul: {rows:,} rows", partial(linear, x), theirs, *work)
 
     def experts(self) -> Iterator[Case]:
         """Qwen3-VL-30B-A3B's. cuBLAS gets the same work in equal groups, which no router would give it."""
@@ -133,9 +149,13 @@ class Cases:
         yield self._beside_plain(f"Rotary: {rows} rows", "rotary", qk, *angles, moved=2 * qk.nbytes)
         gated = self._random(rows, 2 * size(18944))
         yield self._beside_plain(f"SwiGLU: {rows} rows", "swiglu", gated, moved=gated.nbytes * 3 // 2)
-        new, caches = self._random(2, rows, 4, 128), self._random(2, rows, _BLOCK, 4, 128)
-        slots = torch.arange(rows, device=self._device) * _BLOCK
-        yield self._beside_plain(f"KV write: {rows} rows", "kv_write", *new, *caches, slots, moved=2 * new.nbytes)
+        heads, slots = TYPICAL.heads, torch.arange(rows, device=self._device) * _BLOCK
+        block, projected = Trial(self._plain, _SHAPES, self._dtype).attention_layer(heads), self._random(rows, 36, 128)
+        cache = LayerCache(rows, _BLOCK, heads.kv, heads.size, self._dtype, self._device, grow=False)
+        given = block, projected, tuple(angles), cache, slots
+        yield self._beside_plain(
+            f"Rotary and KV write: {rows} rows", "rotate_and_cache", *given, moved=2 * projected.nbytes
+        )
         logits = self._random(rows, size(152064)).float() * 3
         weights, shares = (logits - logits.amax(1, keepdim=True)).exp(), logits.new_full((rows, 1), 0.9)
         yield self._beside_plain(f"Top-p: {rows} rows", "top_p", weights, shares, moved=weights.nbytes)
@@ -164,17 +184,37 @@ def _shown(time: float | str) -> str:
     return time if isinstance(time, str) else f"{time:,.1f}"
 
 
+def _byte_modes(device: Device) -> list[str]:
+    return [name for name, format in BYTE_FORMATS.items() if format in device.byte_formats()]
+
+
+def _checked(device: Device, quantization: str | None) -> Kernels:
+    kernels = device.kernels(settings := Settings(enforce_eager=True, quantization=quantization), None)
+    shapes = _SHAPES if quantization == "int4" else replace(_SHAPES, delta_heads=None, has_stacks=False)
+    device.check_kernels(kernels, settings, shapes, Ranks())
+    return kernels
+
+
+def compile_options(mode: str, scratch: Path) -> None:
+    """Fills Triton's cache while other parts share the card. No time is taken, and no choice is kept."""
+    os.environ["XDG_CACHE_HOME"], device = str(scratch / mode), open_card()
+    device.stopwatch = lambda: None if IS_SIMULATED else lambda work: (work(), 1)[1]
+    if mode == "int4" or mode in _byte_modes(device):
+        _checked(device, mode)
+
+
 @torch.inference_mode()
 def main(scratch: Path) -> None:
     device, limits = open_card(), ceilings(scratch)
     rates = f"{limits.bytes_per_second / 1e12:.2f} TB/s and {limits.operations_per_second / 1e12:,.1f} TFLOP/s"
     print(f"{device.name()} measures {rates}.\n")
-    kernels = device.kernels(settings := Settings(enforce_eager=True, quantization="int4"), None)
-    device.check_kernels(kernels, settings, _SHAPES, Ranks())
+    logger, options = logging.getLogger("vlm.devices.checks.choosing"), logging.FileHandler(scratch / "options.txt")
+    logger.addHandler(options), logger.setLevel(logging.DEBUG)
+    kernels, in_bytes = _checked(device, "int4"), {name: _checked(device, name) for name in _byte_modes(device)}
     print(f"In use: {pairs(kernels.operation_names)}. Times are in microseconds.\n")
     print("| Operation | Ours | torch | Ours / torch's best | Floor |\n|---|---|---|---|---|")
-    cases, failures = Cases(kernels), []
-    for kind in ("attention", "vision_attention", "matmuls", "elementwise", "experts", "delta_rule"):
+    cases, failures = Cases(kernels, in_bytes), []
+    for kind in ("attention", "vision_attention", "matmuls", "byte_matmuls", "elementwise", "experts", "delta_rule"):
         try:
             for case in getattr(cases, kind)():
                 ours, theirs = _microseconds(case.ours), {name: _microseconds(w) for name, w in case.theirs.items()}
@@ -190,4 +230,5 @@ def main(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[2]))
+    part, folder = sys.argv[1], Path(sys.argv[2])
+    main(folder) if part == "kernels" else compile_options(part.removeprefix("compile-"), folder)

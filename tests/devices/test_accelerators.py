@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import tiny
 from tests.support.arrivals import arriving_together
 from tests.support.helpers import greedy, noise, user
+from tests.support.quantising import fp8, packed
 from tests.support.recipes import RECIPES
 from tests.support.simulated import Recording, SimulatedCuda, simulate
 from tests.support.sweep import Case
@@ -226,6 +227,18 @@ def test_8_bit_arithmetic(accelerator, tmp_path, name, mode, format, caplog):
     assert_near_the_cpu(tmp_path, CONVERSATIONS[:1], results, 0.3 if mode == "w8a8" else 1.2)
     with pytest.raises(AssertionError):  # or it was never rounded
         assert_near_the_cpu(tmp_path, CONVERSATIONS[:1], results, 0.02)
+
+
+@pytest.mark.parametrize("accelerator", [REAL or "cuda"], indirect=True)
+def test_an_fp8_checkpoint_computes_in_fp8_unless_told_not_to(accelerator, tmp_path, caplog):
+    if "float8" not in accelerator.byte_formats():
+        pytest.skip(f"{accelerator.name()} has no FP8 arithmetic")
+    quantised, exact = packed(tiny.make_text_model(tmp_path / "m", "qwen2", **WIDE_HEADS), tmp_path, fp8((48, 64)))
+    for name, precision, tolerance in ((None, "fp8", 0.8), ("int8", "float16", 0.06)):
+        with on(accelerator, quantised, quantization=name, max_model_len=64, enforce_eager=True) as llm:
+            results = llm.chat(CONVERSATIONS[:1], greedy(2, logprobs=5))
+            assert (llm._client.engines()[0].precision, caplog.text) == (precision, "")
+        assert_near_the_cpu(exact, CONVERSATIONS[:1], results, tolerance)
 
 
 @pytest.mark.parametrize("accelerator", [REAL or "mps"], indirect=True)

@@ -25,10 +25,10 @@ def ahead(monkeypatch):
     """The steps that started on a token which the host had not seen, and whether that was a grammar's."""
     steps, forward = [], ModelRunner.forward
 
-    def watched(runner, step, awaited):
+    def watched(runner, step, *rest):
         if rows := (-1 - step.batch.token_ids[step.batch.token_ids < 0]).tolist():
             steps.append(any(step.batch.sequences[row].grammar for row in rows))
-        return forward(runner, step, awaited)
+        return forward(runner, step, *rest)
 
     monkeypatch.setattr(ModelRunner, "forward", watched)
     return steps

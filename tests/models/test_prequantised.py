@@ -12,8 +12,11 @@ from tests.models.test_quantisation import divergence
 from tests.support import tiny
 from tests.support.helpers import run_process
 from tests.support.quantising import IN_DECODER, awq, compressed, fp8, gptq, packed
+from tests.support.simulated import SimulatedCuda
 from tests.support.sweep import LIMIT, Case
 from vlm import LLM, SettingsError
+from vlm.configs.settings import Settings
+from vlm.models.loader import ModelLoader
 
 PACKED = {
     "AWQ": awq(),
@@ -60,6 +63,31 @@ def test_they_run_in_integer_arithmetic_too(case, scheme, tmp_path):
     quantised, _ = packed(case("qwen3_vl").folder, tmp_path, PACKED[scheme])
     with LLM(quantised) as exact:
         assert 1e-7 < divergence(exact, quantised, quantization="w8a8") < 0.02
+
+
+@pytest.mark.parametrize(
+    ("preset", "quantization", "arithmetic"),
+    [
+        *[("FP8_DYNAMIC", name, "float8") for name in (None, "fp8", "checkpoint", "int4")],
+        *[("FP8_DYNAMIC", name, None) for name in ("int8", "w8a8")],
+        *[("W8A8", None, None), ("W8A8", "w8a8", "int8"), ("W8A16", "w8a8", None), ("W4A16", "fp8", None)],
+    ],
+)
+def test_a_card_rounds_only_the_activations_that_a_checkpoint_was_made_for(
+    tiny_text, tmp_path, monkeypatch, preset, quantization, arithmetic
+):
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    groups = {"all": preset_name_to_scheme(preset, ["Linear"]).model_dump(mode="json")}
+    config = {"quant_method": "compressed-tensors", "format": "naive-quantized", "config_groups": groups}
+    settings = Settings(str(packed(tiny_text, tmp_path, (fp8()[0], config))[0]), quantization=quantization)
+    assert ModelLoader(settings).kernels(SimulatedCuda(), settings).byte_arithmetic == arithmetic
+
+
+def test_fp8_without_its_arithmetic_is_int8_and_says_so(tiny_text, caplog):
+    with LLM(tiny_text, quantization="fp8") as llm:
+        assert "int8 weights" in llm._client.describe()
+    assert "no FP8 arithmetic, so the weights are rounded to int8" in caplog.text
 
 
 @pytest.mark.parametrize("preset", COMPRESSED)

@@ -113,7 +113,7 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.overloadpacket.__name__
         assert name not in ("item", "_local_scalar_dense", "is_nonzero", "lift_fresh"), "a graph cannot touch the host"
-        if function._schema.is_mutable:
+        if function._schema.is_mutable or function.namespace == "c10d":
             self.save((args[:1], (kwargs or {}).get("out")))
         result = function(*args, **kwargs or {})
         if "empty" not in name:
@@ -124,5 +124,7 @@ class Recording(TorchDispatchMode):
         Recording.replays += 1
         for function, args, kwargs, recorded in self.calls:
             for old, new in zip(tree_leaves(recorded), tree_leaves(function(*args, **kwargs)), strict=True):
-                if old is not None and old.data_ptr() != new.data_ptr():
+                if isinstance(new, torch.ScriptObject):  # a collective
+                    new.wait()
+                elif old is not None and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
