@@ -51,6 +51,7 @@ def kernel_seconds(work: Callable[[], object]) -> float:
         return time.perf_counter() - start
     from triton.testing import do_bench_cudagraph
 
+    torch.cuda.synchronize()  # it runs on a stream of its own
     return do_bench_cudagraph(work, rep=10, return_mode="median") / 1e3
 
 

@@ -40,6 +40,7 @@ def _seconds(work: Callable[[], object]) -> float:
     """Times work within a graph, so that the host's launches do not count."""
     from triton.testing import do_bench_cudagraph
 
+    torch.cuda.synchronize()  # it runs on a stream of its own, which would not wait for the work's uploads
     return float(do_bench_cudagraph(work, rep=_TIMED_MILLISECONDS, return_mode="min")) / 1e3
 
 
