@@ -10,7 +10,16 @@ from vlm.configs.server import ServerSettings
 from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError
 
-_ONLY_THE_FIRST = ("config", "revision", "tokenizer", "chat_template", "prompt_format", "lora", "lora_modules")
+_ONLY_THE_FIRST = (
+    "config",
+    "revision",
+    "tokenizer",
+    "chat_template",
+    "prompt_format",
+    "lora",
+    "lora_modules",
+    "draft_model",
+)
 
 
 @command(ServerSettings, Settings)

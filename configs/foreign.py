@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlm.configs import vllm_flags
-from vlm.core.values import BOOLEAN, MAPPING, integer
+from vlm.core.values import BOOLEAN, MAPPING, TEXT, integer
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +38,10 @@ _TUNING = "it only tunes another engine"
 FOREIGN: dict[str, Foreign] = {
     **_each(
         """backend chat_template_content_format communication_backend compilation_config device_ip device_map
-        distributed_executor_backend draft_devices draft_model expert_parallel_degree instance_name
+        distributed_executor_backend draft_devices expert_parallel_degree instance_name
         kv_cache_transfer_mode load_format master_node_addr max_memory max_seq_len_to_capture
         max_tokens_for_graph_mode max_tokens_per_chunk_for_prefill mm_processor_cache_gb num_request_handling_threads
-        num_speculative_tokens rank_tablefile speculative_algorithm speculative_config swap_space
+        rank_tablefile speculative_algorithm swap_space
         transfer_listen_port""",
         Foreign(_TUNING),
     ),
@@ -129,9 +129,27 @@ def _image_limit(value: object) -> dict[str, Any]:
     return {"max_images_per_prompt": max(counts["image"], counts.get("video", 0))} if "image" in counts else {}
 
 
+def _speculation(value: object) -> dict[str, Any]:
+    config = dict(MAPPING.parse(value))
+    model, most = config.pop("model", None), config.pop("num_speculative_tokens", None)
+    method = config.pop("method", None) or ("ngram" if model == "ngram" else "draft_model" if model else None)
+    if method not in ("ngram", "draft_model") and not str(method).endswith("mtp"):
+        logger.warning(
+            "speculative_config has no effect: vlm drafts by ngram, mtp or draft_model, and not by %s.", method
+        )
+        return {}
+    if config:
+        logger.warning("speculative_config: %s has no effect, since vlm measures what pays.", ", ".join(config))
+    if method == "ngram":
+        return {"enable_speculation": True}
+    limit = {} if most is None else {"num_speculative_tokens": integer(0, 64).parse(most)}
+    return limit | ({"draft_model": TEXT.parse(model)} if method == "draft_model" else {"enable_speculation": True})
+
+
 # Ours in another unit or shape.
 CONVERTED: dict[str, Callable[[object], dict[str, Any]]] = {
     "limit_mm_per_prompt": _image_limit,
+    "speculative_config": _speculation,
     "max_encoder_cache_size": lambda mib: {"encoder_cache_size": integer(0).parse(mib) * 1024**2},
 }
 

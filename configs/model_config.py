@@ -23,6 +23,7 @@ _MAY_BE_PATHS = (
     "model",
     "lora",
     "tokenizer",
+    "draft_model",
     "chat_template",
     "encoder_cache_dir",
     "weight_cache_dir",
@@ -98,6 +99,12 @@ def find_config(name: str, folder: Path = Path()) -> Path | None:
     if path.suffix.lower() in (".yaml", ".yml"):
         return path
     return shipped_configs().get(name.lower())
+
+
+def model_named(name: str, max_nesting: int) -> str:
+    """Returns the folder or the Hub id that a config stands for, or else the name itself."""
+    path = find_config(name)
+    return str(load_config(path, max_nesting).engine.get("model", name)) if path else name
 
 
 def config_for_hub_id(model: str) -> Path | None:

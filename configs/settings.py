@@ -138,6 +138,12 @@ class Settings:
     enable_speculation: bool | None = option(
         BOOLEAN, None, "Check several draft tokens in a step. Unset: on with the CPU's compiled kernels."
     )
+    draft_model: str | None = option(
+        TEXT, None, "A smaller model with the same tokenizer, whose guesses the model checks.", "speculative_model"
+    )
+    num_speculative_tokens: int = option(
+        integer(0, 64), 8, "The most tokens that a draft model or a model's own head guesses in a step."
+    )
     async_scheduling: bool | None = option(
         BOOLEAN,
         None,

@@ -43,6 +43,7 @@ class CacheManager:
         self.states = BlockPool(shape.states, None if idle_limit is None else _IDLE_STATES)
         self._pools = (self.blocks, self.window_blocks) if self._window else (self.blocks,)
         self._new_blocks: list[tuple[Indices, Indices]] = []  # rows and columns, since the last step
+        self._drafted: dict[int, tuple[int, int, int]] = {}  # by row: a state with drafts in it, and its step's range
 
     def find(self, sequence: Sequence) -> CacheHit:
         size, hashes = self._block_size, []
@@ -128,6 +129,39 @@ class CacheManager:
                 self._new_blocks.append((owners, columns))
         return True
 
+    def make_room_for_draft(self, row: int, end: int) -> bool:
+        """Finds what one more draft token needs, if that takes nothing from another sequence.
+
+        A state cannot take a token back. So a step with drafts leaves its state in a spare one, until `settle_drafts`.
+        """
+        table, needs_state = self._table, self.states.size and row not in self._drafted
+        if needs_state and (not self.states.free or self._window or table.states[row, 0] != table.states[row, 1]):
+            return False
+        if not self.grow(np.array([row]), np.array([end]), spare=len(table.running)):
+            return False
+        if self.states.size:
+            (state,) = self.states.allocate(1) if needs_state else self._drafted[row][:1]
+            self._drafted[row] = state, table.computed[row] - table.behind[row], end
+        return True
+
+    def states_of(self, rows: Indices) -> Indices:
+        """Returns the state that each row's step reads, and the one that it writes."""
+        states: Indices = self._table.states[rows]
+        for row, (state, _, _) in self._drafted.items():
+            states[rows == row, 1] = state
+        return states
+
+    def settle_drafts(self) -> None:
+        """Keeps the state of each row whose drafts were all right. The others repeat that step's right tokens."""
+        table = self._table
+        while self._drafted:
+            row, (spare, start, end) = self._drafted.popitem()
+            if table.computed[row] == end:
+                spare, table.states[row] = int(table.states[row, 1]), spare
+            else:
+                table.behind[row] = table.computed[row] - start
+            self.states.release([spare])
+
     def take_new_blocks(self) -> Indices:
         """Returns the row and the column of each entry that has changed in either block table, once."""
         changes, self._new_blocks, width = self._new_blocks, [], self._table.blocks.shape[2]
@@ -158,7 +192,7 @@ class CacheManager:
             return
         restored, own = table.states[rows].T
         self.states.release(restored[restored != own].tolist())
-        table.states[rows, 0] = own
+        table.states[rows, 0], table.behind[rows] = own, 0
         for sequence in prompts:
             if (computed := int(table.computed[sequence.row])) in sequence.checkpoints:
                 sequence.checkpoints.remove(computed)
@@ -175,6 +209,7 @@ class CacheManager:
         self.blocks.release(table.blocks[0, row, : table.held[0, row]].tolist())
         self.window_blocks.release(table.blocks[1, row, table.window_starts[row] : table.held[1, row]].tolist())
         self.states.release(list(set(table.states[row].tolist()) - {0}))
+        self.states.release(self._drafted.pop(row, ())[:1])
         table.remove(sequence)
 
     def forget_prefixes(self) -> None:

@@ -19,6 +19,7 @@ from vlm.devices.ranks import Ranks
 from vlm.devices.transfer import upload
 from vlm.engine.cache_manager import CacheManager
 from vlm.engine.disk_cache import DiskCache
+from vlm.engine.draft_model import DraftModel
 from vlm.engine.grammar.compiler import GrammarCompiler
 from vlm.engine.grammar_state import GrammarState
 from vlm.engine.output import StepOutput
@@ -58,12 +59,17 @@ class Engine:
         ranks: Ranks,
         disk_cache: DiskCache | None,
         on_output: Callable[[StepOutput], None],
+        draft_model: DraftModel | None = None,
     ) -> None:
         self._model, self.grammars, self._devices, self._on_output = model, grammars, devices, on_output
         limits, shape, idle_limit = size_engine(model, context, devices, settings, ranks)
         self.table, kernels = SequenceTable(shape), model.kernels
-        speculates = _speculates(model, settings, bool(shape.states))
-        self._speculator = Speculator(self.table, grammars.tokenizer) if speculates else None
+        speculates = draft_model is not None or wants_speculation(model, settings)
+        if settings.enable_speculation and not speculates:
+            logger.warning("enable_speculation has no effect on the %s route.", model.route)
+        self._speculator = (
+            Speculator(self.table, grammars.tokenizer, bool(shape.states), draft_model) if speculates else None
+        )
         self._overlaps = _overlaps(model, devices[0], settings, speculates)
         cache = CacheManager(self.table, shape, idle_limit, limits.prefix_cache, model.resumes_in_spans)
         self.scheduler = Scheduler(limits, self.table, cache, self._speculator)
@@ -77,6 +83,8 @@ class Engine:
             description += (
                 f", {kernels.precision} matmuls" if kernels.byte_arithmetic else f", int{kernels.bits} weights"
             )
+        if draft_model:
+            description += ", with its multi-token head" if draft_model.is_head else ", with a draft model"
         self.facts = EngineFacts(
             description=description,
             precision=kernels.precision,
@@ -156,6 +164,8 @@ class Engine:
     def _sample(self, step: Step, output: Output, started: float) -> None:
         """Starts to sample a token for each sequence that the step brings to its end."""
         batch, table = step.batch, self.table
+        if self._speculator:
+            self._speculator.keep_states(batch, output)
         for sequence, *chunk in step.prompts:
             if sequence.row and (sequence.is_pooled or sequence.needs_every_position):
                 result = (pool if sequence.is_pooled else score_prompt)(sequence, output, *chunk)
@@ -226,14 +236,9 @@ class Engine:
         self.report()
 
 
-def _speculates(model: Model, settings: Settings, has_states: bool) -> bool:
-    if model.route != "fused" or has_states:  # a recurrent state cannot take a wrong draft back
-        if settings.enable_speculation:
-            where = "a model with recurrent layers" if has_states else f"the {model.route} route"
-            logger.warning("enable_speculation has no effect on %s.", where)
-        return False
+def wants_speculation(model: Model, settings: Settings) -> bool:
     is_usual = model.kernels.is_batch_invariant and not settings.async_scheduling
-    return is_usual if settings.enable_speculation is None else settings.enable_speculation
+    return model.route == "fused" and (is_usual if settings.enable_speculation is None else settings.enable_speculation)
 
 
 def _overlaps(model: Model, device: Device, settings: Settings, speculates: bool) -> bool:

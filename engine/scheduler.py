@@ -69,8 +69,9 @@ class Scheduler:
     def schedule(self) -> Step:
         """Picks the next step, and counts it as computed, so that another can be scheduled while it runs."""
         table, preemptions = self.table, self.stats.preemptions
+        self.cache.settle_drafts()
         rows, in_prompts = self._decodes()
-        budget = StepBudget(self.limits, self.encoder_cache, len(rows))
+        budget = StepBudget(self.limits, self.encoder_cache, len(rows) + int(table.behind[rows].sum()))
         for sequence in in_prompts:
             self._continue_prompt(budget, sequence)
         if self.waiting and preemptions == self.stats.preemptions:
@@ -80,7 +81,9 @@ class Scheduler:
             rows = np.append(rows, [sequence.row for sequence in budget.ends])
             computed = ends = np.append(ends, list(budget.ends.values()))
         elif self._speculator:  # a prompt leaves no arithmetic to spare
-            ends = ends + self._speculator.draft(rows, self.limits.tokens - len(rows), self._make_room_for_draft)
+            ends = ends + self._speculator.draft(
+                rows, self.limits.tokens - budget.tokens, self.cache.make_room_for_draft
+            )
         step = self._describe(budget, rows, ends)
         table.computed[rows] = computed
         self.cache.advance(rows, budget.ends)
@@ -151,7 +154,8 @@ class Scheduler:
             rows, computed = table.running, table.computed[table.running]
             is_in_prompt = computed < np.maximum(table.prompt_lengths[rows], table.lengths[rows] - 1)
             # An awaited token may be a sequence's last.
-            decodes = rows[~is_in_prompt & (computed + 1 < table.max_lengths[rows])][: self.limits.tokens]
+            decodes = rows[~is_in_prompt & (computed + 1 < table.max_lengths[rows])]
+            decodes = decodes[(1 + table.behind[decodes]).cumsum() <= self.limits.tokens]
             if self.cache.grow(decodes, table.computed[decodes] + 1):
                 return decodes, [table.sequences[row] for row in rows[is_in_prompt].tolist()]
             self._preempt()
@@ -196,12 +200,8 @@ class Scheduler:
         # together can share a prefix within one step.
         self.cache.publish(sequence, end)
 
-    def _make_room_for_draft(self, row: int, end: int) -> bool:
-        """Finds a slot for one more draft token, if that takes nothing from another sequence."""
-        return self.cache.grow(np.array([row]), np.array([end]), spare=len(self.table.running))
-
     def _describe(self, budget: StepBudget, rows: Indices, ends: Indices) -> Step:
-        table, starts = self.table, self.table.computed[rows]
+        table, starts = self.table, self.table.computed[rows] - self.table.behind[rows]
         offsets, positions = pack(starts, ends)
         token_rows = rows.repeat(ends - starts)
         token_ids = table.tokens[token_rows, positions].astype(np.int64)
@@ -224,7 +224,7 @@ class Scheduler:
             rows=rows,
             starts=starts,
             ends=ends,
-            states=table.states[rows],
+            states=self.cache.states_of(rows),
             adapters=table.adapters[rows],
             offsets=offsets,
             token_ids=token_ids,

@@ -92,6 +92,7 @@ class SequenceTable:
         # For the full layers' pool, then the windowed layers': the block table, and how much of each row is filled.
         self.blocks, self.held = np.zeros((2, *pool.table_shape), np.int64), np.zeros((2, size), np.int64)
         self.states = np.zeros((size, 2), np.int64)  # the recurrent state that the next step reads, and the row's own
+        self.behind = np.zeros(size, np.int64)  # the computed tokens that this state lacks, after a wrong draft
 
     def add(self, sequence: Sequence, computed: int) -> int:
         """Gives a sequence a row, and returns it."""
@@ -101,6 +102,7 @@ class SequenceTable:
         self.ids[row], self.adapters[row], self.rope_shifts[row] = sequence.id, prompt.adapter, prompt.answer_shift
         self.computed[row], self.lengths[row], self.prompt_lengths[row] = computed, len(sequence), len(prompt.token_ids)
         self.max_lengths[row] = min(len(prompt.token_ids) + request.sampling.max_tokens, self._context)
+        self.behind[row] = 0
         self.tokens[row, : len(sequence)], self.has_grammar[row] = sequence.token_ids, sequence.grammar is not None
         if (more := len(stop_ids := list(request.stop_ids)) - self.stop_ids.shape[1]) > 0:
             self.stop_ids = np.pad(self.stop_ids, ((0, 0), (0, more)), constant_values=-1)

@@ -106,7 +106,7 @@ def engine_settings(settings: Settings) -> Settings:
         path = Path(value).expanduser()
         return str(path.resolve()) if os.path.exists(path) or value in caches else value  # noqa: PTH110
 
-    names = ("model", "tokenizer", "chat_template", "encoder_cache_dir", "weight_cache_dir")
+    names = ("model", "tokenizer", "draft_model", "chat_template", "encoder_cache_dir", "weight_cache_dir")
     paths: dict[str, Any] = {name: absolute(value) for name in names if (value := getattr(settings, name))}
     return replace(settings.with_adapters_at(absolute), **paths, config=None, server={}, prompt=DEFAULT_PROMPT)
 

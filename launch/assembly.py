@@ -3,14 +3,19 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import torch
+
+from vlm.configs.model_config import model_named
 from vlm.configs.settings import Settings
+from vlm.core.errors import SettingsError, VlmError
 from vlm.devices.base import Device
 from vlm.devices.kernels import Kernels
 from vlm.devices.ranks import Ranks, SplitRanks
 from vlm.engine.disk_cache import DiskCache
-from vlm.engine.engine import Engine
+from vlm.engine.draft_model import DraftModel
+from vlm.engine.engine import Engine, wants_speculation
 from vlm.engine.grammar.compiler import GrammarCompiler
 from vlm.engine.output import StepOutput
 from vlm.engine.sizing import scheduler_limits, size_engine
@@ -73,10 +78,49 @@ def build_engine(
 ) -> Engine:
     """Loads the model and builds its engine. With several devices, the layers are spread over them."""
     model = loader.source.load(_places(loader, settings, devices, ranks), ranks)
+    draft_model = _draft_model(loader, model, settings, devices[0], ranks)  # before the cache takes what is left
     for device in devices:
         device.release_memory()
     context, disk_cache = loader.architecture.context, _disk_cache(loader, model, settings)
-    return Engine(model, grammars, context, devices, settings, ranks, disk_cache, on_output)
+    return Engine(model, grammars, context, devices, settings, ranks, disk_cache, on_output, draft_model)
+
+
+def _draft_model(
+    loader: ModelLoader, model: Model, settings: Settings, device: Device, ranks: Ranks
+) -> DraftModel | None:
+    """Loads the draft model, or else the model's own head. No answer depends on them, so a fault is only a warning."""
+    sizes, draft = [loader.architecture], None
+    if settings.draft_model:
+        try:
+            smaller = _smaller_loader(loader, model, settings)
+            draft = smaller.load_decoder(_places(smaller, smaller.settings, [device], Ranks())[0], Ranks())
+            sizes.append(smaller.architecture)
+        except VlmError as error:
+            logger.warning("The draft model is not used: %s", error)
+    if not draft and settings.num_speculative_tokens and ranks.size == 1 and wants_speculation(model, settings):
+        try:
+            draft = loader.load_token_head(model)
+        except VlmError as error:
+            logger.warning("The model's multi-token head is not used: %s", error)
+    limits = min(one.vocab_size for one in sizes), min(one.context for one in sizes)
+    with torch.inference_mode():
+        block_size = scheduler_limits(settings, device).block_size
+        return DraftModel(draft, *limits, block_size, settings.num_speculative_tokens) if draft else None
+
+
+def _smaller_loader(target: ModelLoader, model: Model, settings: Settings) -> ModelLoader:
+    if settings.enable_speculation is False or not settings.num_speculative_tokens:
+        raise SettingsError("speculation is off.")
+    if model.route != "fused":
+        raise SettingsError(f"the {model.route} route has no speculation.")
+    own: dict[str, Any] = dict.fromkeys(("revision", "tokenizer", "lora", "max_model_len", "mm_processor_kwargs"))
+    own |= {"model": model_named(settings.draft_model or "", settings.max_nesting), "lora_modules": ()}
+    own["quantization"] = None if settings.quantization == "checkpoint" else settings.quantization
+    if not (loader := ModelLoader(replace(settings, **own))).is_fused:
+        raise SettingsError("it is not a native model.")
+    if not loader.prompt_parts[0].agrees_with(target.prompt_parts[0]):
+        raise SettingsError("its tokenizer is not the model's.")
+    return loader
 
 
 def _disk_cache(loader: ModelLoader, model: Model, settings: Settings) -> DiskCache | None:
@@ -99,7 +143,7 @@ def _disk_cache(loader: ModelLoader, model: Model, settings: Settings) -> DiskCa
 
 def follow_engine(loader: ModelLoader, settings: Settings, device: Device, ranks: SplitRanks) -> NoReturn:
     """Runs a rank other than the first. The ranks poll each other at the same points as `build_engine`."""
-    model = loader.load_share(_places(loader, settings, [device], ranks)[0], ranks)
+    model = loader.load_decoder(_places(loader, settings, [device], ranks)[0], ranks)
     device.release_memory()
     model.allocate_cache(size_engine(model, loader.architecture.context, [device], settings, ranks)[1])
     model.follow(ranks)

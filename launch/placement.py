@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from vlm.configs.settings import Settings
@@ -107,6 +108,8 @@ class OnThisMachine(Placement):
         # A worker that restarts days later must load these very files, wherever this process has moved.
         folders = {"model": loader.files.folder, "tokenizer": loader.files.tokenizer_folder(self.settings)}
         pinned: dict[str, Any] = {name: str(folder.absolute()) for name, folder in folders.items()}
+        if self.settings.draft_model and (draft := Path(self.settings.draft_model).expanduser()).exists():
+            pinned["draft_model"] = str(draft.absolute())
         settings = replace(self._given.for_device(group[0].kind), **pinned, revision=None, chat_template=None)
         settings = settings.with_adapters_at(lambda path: str(AdapterFiles(path).folder.absolute()))
         return SupervisedReplica(

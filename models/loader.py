@@ -22,11 +22,12 @@ from vlm.models.loading.identity import digest_of_files
 from vlm.models.loading.parallel import loading
 from vlm.models.loading.preload import Preload
 from vlm.models.loading.schemes import quantisation_config
-from vlm.models.model import Place
+from vlm.models.model import Model, Place
 from vlm.models.native.families import FAMILIES
 from vlm.models.native.model import NativeModel
 from vlm.models.native.shares import split_heads
 from vlm.models.native.source import NativeSource
+from vlm.models.native.token_head import TokenHead
 from vlm.models.prompts.preprocessor import Preprocessor
 from vlm.models.prompts.tokenizer import Tokenizer
 from vlm.models.prompts.tokenizer_files import read_tokenizer
@@ -121,12 +122,18 @@ class ModelLoader:
         weights = digest_of_files((self.files.folder / "config.json", *self.files.weights()))
         return repr((weights, version(), self.source.implementation))
 
-    def load_share(self, place: Place, ranks: Ranks) -> NativeModel:
-        """Loads the layers for a rank other than the first."""
+    def load_decoder(self, place: Place, ranks: Ranks) -> NativeModel:
+        """Loads the decoder with no tower, or a later rank's share of it."""
         assert self.source.decoder
         with loading(place.device, self.source.decoder.layer_bytes) as start:
             weights = replace(self.source.weights(place.kernels), start=start)
             return NativeModel(self.source.decoder, weights, ranks, self.architecture)
+
+    def load_token_head(self, model: Model) -> TokenHead | None:
+        """Loads a native checkpoint's own multi-token head, if it has one."""
+        if isinstance(self.source, NativeSource) and isinstance(model, NativeModel):
+            return self.source.load_token_head(model)
+        return None
 
     def _native_source(self, stored: dict[str, Any]) -> ModelSource | None:
         if not (family := FAMILIES.get(str(stored.get("model_type")))) or self.settings.route not in ("auto", "fused"):

@@ -75,6 +75,7 @@ class Decoder:
     logit_cap: float | None = None
     layer_inputs: Callable[[Weights], LayerInputs] | None = None
     longest_span: int = 0  # the most tokens of an image, if they see each other
+    first_layer: int = 0  # the number that the checkpoint gives it
 
     def __post_init__(self) -> None:
         self.config.check()
@@ -174,7 +175,11 @@ class Decoder:
         )
         layers = [
             weights.start(
-                partial(config.layer, replace(blocks, weights=weights / f"{self.prefix}.layers.{index}"), index)
+                partial(
+                    config.layer,
+                    replace(blocks, weights=weights / f"{self.prefix}.layers.{self.first_layer + index}"),
+                    index,
+                )
             )
             for index in range(config.num_hidden_layers)
         ]

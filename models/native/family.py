@@ -7,6 +7,7 @@ from functools import cached_property
 
 from vlm.models.loading.checkpoint import ShapeTrace
 from vlm.models.native.decoder import Decoder
+from vlm.models.native.token_head import HeadParts
 from vlm.models.native.vit import Tower
 from vlm.models.native.weights import Weights, trace_shapes
 from vlm.models.prompts.images import ImagePreprocessor
@@ -34,6 +35,7 @@ class Parts:
     idle: tuple[str, ...] = ()  # prefixes of tensors that the checkpoint has, and that no answer depends on
     patches_per_token: int = 4  # in the tower, for planning memory
     tower_overflows_float16: bool = False
+    token_head: Callable[[], HeadParts] | None = None  # which a checkpoint may or may not have
 
     @cached_property
     def tower_trace(self) -> tuple[Tower | None, ShapeTrace]:

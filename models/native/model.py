@@ -49,12 +49,19 @@ class NativeModel(Model):
     tower_size: TowerSize | None = None
     _stack: LayerStack
 
-    def __init__(self, decoder: Decoder, weights: Weights, ranks: Ranks, architecture: Architecture) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        weights: Weights,
+        ranks: Ranks,
+        architecture: Architecture,
+        shared_ends: DecoderEnds | None = None,
+    ) -> None:
         self._decoder, self._ranks, self.kernels = decoder, ranks, weights.kernels
         # The largest tensors come first, while there is most room for their passing copies.
-        ends = None if ranks.rank else weights.start(partial(decoder.load_ends, weights))
+        ends = None if ranks.rank or shared_ends else weights.start(partial(decoder.load_ends, weights))
         self._layers = decoder.load_layers(weights, ranks)
-        self.ends = [ends()] if ends else []
+        self.ends = [ends()] if ends else [shared_ends] if shared_ends else []
         names = [*decoder.in_ends.shapes, *(f"{module}.weight" for module in decoder.tables)]
         self._ends_of = np.zeros(1 + len(weights.adapters), np.int64)  # by adapter
         for number, adapter in enumerate(weights.adapters, start=1):
@@ -165,9 +172,8 @@ class NativeModel(Model):
             hidden = decode()
             if not self.ends:
                 return
-            if lasts is not None:
-                self._lasting.room_for(_HIDDEN, hidden)[: len(hidden)].copy_(hidden)
-                hidden = hidden.index_select(0, lasts)
+            self._lasting.room_for(_HIDDEN, hidden)[: len(hidden)].copy_(hidden)
+            hidden = hidden if lasts is None else hidden.index_select(0, lasts)
             self._recorded.logits[:scored].copy_(self.logits(self.ends[0], hidden))
             self._recorded.sampling[:scored].copy_(sampling)
 
@@ -205,11 +211,15 @@ class NativeModel(Model):
         hidden = ends.apply(lambda each, ids: each.embedding.rows(ids), token_ids)
         if self._decoder.embedding_scale != 1:
             hidden *= self._decoder.embedding_scale
+        hidden = self._first_states(hidden)
         deepstack = images.place(hidden) if images else None
         if not self._decoder.layer_inputs:
             return hidden, deepstack, None
         token_ids = token_ids.masked_fill(images.is_image, -1) if images else token_ids
         return hidden, deepstack, ends.apply(lambda each, *rows: each.layer_inputs(*rows), token_ids, hidden)
+
+    def _first_states(self, embeddings: Tensor) -> Tensor:
+        return embeddings
 
     def _room_for(self, batch: ForwardBatch, kind: _StepKind) -> tuple[Tensor | None, ...]:
         """Returns empty tensors like those of `_embed`, which the first rank fills."""

@@ -25,6 +25,7 @@ from vlm.models.native.decoder import Decoder
 from vlm.models.native.encoder import TowerRunner
 from vlm.models.native.families import FAMILIES
 from vlm.models.native.model import NativeModel
+from vlm.models.native.token_head import TokenHead
 from vlm.models.native.vit import Tower
 from vlm.models.native.weights import Weights
 from vlm.models.native.working_memory import TowerSize
@@ -125,6 +126,15 @@ class NativeSource:
         runner = TowerRunner(tower if defers else loaded.__getitem__, in_tower.kernels, place.kernels.dtype)
         model.attach_tower(runner, _INPUTS_AT_ONCE, deferred_bytes)
         return model
+
+    def load_token_head(self, model: NativeModel) -> TokenHead | None:
+        """Loads the checkpoint's multi-token head, if it has one."""
+        if not self._parts.token_head:
+            return None
+        parts, checkpoint = self._parts.token_head(), self._checkpoint()
+        if not checkpoint.has(f"{parts.final_norm}.weight"):
+            return None
+        return TokenHead(parts, Weights(checkpoint, model.kernels), model.ends[0], self.architecture)
 
     def _widens_tower(self, kernels: Kernels) -> bool:
         is_asked_for = self._settings.for_device(kernels.device.type).dtype == "float16"

@@ -59,6 +59,11 @@ class Tokenizer:
         self.added = {token.content: token for token in added.values()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
 
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Says whether ordinary text has the same token ids in both. Their added tokens may differ."""
+        ours, theirs = (each._backend.get_vocab(with_added_tokens=False) for each in (self, other))
+        return all(name in self.added or name in other.added for name, _ in ours.items() ^ theirs.items())
+
     def lacks_start(self, text: str) -> bool:
         start = self.named_tokens.get("bos_token")
         return not (start and text.startswith(start))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.support.helpers import QWEN_IMAGE, greedy, noise, with_images
 from vlm import LLM
 from vlm.engine.proposers import NgramProposer
-from vlm.engine.speculation import StepCost
+from vlm.engine.step_cost import StepCost
 
 PROMPTS = ["abcabcabcabcab", "one two, one two, one", with_images(f"{QWEN_IMAGE} aaaa", noise(1, 56, 84))]
 FEW_TOKENS = {"allowed_token_ids": [70, 71, 72]}  # so that a random model repeats itself

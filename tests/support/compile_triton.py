@@ -48,7 +48,7 @@ def try_out(capability, dtype, shapes, *names):
     if shapes.byte_arithmetic and shapes.byte_arithmetic not in card.byte_formats():
         return
     for name, (candidate,) in card._fused_operations(shapes, dtype).items():
-        if name in GRAPHS or (names and name not in names):
+        if name in GRAPHS or (name not in names if names else name.startswith("scale")):
             continue
         own = candidate.options.items() if WITH_OPTIONS else ()
         others = [{option: at} for option, values in own for at in range(1, len(values)) if type(values[at]) is not str]

@@ -116,7 +116,7 @@ class Simulation:
         shape = PoolShape(blocks, self.limits.block_size, self.limits.sequences, CONTEXT, **dict(pools))
         self.table = SequenceTable(shape)
         self.cache = CacheManager(self.table, shape, idle_limit, self.limits.prefix_cache, resumes_in_spans=True)
-        speculator = Speculator(self.table, None) if drafts and not (shape.states or overlaps) else None
+        speculator = Speculator(self.table, None, bool(shape.states)) if drafts and not overlaps else None
         self.scheduler = Scheduler(self.limits, self.table, self.cache, speculator)
         self.overlaps, self.open = overlaps, None
         self.runner, self.stats = RecordingRunner(shape, sees_ahead), self.scheduler.stats

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from torch.nn import functional
 
 from vlm.devices.layers import DecoderLayer, Heads, Sublayer
@@ -14,10 +14,12 @@ from vlm.models.loading.configs import Unsupported, read
 from vlm.models.model import EMBEDDINGS, Features
 from vlm.models.native.blocks import Blocks
 from vlm.models.native.config import ATTENTION_INPUTS, DecoderConfig, activation_named
+from vlm.models.native.decoder import Decoder
 from vlm.models.native.families.qwen2_vl import RENAMES, read_decoder, sectioned_axes
 from vlm.models.native.family import Parts
 from vlm.models.native.patches import patches, stretched_positions
 from vlm.models.native.rotary import Rope, grid_rotary
+from vlm.models.native.token_head import HeadParts
 from vlm.models.native.vit import VisionLayer, grid_attention, states_at
 from vlm.models.native.weights import Weights
 from vlm.models.prepared import EncoderInput
@@ -164,10 +166,19 @@ class Tower:
         return encode
 
 
+def _head(decoder: Decoder) -> HeadParts:
+    """It is stored as a layer after the last."""
+    number = decoder.config.num_hidden_layers
+    layer = Decoder(structs.replace(decoder.config, num_hidden_layers=1), decoder.prefix, first_layer=number)
+    own = f"{decoder.prefix}.layers.{number}"
+    return HeadParts(layer, f"{own}.enorm", f"{own}.hnorm", f"{own}.eh_proj", f"{own}.shared_head.norm", False)
+
+
 def parts(stored: dict[str, Any], folder: Path) -> Parts:
     is_ocr = stored["model_type"] == "glm_ocr"
     if "moe" in (kind := str((stored.get("text_config") or {}).get("model_type"))):
         raise Unsupported(f"its decoder is of type {kind}")
     vision = read(OcrVisionConfig if is_ocr else VisionConfig, stored.get("vision_config"))
     images = GlmPreprocessor(folder, vision.patch_size, vision.spatial_merge_size)
-    return Parts(read_decoder(OcrTextConfig if is_ocr else TextConfig, stored), partial(Tower, vision), images, RENAMES)
+    decoder = read_decoder(OcrTextConfig if is_ocr else TextConfig, stored)
+    return Parts(decoder, partial(Tower, vision), images, RENAMES, token_head=partial(_head, decoder))

@@ -1,6 +1,7 @@
 """Qwen3.5: Qwen3-VL's tower, over a decoder in which three layers in four are a gated delta rule."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,6 +15,7 @@ from vlm.models.native.decoder import Decoder
 from vlm.models.native.families import qwen3_vl
 from vlm.models.native.families.qwen2_vl import read_decoder
 from vlm.models.native.family import Parts
+from vlm.models.native.token_head import HeadParts
 
 
 class TextConfig(DecoderConfig, kw_only=True, frozen=True):
@@ -80,12 +82,18 @@ class MoeTextConfig(TextConfig, kw_only=True, frozen=True):
         check_experts(self.num_experts, self.num_experts_per_tok)
 
 
+def _head(config: DecoderConfig) -> HeadParts:
+    layer = Decoder(msgspec.structs.replace(config, num_hidden_layers=1, layer_types=["full_attention"]), "mtp")
+    return HeadParts(layer, "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm", True)
+
+
 def parts(stored: dict[str, Any], folder: Path) -> Parts:
     kind = MoeTextConfig if "moe" in stored["model_type"] else TextConfig
     if stored["model_type"].endswith("_text"):
         text = read(kind, stored)
         decoder = Decoder(text, ties_embeddings=bool(text.tie_word_embeddings))
-        return Parts(decoder, renames=((r"^model\.language_model\.", "model."),))
+        return Parts(decoder, renames=((r"^model\.language_model\.", "model."),), token_head=partial(_head, text))
     vision = read(qwen3_vl.VisionConfig, stored.get("vision_config"))
     vision = msgspec.structs.replace(vision, deepstack_visual_indexes=())
-    return qwen3_vl.with_tower(read_decoder(kind, stored), vision, folder)
+    decoder = read_decoder(kind, stored)
+    return replace(qwen3_vl.with_tower(decoder, vision, folder), token_head=partial(_head, decoder.config))

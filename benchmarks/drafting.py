@@ -1,0 +1,61 @@
+"""What a draft model gains. Run: python benchmarks/drafting.py [MODEL [DRAFT]]
+
+Three engines take turns on each prompt: one with no draft model, one with it, and one whose drafts are all made wrong.
+"""
+
+import sys
+import time
+from unittest.mock import patch
+
+from vlm import LLM, SamplingParams
+from vlm.engine.draft_model import DraftModel
+from vlm.inputs.samples import SAMPLE_PHOTOS
+
+ROUNDS, TOKENS = 2, 128
+TEXTS = (
+    "Write a story about a lighthouse.",
+    "Explain why the sky is blue.",
+    "Write a Python function that merges two sorted lists, and explain it.",
+    "Give me the steps for baking bread.",
+)
+PHOTOS = [[{"type": "image", "image": path}, "Describe this photo in detail."] for path in SAMPLE_PHOTOS.values()][:2]
+
+
+def wrong(draft, logits, guesses=DraftModel.guesses):
+    return [(0, rate) for _, rate in guesses(draft, logits)]
+
+
+def main(
+    model: str = "HuggingFaceTB/SmolVLM-500M-Instruct", draft: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
+) -> None:
+    params = SamplingParams(temperature=0, max_tokens=TOKENS, min_tokens=TOKENS, repetition_penalty=1.1)
+    print(
+        "| Prompts | Draft model | Tokens a second | Gain | Tokens drafted | Right | Same answers |\n"
+        + "|---" * 7
+        + "|"
+    )
+    for kind, contents in (("Text", TEXTS), ("Photos", PHOTOS)):
+        engines = {
+            "None": LLM(model),
+            draft: LLM(model, draft_model=draft),
+            "Never right": LLM(model, draft_model=draft),
+        }
+        seconds, answers = dict.fromkeys(engines, 0.0), {name: [] for name in engines}
+        for content in [*contents] * ROUNDS:
+            for name, llm in engines.items():
+                messages = [{"role": "user", "content": content}]
+                llm.chat(messages, SamplingParams(max_tokens=1), False, detail="low")  # so that only decoding is timed
+                with patch.object(DraftModel, "guesses", wrong if name == "Never right" else DraftModel.guesses):
+                    began = time.perf_counter()
+                    answers[name].append(llm.chat(messages, params, False, detail="low")[0].outputs[0].token_ids)
+                    seconds[name] += time.perf_counter() - began
+        for name, llm in engines.items():
+            stats, rate = llm.stats(), TOKENS * len(answers[name]) / seconds[name]
+            drafted = f"{stats.guessed_tokens} | {stats.confirmed_tokens / max(1, stats.guessed_tokens):.0%}"
+            gain, is_same = seconds["None"] / seconds[name], answers[name] == answers["None"]
+            print(f"| {kind} | {name} | {rate:.1f} | {gain:.2f}x | {drafted} | {is_same} |", flush=True)
+            llm.close()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
