@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 from vlm import LLM, SamplingParams
 from vlm.engine.draft_model import DraftModel
+from vlm.engine.model_proposers import ModelProposer
 from vlm.inputs.samples import SAMPLE_PHOTOS
 
 ROUNDS, TOKENS = 2, 128
@@ -25,13 +26,17 @@ def wrong(draft, logits, guesses=DraftModel.guesses):
     return [(0, rate) for _, rate in guesses(draft, logits)]
 
 
+def noting(outcomes: list[bool], learn=ModelProposer._learn):
+    return patch.object(ModelProposer, "_learn", lambda *given: (outcomes.append(learn(*given)), outcomes[-1])[1])
+
+
 def main(
     model: str = "HuggingFaceTB/SmolVLM-500M-Instruct", draft: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ) -> None:
     params = SamplingParams(temperature=0, max_tokens=TOKENS, min_tokens=TOKENS, repetition_penalty=1.1)
     print(
-        "| Prompts | Draft model | Tokens a second | Gain | Tokens drafted | Right | Same answers |\n"
-        + "|---" * 7
+        "| Prompts | Draft model | Tokens a second | Gain | Its guesses that were right | Same answers |\n"
+        + "|---" * 6
         + "|"
     )
     for kind, contents in (("Text", TEXTS), ("Photos", PHOTOS)):
@@ -41,20 +46,23 @@ def main(
             "Never right": LLM(model, draft_model=draft),
         }
         seconds, answers = dict.fromkeys(engines, 0.0), {name: [] for name in engines}
+        outcomes = {name: [] for name in engines}
         for content in [*contents] * ROUNDS:
             for name, llm in engines.items():
                 messages = [{"role": "user", "content": content}]
                 llm.chat(messages, SamplingParams(max_tokens=1), False, detail="low")  # so that only decoding is timed
-                with patch.object(DraftModel, "guesses", wrong if name == "Never right" else DraftModel.guesses):
+                with (
+                    patch.object(DraftModel, "guesses", wrong if name == "Never right" else DraftModel.guesses),
+                    noting(outcomes[name]),
+                ):
                     began = time.perf_counter()
                     answers[name].append(llm.chat(messages, params, False, detail="low")[0].outputs[0].token_ids)
                     seconds[name] += time.perf_counter() - began
-        for name, llm in engines.items():
-            stats, rate = llm.stats(), TOKENS * len(answers[name]) / seconds[name]
-            drafted = f"{stats.guessed_tokens} | {stats.confirmed_tokens / max(1, stats.guessed_tokens):.0%}"
+        for name in engines:
+            rate = TOKENS * len(answers[name]) / seconds[name]
+            drafted = f"{sum(outcomes[name])} of {len(outcomes[name])}"
             gain, is_same = seconds["None"] / seconds[name], answers[name] == answers["None"]
             print(f"| {kind} | {name} | {rate:.1f} | {gain:.2f}x | {drafted} | {is_same} |", flush=True)
-            llm.close()
 
 
 if __name__ == "__main__":

@@ -185,7 +185,7 @@ def test_replays_on_other_images_and_prompts_match_the_cpu(accelerator, name, tm
     prompts = [[user(noise(seed, *size), "x" * seed)] for seed, size in enumerate([(56, 112), (84, 56), (112, 56)], 1)]
     with on(accelerator, tmp_path, enable_prefix_cache=False, max_model_len=2048, **fewer) as llm:
         results = [llm.chat(prompt, greedy(2, logprobs=5))[0] for prompt in prompts]
-    records_prompts = accelerator.kind == "cuda" or name != "qwen3_5"
+    records_prompts = accelerator.kind == "cuda" or name not in ("qwen3_5", "gemma3", "gemma4")
     assert (caplog.text, replayed["The vision tower runs"] > 0, replayed["Prompts run"] > 0) == (
         "",
         True,
