@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlm.configs import vllm_flags
-from vlm.core.values import BOOLEAN, MAPPING, TEXT, integer
+from vlm.core.values import BOOLEAN, MAPPING, TEXT_OR_EMPTY, integer
 
 logger = logging.getLogger(__name__)
 
@@ -130,9 +130,10 @@ def _image_limit(value: object) -> dict[str, Any]:
 
 
 def _speculation(value: object) -> dict[str, Any]:
-    config = dict(MAPPING.parse(value))
+    if not (config := dict(MAPPING.parse(value or {}))):
+        return {}
     model, most = config.pop("model", None), config.pop("num_speculative_tokens", None)
-    method = config.pop("method", None) or ("ngram" if model == "ngram" else "draft_model" if model else None)
+    method = config.pop("method", None) or ("ngram" if model in ("ngram", "[ngram]") else "draft_model")
     if method not in ("ngram", "draft_model") and not str(method).endswith("mtp"):
         logger.warning(
             "speculative_config has no effect: vlm drafts by ngram, mtp or draft_model, and not by %s.", method
@@ -143,7 +144,9 @@ def _speculation(value: object) -> dict[str, Any]:
     if method == "ngram":
         return {"enable_speculation": True}
     limit = {} if most is None else {"num_speculative_tokens": integer(0, 64).parse(most)}
-    return limit | ({"draft_model": TEXT.parse(model)} if method == "draft_model" else {"enable_speculation": True})
+    return limit | (
+        {"draft_model": TEXT_OR_EMPTY.parse(model or "")} if method == "draft_model" else {"enable_speculation": True}
+    )
 
 
 # Ours in another unit or shape.

@@ -6,7 +6,18 @@ from typing import Any
 
 from vlm.core.errors import InputError, shorten
 from vlm.core.options import option
-from vlm.core.values import BOOLEAN, MAPPING, NAMED_PATHS, SIZE, TEXT, choice, integer, number, token_count
+from vlm.core.values import (
+    BOOLEAN,
+    MAPPING,
+    NAMED_PATHS,
+    SIZE,
+    TEXT,
+    TEXT_OR_EMPTY,
+    choice,
+    integer,
+    number,
+    token_count,
+)
 
 DEVICE_KINDS = ("cuda", "npu", "mps", "cpu")  # in the order that `auto` tries them
 PROMPT_FORMATS = (
@@ -139,7 +150,10 @@ class Settings:
         BOOLEAN, None, "Check several draft tokens in a step. Unset: on with the CPU's compiled kernels."
     )
     draft_model: str | None = option(
-        TEXT, None, "A smaller model with the same tokenizer, whose guesses the model checks.", "speculative_model"
+        TEXT_OR_EMPTY,
+        None,
+        "A smaller model with the same tokenizer, whose guesses the model checks.",
+        "speculative_model",
     )
     num_speculative_tokens: int = option(
         integer(0, 64), 8, "The most tokens that a draft model or a model's own head guesses in a step."

@@ -141,6 +141,7 @@ def choice(*names: str, **synonyms: str) -> ValueType:
 _TEXT, _TOKEN_ID = schema.no_info_plain_validator_function(_text), integer(0).schema
 BOOLEAN = ValueType("", "true or false", _after(lambda value: str(value).strip(), schema.bool_schema()))
 TEXT = ValueType("TEXT", "non-empty text", _TEXT)
+TEXT_OR_EMPTY = ValueType("TEXT", "text", schema.union_schema([schema.literal_schema([""]), _TEXT]))
 TEXTS = ValueType("TEXT", "non-empty text or a list of such", _after(_items, schema.list_schema(_TEXT)), True)
 NAMED_PATHS = ValueType.of_function("NAME=PATH", "NAME=PATH, with each name once", _named_paths, repeatable=True)
 TOKEN_IDS = ValueType("IDS", "a list of token ids", _after(_comma_separated, schema.list_schema(_TOKEN_ID)), True)

@@ -194,7 +194,7 @@ def test_replays_on_other_images_and_prompts_match_the_cpu(accelerator, name, tm
     assert_near_the_cpu(tmp_path, prompts, results, 0.25 if "moe" in name else 0.08)
 
 
-@pytest.mark.parametrize("accelerator", [REAL or "cuda"], indirect=True)
+@pytest.mark.parametrize("accelerator", [REAL or pytest.param("cuda", marks=pytest.mark.full)], indirect=True)
 def test_mixed_steps_pooling_and_prompt_scores_in_graphs(accelerator, tmp_path, monkeypatch):
     monkeypatch.setattr("vlm.devices.graphs._RUNS_BEFORE_RECORDING", 0)
     folder, prompts = tiny.make_text_model(tmp_path, "qwen2", **WIDE_HEADS), ["a", "b" * 21, "c" * 9]
@@ -229,7 +229,7 @@ def test_8_bit_arithmetic(accelerator, tmp_path, name, mode, format, caplog):
         assert_near_the_cpu(tmp_path, CONVERSATIONS[:1], results, 0.02)
 
 
-@pytest.mark.parametrize("accelerator", [REAL or "cuda"], indirect=True)
+@pytest.mark.parametrize("accelerator", [REAL or pytest.param("cuda", marks=pytest.mark.full)], indirect=True)
 def test_an_fp8_checkpoint_computes_in_fp8_unless_told_not_to(accelerator, tmp_path, caplog):
     if "float8" not in accelerator.byte_formats():
         pytest.skip(f"{accelerator.name()} has no FP8 arithmetic")

@@ -24,9 +24,7 @@ def compile_for(*arguments):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize(
-    "sm", [sm if sm in (80, 90, 120) else pytest.param(sm, marks=pytest.mark.full) for sm in CARDS]
-)
+@pytest.mark.parametrize("sm", [sm if sm == 90 else pytest.param(sm, marks=pytest.mark.full) for sm in CARDS])
 def test_every_kernel_fits_the_card_and_uses_its_tensor_cores(sm):
     built = compile_for(sm)
     assert {one["name"] for one in built} == KERNELS | ({"_scale_rows"} if sm >= 80 else set())

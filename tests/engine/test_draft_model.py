@@ -129,6 +129,8 @@ def test_other_engines_spellings(caplog):
     assert read_keywords({"speculative_config": config}) == {"draft_model": "small", "num_speculative_tokens": 3}
     assert read_keywords({"speculative_model": "small"}) == {"draft_model": "small"}
     assert read_keywords({"speculative_config": '{"method": "ngram"}'}) == {"enable_speculation": True}
+    assert read_keywords({"speculative_config": {"model": "[ngram]"}}) == {"enable_speculation": True}
+    assert not any(read_keywords({"draft_model": "", "speculative_config": ""}).values()), "xLLM's way to say none"
     assert caplog.text == ""
     assert read_keywords({"speculative_config": config | {"method": "eagle3"}}) == {}
     assert "not by eagle3" in caplog.text

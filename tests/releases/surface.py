@@ -10,7 +10,7 @@ from io import StringIO
 
 import vlm
 from vlm.cli.main import run
-from vlm.configs.foreign import FOREIGN
+from vlm.configs.foreign import CONVERTED, FOREIGN
 from vlm.configs.model_config import shipped_configs
 from vlm.configs.server import ServerSettings
 from vlm.configs.settings import Settings
@@ -61,7 +61,8 @@ def surface():
     return {
         "python": dict(python_api()),
         "flags": {command: flags(command) for command in COMMANDS},
-        "options": {kind.__name__: sorted(spellings_of(kind)) for kind in declarations} | {"foreign": sorted(FOREIGN)},
+        "options": {kind.__name__: sorted(spellings_of(kind)) for kind in declarations}
+        | {"foreign": sorted({*FOREIGN, *CONVERTED})},
         "defaults": {
             f"{kind.__name__}.{n}": repr(o.default) for kind in declarations for n, o in options_of(kind).items()
         },
