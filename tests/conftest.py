@@ -48,6 +48,12 @@ def fresh_warnings():
     warn_once.__self__._told.clear()
 
 
+@pytest.fixture(autouse=True)
+def usual_log_level():
+    """A command that ran in this process for an earlier test has changed it."""
+    logging.getLogger("vlm").setLevel(logging.NOTSET)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_folders(tmp_path_factory):
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
@@ -100,6 +106,4 @@ def cli(capsys, monkeypatch):
         return SimpleNamespace(code=code, out=out, err=err)
 
     yield invoke
-    logger = logging.getLogger("vlm")
-    logger.handlers.clear()
-    logger.setLevel(logging.NOTSET)
+    logging.getLogger("vlm").handlers.clear()
