@@ -1,10 +1,39 @@
 """Builds the CPU kernels. Everything else about the package is in pyproject.toml."""
 
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("devices/cpu/native")
+
+
+class BuildKernels(build_ext):
+    """Compiles the instruction sets side by side."""
+
+    def build_extensions(self) -> None:
+        compile_files = self.compiler.compile
+
+        def compile_one(source: str, options: dict) -> list[str]:
+            # With this pass, GCC keeps some of AVX2's sums in memory.
+            more = ["-fno-tree-ter"] if Path(source).stem == "avx2" and self._is_gcc() else []
+            return compile_files([source], **options | {"extra_postargs": options["extra_postargs"] + more})
+
+        def compile_all(sources: list[str], **options: object) -> list[str]:
+            with ThreadPoolExecutor() as pool:
+                return [
+                    path for paths in pool.map(lambda source: compile_one(source, options), sources) for path in paths
+                ]
+
+        self.compiler.compile = compile_all
+        super().build_extensions()
+
+    def _is_gcc(self) -> bool:
+        said = subprocess.getoutput(subprocess.list2cmdline([self.compiler.compiler_cxx[0], "--version"]))
+        return "Free Software Foundation" in said
+
 
 setup(
     ext_modules=[
@@ -18,5 +47,6 @@ setup(
             optional=True,  # without a compiler the install still succeeds, on the reference kernels
         )
     ],
+    cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -24,6 +24,7 @@ from vlm.models.loader import ModelLoader
 MODES = {
     "exact": {},
     "float16-cache": {"kv_cache_dtype": "float16"},
+    "int8-cache": {"kv_cache_dtype": "int8"},
     "bfloat16": {"compute_dtype": "bfloat16"},
     "transformers-bfloat16": None,
     **{name: {"quantization": name} for name in ("int8", "w8a8", "int4")},

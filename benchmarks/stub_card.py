@@ -67,9 +67,9 @@ def stub_this_version() -> None:
     def choose(kernels, candidates, *_):
         vars(kernels).update({name: versions[0].given({}) for name, versions in candidates.items()})
 
-    def scripted(sampler, logits, rows, recorded=None, sample=Sampler.__call__):
-        wait, table = nothing if recorded is None else sample(sampler, logits, rows, recorded), sampler.table
-        tokens = SCRIPT[(table.lengths - table.prompt_lengths) % len(SCRIPT)]
+    def scripted(sampler, logits, samples, recorded=None, sample=Sampler.__call__):
+        wait, table = nothing if recorded is None else sample(sampler, logits, samples, recorded), sampler.table
+        tokens = SCRIPT[(samples.lengths - table.prompt_lengths[samples.rows]) % len(SCRIPT)]
         return lambda: (wait(), (tokens, {}))[1]
 
     base.choose_operations, Sampler.__call__, graphs._RUNS_BEFORE_RECORDING = choose, scripted, 0

@@ -144,9 +144,9 @@ def _speculation(value: object) -> dict[str, Any]:
     if method == "ngram":
         return {"enable_speculation": True}
     limit = {} if most is None else {"num_speculative_tokens": integer(0, 64).parse(most)}
-    return limit | (
-        {"draft_model": TEXT_OR_EMPTY.parse(model or "")} if method == "draft_model" else {"enable_speculation": True}
-    )
+    # With mtp, a model is Gemma 4's assistant, or the model itself.
+    is_named = model or method == "draft_model"
+    return limit | ({"draft_model": TEXT_OR_EMPTY.parse(model or "")} if is_named else {"enable_speculation": True})
 
 
 # Ours in another unit or shape.

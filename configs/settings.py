@@ -96,9 +96,9 @@ class Settings:
         "auto, float32 or bfloat16: the CPU's arithmetic. auto is float32, which is exact. On a card it sets dtype.",
     )
     kv_cache_dtype: str = option(
-        choice("auto", "float32", "float16", "bfloat16", "fp8", fp8_e4m3="fp8"),
+        choice("auto", "float32", "float16", "bfloat16", "fp8", "int8", fp8_e4m3="fp8"),
         "auto",
-        "auto, float32, float16, bfloat16 or fp8: the type of the cached keys and values. auto follows the arithmetic.",
+        "The type of the cached keys and values: auto, float32, float16, bfloat16, fp8 (cards) or int8 (the CPU).",
     )
     quantization: str | None = option(
         choice("int8", "int4", "w8a8", "fp8", "checkpoint", bitsandbytes="int4", **_PREQUANTISED),
@@ -147,12 +147,12 @@ class Settings:
     )
     enable_chunked_prefill: bool = option(BOOLEAN, True, "Spread long prompts over steps, so that streams keep going.")
     enable_speculation: bool | None = option(
-        BOOLEAN, None, "Check several draft tokens in a step. Unset: on with the CPU's compiled kernels."
+        BOOLEAN, None, "Check several draft tokens in a step. Unset: on with the fused route."
     )
     draft_model: str | None = option(
         TEXT_OR_EMPTY,
         None,
-        "A smaller model with the same tokenizer, whose guesses the model checks.",
+        "A smaller model with the same tokenizer, or Gemma 4's assistant. The model checks its guesses.",
         "speculative_model",
     )
     num_speculative_tokens: int = option(
@@ -227,6 +227,11 @@ class Settings:
     def first_api_key(self) -> str | None:
         """What a client with these settings sends."""
         return next(iter(self.server.get("api_key", ())), None)
+
+    @property
+    def may_draft(self) -> bool:
+        """Says whether a draft model or a multi-token head may be used."""
+        return self.enable_speculation is not False and self.num_speculative_tokens > 0
 
     def for_device(self, kind: str) -> "Settings":
         return replace(self, **self.per_device.get(kind, {}), per_device={})

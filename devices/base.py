@@ -125,21 +125,42 @@ class Device(ABC):
         """Returns what is wrong with the set-up, each with its remedy."""
         return [note] if (note := self.kernel_note()) else []
 
-    def kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
+    def kernels(
+        self, settings: Settings, checkpoint_dtype: str | None, is_prequantised: bool = False,
+        stored_activations: ByteFormat | None = None,
+    ) -> Kernels:  # fmt: skip
         """Makes the device's kernels. They use the reference operations until `check_kernels` has chosen."""
         kernels = self._kernels(settings, checkpoint_dtype)
-        kernels.bits = {"int8": 8, "w8a8": 8, "fp8": 8, "int4": 4}.get(settings.quantization or "")
-        wanted = BYTE_FORMATS.get(settings.quantization or "")
-        kernels.byte_arithmetic = wanted if wanted in self.byte_formats() else None
-        if wanted == "int8" and not (kernels.byte_arithmetic or kernels.quantises_activations):
-            needs = "the CPU's compiled kernels, an NVIDIA card from Ampere on, or an Ascend A2 or later"
-            raise SettingsError(f"quantization w8a8 needs {needs}. Elsewhere, use int8.")
+        self._choose_rounding(kernels, settings.quantization or "", is_prequantised, stored_activations)
         if (name := settings.kv_cache_dtype) != "auto":
-            if name not in (available := (*self.dtypes(), *["fp8"] * self.has_fp8_cache)):
+            if name not in (
+                available := (*self.dtypes(), *["fp8"] * self.has_fp8_cache, *["int8"] * kernels.has_int8_cache)
+            ):
                 raise SettingsError(f"{self} has no kv_cache_dtype {name}. Use one of {', '.join(available)}.")
             cache_dtype = FP8 if name == "fp8" else getattr(torch, name)
             kernels.cache_dtype = None if cache_dtype == kernels.dtype else cache_dtype
         return kernels
+
+    def _choose_rounding(self, kernels: Kernels, name: str, is_prequantised: bool, stored: ByteFormat | None) -> None:
+        """Decides what --quantization does here, and leaves a note where that is not what was asked for."""
+        wanted, formats = BYTE_FORMATS.get(name), self.byte_formats()
+        if wanted == "int8" and not (wanted in formats or kernels.quantises_activations):
+            needs = "the CPU's compiled kernels, an NVIDIA card from Ampere on, or an Ascend A2 or later"
+            raise SettingsError(f"quantization w8a8 needs {needs}. Elsewhere, use int8.")
+        if not is_prequantised:
+            kernels.bits = {"int8": 8, "w8a8": 8, "fp8": 8, "int4": 4}.get(name)
+            kernels.byte_arithmetic = wanted if wanted in formats else None
+            if name == "fp8" and wanted not in formats:
+                kernels.rounding_note = f"{self} has no FP8 arithmetic, so the weights are rounded to int8"
+            return
+        kernels.bits = 8 if kernels.quantises_activations else None  # for what the checkpoint left alone
+        # Unless its makers smoothed the activations, int8 would cost too much accuracy. FP8 costs little.
+        usual = stored if stored == "float8" and stored in formats else None
+        asked = stored if stored == wanted and stored in formats else None
+        kernels.byte_arithmetic = {"w8a8": asked, "int8": None}.get(name, usual)
+        is_used = kernels.byte_arithmetic or kernels.quantises_activations or (name == "int8" and usual)
+        if name in ("int8", "int4", "w8a8") and not is_used:
+            kernels.rounding_note = "quantization has no effect: the model is quantised already"
 
     def _kernels(self, settings: Settings, checkpoint_dtype: str | None) -> Kernels:
         self._kernel_name(settings.kernels)

@@ -11,7 +11,7 @@ from torch import Tensor
 Indices = np.ndarray[Any, Any]
 SAMPLING_FIELDS = 6
 _BY_SEQUENCE = ("rows", "starts", "ends", "states", "adapters")
-_SENT = (*_BY_SEQUENCE, "offsets", "token_ids", "positions", "rope_positions", "new_blocks", "visible_ends")
+_SENT = (*_BY_SEQUENCE, "offsets", "token_ids", "positions", "rope_positions", "new_blocks", "visible_ends", "scored")
 
 
 class Chunk(NamedTuple):
@@ -53,7 +53,8 @@ class ForwardBatch(msgspec.Struct, frozen=True, kw_only=True):
     is_decode: bool = False  # each sequence adds one token to its answer
     images: Sequence[tuple[slice, dict[str, Tensor]]] = ()  # the step's tokens that image features fill
     awaited: Tensor | None = None  # by row, the last step's tokens, which the host may not have seen yet
-    sampling: Indices | None = None  # the sampler's row for each sequence, which a recorded step uploads with its own
+    scored: Indices | None = None  # with drafts, the tokens whose logits are wanted. Otherwise each sequence's last
+    sampling: Indices | None = None  # the sampler's settings for each of those, which a recorded step uploads too
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk]) -> Self:
@@ -132,6 +133,14 @@ class ForwardBatch(msgspec.Struct, frozen=True, kw_only=True):
             positions=longer(self.positions, by_token),
             rope_positions=longer(self.rope_positions, by_token[None].repeat(len(self.rope_positions), 0), 1),
             visible_ends=None if self.visible_ends is None else longer(self.visible_ends, by_token + 1),
+        )
+
+    def token_by_token(self) -> Self:
+        """Makes each token a decode of its own. A layer writes all its keys before it reads any, so they still meet."""
+        repeated: Any = {name: getattr(self, name).repeat(self.counts, 0) for name in ("rows", "states", "adapters")}
+        offsets, positions = np.arange(self.tokens + 1), self.positions
+        return replace(
+            self, **repeated, starts=positions, ends=positions + 1, offsets=offsets, scored=None, is_decode=True
         )
 
     def to_bytes(self) -> bytes:

@@ -68,7 +68,7 @@ class Graphs:
     """Does work, and replays it as a graph once it has come up again.
 
     A graph freezes addresses, shapes and Python values. The work must read all that varies from the staging buffer,
-    and write its results into tensors that last. Its key and the layout together must tell all that is frozen.
+    and write its results into tensors that last. Its name and the layout together must tell all that is frozen.
     """
 
     def __init__(
@@ -80,8 +80,12 @@ class Graphs:
         self._runs = Counter[Hashable]()
         self._recorded: dict[Hashable, tuple[Work, Work]] = {}  # the work keeps its tensors alive
 
-    def run(self, key: Hashable, work: Work) -> None:
-        if recorded := self._recorded.get(key := (key, *self._staging.layout)):
+    def key(self, name: Hashable) -> Hashable:
+        """Returns what tells the staged work's graph from the others."""
+        return (name, *self._staging.layout)
+
+    def run(self, name: Hashable, work: Work) -> None:
+        if recorded := self._recorded.get(key := self.key(name)):
             recorded[0]()
         elif self.recorder and self._runs[key] == _RUNS_BEFORE_RECORDING:
             self.recorder.warm_up(work)

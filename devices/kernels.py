@@ -74,7 +74,7 @@ class Kernels:
     packs_weights = False  # whether its `linear` is better than torch's own
     quantises_tables = False  # whether `bits` applies to an embedding too
     quantises_activations = False  # whether quantised weights are multiplied as integers
-    is_batch_invariant = False  # whether a row's result is the same to the bit in any batch
+    has_int8_cache = False
 
     def __init__(
         self,
@@ -90,6 +90,7 @@ class Kernels:
         self.cache_dtype: torch.dtype | None = None  # of keys and values, if it is not `dtype`
         self.bits: int | None = None  # of the language model's matrices, if they are quantised
         self.byte_arithmetic: ByteFormat | None = None  # on a card: matrices in this format round their inputs to it
+        self.rounding_note: str | None = None  # why --quantization does not do what it usually does
         self.tower_attention: str | None = None  # "integer" or "bfloat16", if that is narrower than `dtype`
         self.name, self.work = "reference", Work()
         self.operation_names: dict[str, str] = {}
@@ -129,6 +130,11 @@ class Kernels:
     def sensitive_bits(self) -> int | None:
         """Those of the layers' matrices that suffer most from rounding."""
         return self.bits
+
+    @property
+    def keeps_fragile(self) -> bool:
+        """Says whether the matrices that suffer most from rounding are not rounded at all."""
+        return False
 
     @property
     def checked_block_size(self) -> int:
@@ -183,6 +189,10 @@ class Kernels:
     ) -> Linear:
         """Places a matrix that is read whole for every new token, so that its size counts more than its arithmetic."""
         return self.linear(weight, bias, gated, bits)
+
+    def end_linear(self, weight: Weight, bias: Tensor | None = None, gated: bool = False) -> Linear:
+        """Places a tower's matrix from before or after its layers. These do little of the work, and round badly."""
+        return self.linear(weight, bias, gated)
 
     def head_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         """Places the output layer, whose inputs a card never rounds."""
@@ -261,6 +271,10 @@ class Kernels:
         """Returns residual + activation(linear(norm(x)) + plus). It may overwrite `residual`."""
         y = linear(self.normalise(x, norm) if norm else x, activation, plus)
         return y if residual is None else residual + y
+
+    def best_logits(self, head: Linear, x: Tensor, norm: Norm) -> Tensor:
+        """Returns head(norm(x)), of which only each row's largest need be exact."""
+        return self.project(head, x, norm)
 
     def attend_images(
         self, q: Tensor, k: Tensor, v: Tensor, runs: PackedAttention, scale: float, rotation: Rotation | None = None

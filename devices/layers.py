@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 ByteFormat = Literal["int8", "float8"]  # that a card's matrix units can multiply in
 Rotation = tuple[Tensor, Tensor]  # rotary cosines and sines, each [tokens, head size]
 Reduce = Callable[[Tensor], None]  # sums a tensor over the ranks of a split model, in place
+FEWEST_SAMPLE_ROWS = 16  # so that drafts have room even where few sequences may run
 
 
 class Linear(Protocol):
@@ -214,6 +215,9 @@ class LayerStack(Protocol):
     def prepare(self, batch: ForwardBatch) -> Callable[[StepInputs], Tensor]:
         """Uploads what a step needs, and computes nothing. The result runs the step, and returns the hidden states."""
 
+    def lend(self, kernels: Any, layers: Sequence[DecoderLayer]) -> "LayerStack":
+        """Returns what runs another model's layers, each of which `reuses` the keys and values of one of these."""
+
 
 @dataclass(frozen=True)
 class CacheSpec:
@@ -243,6 +247,11 @@ class PoolShape:
     def table_shape(self) -> tuple[int, int]:
         """A block table has a row for each sequence and one for padding, each as long as the context."""
         return self.sequences + 1, -(-self.context // self.block_size)
+
+    @property
+    def sample_rows(self) -> int:
+        """The most tokens that a step samples."""
+        return max(self.sequences, FEWEST_SAMPLE_ROWS)
 
     def blocks_for(self, layer: SelfAttention) -> tuple[bool, int]:
         """Says whether the layer uses the windowed layers' pool, and how many blocks its pool has."""

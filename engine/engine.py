@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import VlmError, summary
@@ -16,7 +15,6 @@ from vlm.core.events import Encoding, EngineFacts, EngineStats, Pooled
 from vlm.devices.base import Device
 from vlm.devices.batch import Indices, pack
 from vlm.devices.ranks import Ranks
-from vlm.devices.transfer import upload
 from vlm.engine.cache_manager import CacheManager
 from vlm.engine.disk_cache import DiskCache
 from vlm.engine.draft_model import DraftModel
@@ -27,9 +25,10 @@ from vlm.engine.request import PreparedRequest
 from vlm.engine.runner import ModelRunner, pool, score_prompt
 from vlm.engine.sampler import Sampled, Sampler, failure
 from vlm.engine.scheduler import Scheduler, Step
-from vlm.engine.sequences import Sequence, SequenceTable
+from vlm.engine.sequences import SampleRows, Sequence, SequenceTable
 from vlm.engine.sizing import size_engine
 from vlm.engine.speculation import Speculator
+from vlm.engine.step_cost import StepCost
 from vlm.models.model import Model, Output
 
 logger = logging.getLogger(__name__)
@@ -37,13 +36,13 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class _Pass:
-    """A token for some of a step's sequences, which the device may still be sampling."""
+    """A step's tokens, which the device may still be sampling."""
 
     step: Step
-    places: Indices  # among the step's sequences
-    logits: Tensor
-    logit_rows: Indices
+    places: Indices  # of the sequences that get any, among the step's
+    firsts: Indices  # each one's first sample row
     sampled: Sampled
+    started: float
 
 
 class Engine:
@@ -64,13 +63,12 @@ class Engine:
         self._model, self.grammars, self._devices, self._on_output = model, grammars, devices, on_output
         limits, shape, idle_limit = size_engine(model, context, devices, settings, ranks)
         self.table, kernels = SequenceTable(shape), model.kernels
-        speculates = draft_model is not None or wants_speculation(model, settings)
-        if settings.enable_speculation and not speculates:
+        self._overlaps, self._speculator, self._last_sampled = _overlaps(model, devices[0], settings), None, 0.0
+        if model.route == "fused" and settings.enable_speculation is not False:
+            cost = StepCost(is_card=devices[0].has_queue)
+            self._speculator = Speculator(self.table, shape, grammars.tokenizer, cost, draft_model)
+        elif settings.enable_speculation:
             logger.warning("enable_speculation has no effect on the %s route.", model.route)
-        self._speculator = (
-            Speculator(self.table, grammars.tokenizer, bool(shape.states), draft_model) if speculates else None
-        )
-        self._overlaps = _overlaps(model, devices[0], settings, speculates)
         cache = CacheManager(self.table, shape, idle_limit, limits.prefix_cache, model.resumes_in_spans)
         self.scheduler = Scheduler(limits, self.table, cache, self._speculator)
         self._runner = ModelRunner(model, disk_cache, self._on_progress)
@@ -84,7 +82,7 @@ class Engine:
                 f", {kernels.precision} matmuls" if kernels.byte_arithmetic else f", int{kernels.bits} weights"
             )
         if draft_model:
-            description += ", with its multi-token head" if draft_model.is_head else ", with a draft model"
+            description += f", with {draft_model.description}"
         self.facts = EngineFacts(
             description=description,
             precision=kernels.precision,
@@ -120,6 +118,7 @@ class Engine:
 
         The decoder is then at work while the host reads the last tokens and fills the grammars' masks.
         """
+        between = time.monotonic() - self._last_sampled
         step, earlier, self._open, started = self.scheduler.schedule(), self._open, None, time.monotonic()
         try:
             if step.prompts or step.evicted:
@@ -130,6 +129,8 @@ class Engine:
             if not earlier or self._attempt(self._finish, earlier, earlier.step, step):
                 self._recover(error, step)
         else:
+            if self._overlaps and self._speculator and output and not step.prompts:
+                self._speculator.observe_host(between + time.monotonic() - started, step.batch.tokens)
             if (not earlier or self._attempt(self._finish, earlier, earlier.step, step)) and output:
                 self._attempt(lambda output: self._sample(step, output, started), output, step)
         self.report()
@@ -153,16 +154,24 @@ class Engine:
             bytes_read=work.bytes_read,
         )
 
+    def _sample_rows(self, step: Step, places: Indices | slice) -> SampleRows:
+        """Lists these sequences' samples. One that is not at its end is padding."""
+        drafts, rows, ends = step.drafts[places], step.batch.rows[places], step.batch.ends[places]
+        lengths = self.table.lengths[rows]
+        rows, lengths = rows * (ends >= lengths), np.minimum(ends - drafts, lengths + 1)
+        if step.batch.scored is None:
+            return SampleRows(rows, drafts, lengths)
+        depths = pack(np.zeros_like(drafts), drafts + 1)[1]
+        return SampleRows(rows.repeat(drafts + 1), depths, lengths.repeat(drafts + 1) + depths)
+
     def _sampling(self, step: Step) -> Indices | None:
-        """Returns the sampler's settings for the sequences that a step brings to their end, if it may be recorded."""
-        kernels, batch = self._model.kernels, step.batch
-        if not (kernels.graphs or kernels.prompt_graphs):
-            return None
-        lengths = self.table.lengths[batch.rows]
-        return self._sampler.settings(batch.rows * (batch.ends >= lengths), np.minimum(batch.ends, lengths + 1))
+        """Returns the sampler's settings for a step, if it may be recorded."""
+        kernels = self._model.kernels
+        is_recorded = kernels.graphs or kernels.prompt_graphs
+        return self._sampler.settings(self._sample_rows(step, slice(None))) if is_recorded else None
 
     def _sample(self, step: Step, output: Output, started: float) -> None:
-        """Starts to sample a token for each sequence that the step brings to its end."""
+        """Starts to sample for each sequence that the step brings to its end: a token, and one after each draft."""
         batch, table = step.batch, self.table
         if self._speculator:
             self._speculator.keep_states(batch, output)
@@ -173,48 +182,48 @@ class Engine:
                     self.scheduler.pooled(sequence, result)
                 elif result:
                     self.scheduler.end(sequence.id, result)
-        drafts = batch.ends - table.lengths[batch.rows]
-        if not len(places := ((table.ids[batch.rows] == step.ids) & (drafts >= 0)).nonzero()[0]):
+        is_due = (table.ids[batch.rows] == step.ids) & (batch.ends >= table.lengths[batch.rows])
+        if not len(places := is_due.nonzero()[0]):
             return
-        if output.recorded and not drafts[places].any():
+        samples, counts = self._sample_rows(step, places), step.drafts + 1
+        is_wanted = is_due.repeat(counts)  # among the batch's scored tokens
+        if output.recorded:
             logits, settings = output.recorded
-            rows = np.zeros(len(logits), np.int64)
-            rows[places] = batch.rows[places]
-            current = _Pass(step, places, logits, places, self._sampler(logits, rows, settings))
+            padded = np.zeros((len(samples), len(logits)), np.int64)
+            padded[:, is_wanted.nonzero()[0]] = samples
+            firsts, sampled = (counts.cumsum() - counts)[places], self._sampler(logits, SampleRows(*padded), settings)
         else:
-            ends = batch.offsets[places + 1]
-            offsets, tokens = pack(ends - 1 - drafts[places], ends)
-            current = self._start_pass(step, places, output.logits(tokens), offsets[:-1])
-        if self._overlaps:
+            tokens = (batch.offsets[1:] - 1 if batch.scored is None else batch.scored)[is_wanted]
+            logits = (output.best_logits if self._sampler.takes_only_best(samples.rows) else output.logits)(tokens)
+            firsts, sampled = (samples.depths == 0).nonzero()[0], self._sampler(logits, samples)
+        current = _Pass(step, places, firsts, sampled, started)
+        if self._overlaps and not step.is_awaited:
             self._open = current
         else:
-            self._finish(current, None if step.prompts else started)
+            if self.scheduler.output.ids:  # of the step before
+                self.report()
+            self._finish(current)
 
-    def _start_pass(self, step: Step, places: Indices, logits: Tensor, logit_rows: Indices) -> _Pass:
-        wanted = logits if len(logit_rows) == len(logits) else logits.index_select(0, upload(logit_rows, logits.device))
-        return _Pass(step, places, logits, logit_rows, self._sampler(wanted, step.batch.rows[places]))
-
-    def _finish(self, current: _Pass, started: float | None = None) -> None:
-        """Waits for the tokens, and gives them to the scheduler.
-
-        Draft tokens are checked from left to right, and the first mismatch discards the rest. Each token is sampled
-        just as it would be in a step of its own.
-        """
-        step, (by_row, scores) = current.step, current.sampled()
-        if self._speculator and started:
-            self._speculator.cost.observe(step.batch.tokens, time.monotonic() - started)
-        rows = step.batch.rows[current.places]
-        is_kept, token_ids = self.table.ids[rows] == step.ids[current.places], by_row[rows]
-        for place in (is_kept & (token_ids < 0)).nonzero()[0].tolist():
-            sequence, is_kept[place] = self.table.sequences[rows[place]], False
-            self.scheduler.end(sequence.id, failure(token_ids[place], sequence))
-        places, self.scheduler.output.scores = current.places[is_kept], scores
-        goes_on = self.scheduler.update(rows[is_kept], token_ids[is_kept], step.batch.ends[places])
-        if goes_on.any():
+    def _finish(self, current: _Pass) -> None:
+        """Waits for the tokens, and gives them to the scheduler, up to each sequence's first wrong draft."""
+        step, places, at, (token_ids, scores) = current.step, current.places, current.firsts, current.sampled()
+        earlier, self._last_sampled = self._last_sampled, time.monotonic()
+        if self._speculator and not step.prompts:
+            self._speculator.cost.observe(step.batch.tokens, self._last_sampled - max(earlier, current.started))
+        while True:
+            rows = step.batch.rows[places]
+            is_kept = self.table.ids[rows] == step.ids[places]
+            for index in (is_kept & (token_ids[at] < 0)).nonzero()[0].tolist():
+                sequence, is_kept[index] = self.table.sequences[rows[index]], False
+                self.scheduler.end(sequence.id, failure(token_ids[at[index]], sequence))
+            places, at = places[is_kept], at[is_kept]
+            each = zip(step.ids[places].tolist(), at.tolist(), strict=True) if scores else ()
+            self.scheduler.output.scores = {sequence_id: scores[row] for sequence_id, row in each if row in scores}
+            goes_on = self.scheduler.update(rows[is_kept], token_ids[at], step.batch.ends[places])
+            if not goes_on.any():
+                return
+            places, at = places[goes_on], at[goes_on] + 1
             self.report()
-            self._finish(
-                self._start_pass(step, places[goes_on], current.logits, current.logit_rows[is_kept][goes_on] + 1)
-            )
 
     def _attempt(self, work: Callable[..., None], argument: object, step: Step, later: Step | None = None) -> bool:
         """Does a part of a step, and says whether it succeeded. If not, the `later` step is lost with it."""
@@ -236,16 +245,10 @@ class Engine:
         self.report()
 
 
-def wants_speculation(model: Model, settings: Settings) -> bool:
-    is_usual = model.kernels.is_batch_invariant and not settings.async_scheduling
-    return model.route == "fused" and (is_usual if settings.enable_speculation is None else settings.enable_speculation)
-
-
-def _overlaps(model: Model, device: Device, settings: Settings, speculates: bool) -> bool:
-    """Says whether each step is scheduled and started while the one before still runs."""
-    if model.route != "fused" or speculates:  # both need a step's tokens on the host
+def _overlaps(model: Model, device: Device, settings: Settings) -> bool:
+    """Says whether a step may be scheduled and started while the one before still runs."""
+    if model.route != "fused":  # it needs a step's tokens on the host
         if settings.async_scheduling:
-            where = "with speculation" if speculates else f"on the {model.route} route"
-            logger.warning("async_scheduling has no effect %s.", where)
+            logger.warning("async_scheduling has no effect on the %s route.", model.route)
         return False
     return device.has_queue if settings.async_scheduling is None else settings.async_scheduling

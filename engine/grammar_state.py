@@ -1,5 +1,6 @@
 """Follows one answer through its thought and its grammar, and says which tokens may come next."""
 
+import copy
 from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
@@ -75,6 +76,16 @@ class GrammarState:
             self.matcher, self.numbers, self._tail = None, None, ""
         return not self._request.grammar_after
 
+    def after(self, token_id: int) -> "GrammarState":
+        """Returns a copy that has taken a draft token. If the grammar rules that out, it allows nothing more."""
+        if self.matcher and self.matcher.is_error():
+            return self
+        other = copy.copy(self)
+        other._splitter, other.matcher = copy.copy(self._splitter), self.matcher and self.matcher.deep_copy()
+        other.numbers = self.numbers.copy(other.matcher) if self.numbers and other.matcher else None
+        other.advance(token_id)
+        return other
+
     def _think_or_write(self, token_id: int) -> None:
         self._thought_tokens += bool(self._awaited)
         _, answer = self._splitter.feed(self._tokenizer.token_bytes(token_id).decode(errors="replace"), is_last=False)
@@ -102,7 +113,8 @@ def fill_masks(states: Sequence[GrammarState | None], bits: Indices) -> dict[int
 
     Returns, by row, any tokens that may come next even so, if one of them is the model's first choice.
     """
-    if matchers := [(state.matcher, index) for index, state in enumerate(states) if state and state.matcher]:
+    each = ((state and state.matcher, index) for index, state in enumerate(states))
+    if matchers := [(matcher, index) for matcher, index in each if matcher and not matcher.is_error()]:
         _executor().unsafe_compute_mask_ptr(matchers, bits.ctypes.data, bits.shape[1], len(bits))
     exceptions = {}
     for index, state in enumerate(states):

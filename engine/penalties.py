@@ -8,13 +8,13 @@ from torch import Tensor
 
 from vlm.devices.batch import Indices
 from vlm.devices.transfer import upload
-from vlm.engine.sequences import SequenceTable
+from vlm.engine.sequences import SampleRows, SequenceTable
 
 _NARROWEST = 256
 
 
 class Penalties:
-    """Keeps the penalised rows' tokens on the device. A step uploads only the last of each."""
+    """Keeps the penalised rows' tokens on the device. A step uploads only the last before each sample."""
 
     def __init__(self, table: SequenceTable, device: torch.device) -> None:
         self._table, self._device, size = table, device, len(table.ids)
@@ -33,9 +33,10 @@ class Penalties:
             tokens = upload(table.tokens[rows, :longest], self._device)
             self._tokens[:, :longest].index_copy_(0, upload(rows, self._device), tokens)
 
-    def prepare(self, rows: Indices) -> tuple[Callable[[Tensor, bool], None], tuple[int, int]]:
+    def prepare(self, samples: SampleRows) -> tuple[Callable[[Tensor, bool], None], tuple[int, int]]:
         """Returns what changes these rows' logits in place, and the sizes that it depends on."""
-        lasts = (self._table.lengths[rows] - 1) * self._is_penalised[rows]
+        rows = samples.rows
+        lasts = (samples.lengths - 1) * self._is_penalised[rows]
         width, tokens = self._width(int(lasts.max()) + 1), self._tokens
         last_places, last_tokens = upload(lasts, self._device), upload(self._table.tokens[rows, lasts], self._device)
         on_device, settings = upload(rows, self._device), upload(self._settings[rows], self._device)

@@ -12,7 +12,10 @@ from vlm.devices.batch import Indices
 from vlm.devices.graphs import padded_size
 from vlm.devices.transfer import upload
 from vlm.engine import sequences
-from vlm.engine.grammar_state import fill_masks
+from vlm.engine.grammar_state import GrammarState, fill_masks
+from vlm.engine.sequences import SampleRows
+
+_Grammars = dict[int, GrammarState]  # by place among a step's samples
 
 
 class _Bans:
@@ -24,12 +27,16 @@ class _Bans:
         for run in bad_runs:
             self._add(run)
 
-    def after(self, answer: Indices) -> list[int]:
-        while self._size and self._seen + self._size <= len(answer):
-            self._add(answer[self._seen : self._seen + self._size].tolist())
+    def after(self, answer: Indices, drafts: int) -> list[int]:
+        """The answer's last `drafts` tokens may be wrong, so their n-grams are not kept."""
+        size, end = self._size, len(answer)
+        while size and self._seen + size <= end - drafts:
+            self._add(answer[self._seen : self._seen + size].tolist())
             self._seen += 1
-        known = ((length, runs) for length, runs in self._by_length.items() if length <= len(answer))
-        return [token for length, runs in known for token in runs.get(tuple(answer[len(answer) - length :]), ())]
+        drafted = (answer[at : at + size] for at in range(self._seen, end - size + 1) if size)
+        banned = [int(run[-1]) for run in drafted if np.array_equal(run[:-1], answer[end - size + 1 :])]
+        known = ((length, runs) for length, runs in self._by_length.items() if length <= end)
+        return banned + [token for length, runs in known for token in runs.get(tuple(answer[end - length :]), ())]
 
     def _add(self, run: Sequence[int]) -> None:
         self._by_length.setdefault(len(run) - 1, {}).setdefault(tuple(run[:-1]), []).append(run[-1])
@@ -62,12 +69,13 @@ class Restrictions:
         self._bans[row] = _Bans(request.bad_token_runs, sampling.no_repeat_ngram_size)
         return bool(self._is_masked[row] or self._has_bias[row] or has_bans or sampling.min_tokens)
 
-    def prepare(self, rows: Indices) -> tuple[Callable[[Tensor], None], Hashable]:
+    def prepare(self, samples: SampleRows) -> tuple[Callable[[Tensor], None], Hashable]:
         """Uploads what these rows need. Returns what changes their logits in place, and which parts that has."""
-        masks, exceptions = self._masks(rows)
-        is_early = self._table.lengths[rows] < self._min_lengths[rows]
+        rows, grammars = samples.rows, self._grammars(samples)
+        masks, exceptions = self._masks(samples, grammars)
+        is_early = samples.lengths < self._min_lengths[rows]
         parts = [self._bias(rows)] if self._has_bias[rows].any() else []
-        parts += [self._banned(rows, is_early)] if (is_early | self._has_bans[rows]).any() else []
+        parts += [self._banned(samples, grammars, is_early)] if (is_early | self._has_bans[rows]).any() else []
         changes = [self._changes(*part) for part in parts if len(part[0])]
 
         def restrict(logits: Tensor) -> None:
@@ -78,21 +86,29 @@ class Restrictions:
 
         return restrict, (bool(masks), exceptions is None, len(changes))
 
-    def _masks(self, rows: Indices) -> tuple[tuple[Tensor, Tensor] | None, Tensor | None]:
+    def _grammars(self, samples: SampleRows) -> _Grammars:
+        table, grammars = self._table, _Grammars()
+        places = (table.has_grammar[samples.rows]).nonzero()[0]
+        for place, row, depth, length in zip(places.tolist(), *(x[places].tolist() for x in samples), strict=True):
+            if depth:
+                grammars[place] = grammars[place - 1].after(int(table.tokens[row, length - 1]))
+            else:
+                grammars[place] = table.sequences[row].grammar
+        return grammars
+
+    def _masks(self, samples: SampleRows, grammars: _Grammars) -> tuple[tuple[Tensor, Tensor] | None, Tensor | None]:
         """Returns the masked rows' places and masks, and for each the tokens that pass if the model likes one best."""
-        if not (count := len(places := self._is_masked[rows].nonzero()[0])):
+        if not (count := len(places := self._is_masked[samples.rows].nonzero()[0])):
             return None, None
-        table, rows = self._table, rows[places]
+        table, rows, states = self._table, samples.rows[places], list(map(grammars.get, places.tolist()))
         bits = np.empty((padded_size(count), self._mask_bytes), np.uint8)
-        excepted = fill_masks([table.sequences[row].grammar for row in rows.tolist()], bits)
+        excepted = fill_masks(states, bits)
         for index in self._has_list[rows].nonzero()[0].tolist():
-            request, generated = (
-                table.sequences[row := rows[index]].request,
-                table.lengths[row] - table.prompt_lengths[row],
-            )
+            request = table.sequences[row := rows[index]].request
+            generated = samples.lengths[places[index]] - table.prompt_lengths[row]
             if generated < len(request.forced):
                 bits[index] = self._bits([request.forced[generated]])
-            elif request.sampling.allowed_token_ids and not ((one := table.sequences[row].grammar) and one.is_closing):
+            elif request.sampling.allowed_token_ids and not ((state := states[index]) and state.is_closing):
                 bits[index] &= self._allowed[row]
         bits[count:], exceptions = bits[count - 1], None
         if excepted := {index: tokens for index, tokens in excepted.items() if self._excepts[rows[index]]}:
@@ -109,14 +125,14 @@ class Restrictions:
         tokens, amounts = np.concatenate(each).T
         return places.repeat(list(map(len, each))), tokens, amounts
 
-    def _banned(self, rows: Indices, is_early: Indices) -> tuple[Indices, Indices, Indices]:
-        table = self._table
+    def _banned(self, samples: SampleRows, grammars: _Grammars, is_early: Indices) -> tuple[Indices, Indices, Indices]:
+        table, (rows, depths, lengths) = self._table, samples
         places, columns = ((table.stop_ids[rows] >= 0) & is_early[:, None]).nonzero()
         found = [(places, table.stop_ids[rows[places], columns])]
         for place in self._has_bans[rows].nonzero()[0].tolist():
             sequence = table.sequences[row := rows[place]]
-            tokens = self._bans[row].after(table.tokens[row, table.prompt_lengths[row] : table.lengths[row]])
-            if sequence.request.grammar and (is_early[place] or sequence.grammar.owes_answer):
+            tokens = self._bans[row].after(table.tokens[row, table.prompt_lengths[row] : lengths[place]], depths[place])
+            if sequence.request.grammar and (is_early[place] or grammars[place].owes_answer):
                 tokens += [*sequence.request.stop_ids, *sequence.request.eos_token_ids]  # it ends there in any case
             found.append((np.full(len(tokens), place), np.array(tokens, np.int64)))
         places, banned = np.concatenate(found, axis=1)

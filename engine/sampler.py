@@ -18,9 +18,9 @@ from vlm.engine.output import Scores
 from vlm.engine.penalties import Penalties
 from vlm.engine.restrictions import Restrictions
 from vlm.engine.scores import ScoreReader
-from vlm.engine.sequences import Sequence, SequenceTable
+from vlm.engine.sequences import MOST_DRAFTS, SampleRows, Sequence, SequenceTable
 
-# Waits for the device. Returns a token id or a negative code for `failure` by row, and any scores by sequence id.
+# Waits for the device. Returns a token id or a negative code for `failure`, and any scores, by sample row.
 Sampled = Callable[[], tuple[Indices, dict[int, Scores]]]
 NOT_FINITE = "The model's logits are not finite. In float16 they may have overflowed: try bfloat16 or float32."
 
@@ -37,46 +37,46 @@ class Sampler:
 
     def __init__(self, table: SequenceTable, kernels: Kernels, mask_bytes: int) -> None:
         self.table, self._device, self._cut_off, size = table, kernels.device, kernels.top_p, len(table.ids)
-        self.last_tokens = torch.zeros(size, dtype=torch.int64, device=self._device)  # by row
+        # By row, and then those that follow draft tokens.
+        self.last_tokens = torch.zeros(size + MOST_DRAFTS, dtype=torch.int64, device=self._device)
         self._staging, recorder = StagingBuffer(self._device), kernels.sampler_graphs
         self._graphs = Graphs(recorder, self._staging, "Sampling runs") if recorder else None
-        self._restrictions, self._penalties = (
-            Restrictions(table, self._device, mask_bytes),
-            Penalties(table, self._device),
-        )
+        self._restrictions = Restrictions(table, self._device, mask_bytes)
+        self._penalties = Penalties(table, self._device)
         self._ids, self._needs, self._top_ks, self._drawn_up_to = np.zeros((4, size), np.int64)
         self._settings = np.zeros((size, SAMPLING_FIELDS), np.float32)
         # Each row has its own stream of numbers, one a token, so that other requests cannot change what it draws.
         self._streams: dict[int, random.Random] = {}
         self._uniforms = np.zeros((size, 2, _UNIFORMS_AHEAD), np.float32)  # a step that fails goes back by one
 
-    def settings(self, rows: Indices, lengths: Indices) -> Indices:
-        """Returns what sampling takes for rows that will have so many tokens by then. Row 0 is padding.
+    def settings(self, samples: SampleRows) -> Indices:
+        """Returns each sample's slot in `last_tokens`, a uniform number, the temperature, min_p, top_k and top_p.
 
-        The fields are the row, a uniform number, the temperature, min_p, top_k and top_p. None depends on the last
-        step's tokens, so they can go to the device with a step that is started before those are known.
+        None depends on the last step's tokens, so they can go to the device with a step that starts before those.
         """
-        if len(new := rows[self._ids[rows] != self.table.ids[rows]]):
-            self._meet(new)
-        settings: Indices = self._settings[rows]
+        settings: Indices = self._settings[rows := self._met(samples.rows)]
+        settings[:, 0] = self._slots(samples)
         if settings[:, 2].any():
-            settings[:, 1] = self._uniforms_at(rows, lengths - self.table.prompt_lengths[rows])
+            settings[:, 1] = self._uniforms_at(rows, samples.lengths - self.table.prompt_lengths[rows])
         return settings
 
-    def __call__(self, logits: Tensor, rows: Indices, recorded: Tensor | None = None) -> Sampled:
-        """Starts to sample a token for each of these rows. It changes `logits`.
+    def takes_only_best(self, rows: Indices) -> bool:
+        """Says whether nothing matters to these rows but which logit is the largest."""
+        return not self._needs[self._met(rows)].any()
+
+    def __call__(self, logits: Tensor, samples: SampleRows, recorded: Tensor | None = None) -> Sampled:
+        """Starts to sample a token for each row of `logits`, which it changes.
 
         `recorded` has their settings, if a recorded step has left those and the logits where a graph may find them.
         """
-        given = self.settings(rows, self.table.lengths[rows]) if recorded is None else None
+        given, rows, slots = self.settings(samples) if recorded is None else None, samples.rows, self._slots(samples)
         needs, top_k = int(np.bitwise_or.reduce(self._needs[rows])), int(self._top_ks[rows].max())
         with self._staging:
             settings = upload(given, self._device) if recorded is None else recorded
-            restrict, restrictions = self._restrictions.prepare(rows) if needs & _RESTRICTED else (None, None)
-            penalise, widths = self._penalties.prepare(rows) if needs & _PENALISED else (None, None)
-            reader = (
-                ScoreReader(self.table, rows, self._needs[rows] & _SCORED, self._device) if needs & _SCORED else None
-            )
+            restrict, restrictions = self._restrictions.prepare(samples) if needs & _RESTRICTED else (None, None)
+            penalise, widths = self._penalties.prepare(samples) if needs & _PENALISED else (None, None)
+            is_scored = self._needs[rows] & _SCORED
+            reader = ScoreReader(self.table, rows, slots, is_scored, self._device) if needs & _SCORED else None
 
         def work() -> None:
             is_finite = _is_finite(logits)
@@ -99,7 +99,16 @@ class Sampler:
             self._graphs.run((len(rows), needs, top_k, restrictions, widths), work)
         else:
             work()
-        return partial(_tokens, download(self.last_tokens))
+        return partial(_tokens, download(self.last_tokens), slots)
+
+    def _slots(self, samples: SampleRows) -> Indices:
+        follows_draft = samples.depths > 0
+        return np.where(follows_draft, len(self._ids) - 1 + follows_draft.cumsum(), samples.rows)
+
+    def _met(self, rows: Indices) -> Indices:
+        if len(new := rows[self._ids[rows] != self.table.ids[rows]]):
+            self._meet(np.unique(new))
+        return rows
 
     def _meet(self, rows: Indices) -> None:
         for row in rows.tolist():
@@ -117,7 +126,7 @@ class Sampler:
             }
             self._needs[row] = sum(need for need, is_on in needs.items() if is_on)
             self._top_ks[row], self._drawn_up_to[row] = min(sampling.top_k, 2**24), 0 if sampling.temperature else 2**62
-            self._settings[row] = row, 0, sampling.temperature, sampling.min_p, self._top_ks[row], sampling.top_p
+            self._settings[row] = 0, 0, sampling.temperature, sampling.min_p, self._top_ks[row], sampling.top_p
             if sampling.temperature:
                 self._streams[row] = random.Random(None if seed is None else f"{seed}/{sequence.index}")
         self._penalties.meet(rows, self._needs[rows] & _PENALISED > 0)
@@ -125,6 +134,7 @@ class Sampler:
 
     def _uniforms_at(self, rows: Indices, generated: Indices) -> Indices:
         while len(empty := rows[(generated >= self._drawn_up_to[rows]) & (rows > 0)]):
+            empty = np.unique(empty)
             raw = b"".join([self._streams[row].randbytes(8 * _UNIFORMS_AHEAD) for row in empty.tolist()])
             # The very numbers that Random.random() would make of these words.
             high, low = np.frombuffer(raw, "<u4").reshape(len(empty), -1, 2).transpose(2, 0, 1)
@@ -143,8 +153,8 @@ def failure(code: int, sequence: Sequence) -> VlmError:
     return InputError("The request rules out every token.")
 
 
-def _tokens(wait: Callable[[], Tensor]) -> tuple[Indices, dict[int, Scores]]:
-    return wait().numpy(), {}
+def _tokens(wait: Callable[[], Tensor], slots: Indices) -> tuple[Indices, dict[int, Scores]]:
+    return wait().numpy()[slots], {}
 
 
 def _is_finite(logits: Tensor) -> Tensor:

@@ -27,6 +27,8 @@ class Step(Struct, frozen=True):
     evicted: list[Hashable]  # from the encoder cache
     encodes: list[Encode]
     images: list[tuple[slice, Hashable, slice]]  # the step's tokens, whose features they take, and which of those
+    drafts: Indices  # how many of each sequence's tokens are drafts
+    is_awaited: bool  # whether the next step needs its tokens on the host, and so cannot overlap it
 
 
 class Scheduler:
@@ -76,15 +78,14 @@ class Scheduler:
             self._continue_prompt(budget, sequence)
         if self.waiting and preemptions == self.stats.preemptions:
             self._admit(budget, in_prompts)
-        computed = ends = table.computed[rows] + 1
+        computed, drafts, is_awaited = table.computed[rows] + 1, None, False
         if budget.ends:
             rows = np.append(rows, [sequence.row for sequence in budget.ends])
-            computed = ends = np.append(ends, list(budget.ends.values()))
+            computed = np.append(computed, list(budget.ends.values()))
         elif self._speculator:  # a prompt leaves no arithmetic to spare
-            ends = ends + self._speculator.draft(
-                rows, self.limits.tokens - budget.tokens, self.cache.make_room_for_draft
-            )
-        step = self._describe(budget, rows, ends)
+            room = self.limits.tokens - budget.tokens
+            drafts, is_awaited = self._speculator.draft(rows, room, self.cache.make_room_for_draft)
+        step = self._describe(budget, rows, computed, np.zeros_like(rows) if drafts is None else drafts, is_awaited)
         table.computed[rows] = computed
         self.cache.advance(rows, budget.ends)
         self._count(step, budget)
@@ -200,13 +201,15 @@ class Scheduler:
         # together can share a prefix within one step.
         self.cache.publish(sequence, end)
 
-    def _describe(self, budget: StepBudget, rows: Indices, ends: Indices) -> Step:
-        table, starts = self.table, self.table.computed[rows] - self.table.behind[rows]
+    def _describe(
+        self, budget: StepBudget, rows: Indices, computed: Indices, drafts: Indices, is_awaited: bool
+    ) -> Step:
+        table, starts, ends = self.table, self.table.computed[rows] - self.table.behind[rows], computed + drafts
         offsets, positions = pack(starts, ends)
         token_rows = rows.repeat(ends - starts)
         token_ids = table.tokens[token_rows, positions].astype(np.int64)
-        is_awaited = starts == table.lengths[rows]
-        token_ids[offsets[:-1][is_awaited]] = -1 - rows[is_awaited]
+        is_unknown = computed > table.lengths[rows]
+        token_ids[offsets[1:][is_unknown] - 1] = -1 - rows[is_unknown]
         rope_positions = (positions + table.rope_shifts[token_rows])[None]
         prompts, images = [], []
         for place, (sequence, end) in enumerate(budget.ends.items(), start=len(rows) - len(budget.ends)):
@@ -234,10 +237,11 @@ class Scheduler:
             window_blocks=table.blocks[1],
             new_blocks=self.cache.take_new_blocks(),
             sequences=table.sequences,
+            scored=pack(offsets[1:] - 1 - drafts, offsets[1:])[1] if drafts.any() else None,
             is_decode=not prompts and len(positions) == len(rows),
         )
         evicted, self._evicted = self._evicted, []
-        return Step(batch, table.ids[rows], prompts, evicted, list(budget.encodes.values()), images)
+        return Step(batch, table.ids[rows], prompts, evicted, list(budget.encodes.values()), images, drafts, is_awaited)
 
     def _count(self, step: Step, budget: StepBudget) -> None:
         stats, sequences, tokens = self.stats, len(step.ids), step.batch.tokens

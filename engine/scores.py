@@ -28,10 +28,14 @@ def read_scores(row: Indices, top: int, watched: Sequence[float] = ()) -> Scores
 class ScoreReader:
     """Reads the log-probabilities of those rows of a step that ask for them. Making it uploads which they are."""
 
-    def __init__(self, table: SequenceTable, rows: Indices, is_scored: Indices, device: torch.device) -> None:
-        places = is_scored.nonzero()[0]
+    def __init__(
+        self, table: SequenceTable, rows: Indices, slots: Indices, is_scored: Indices, device: torch.device
+    ) -> None:
+        """`slots` says where the sampler leaves each row's token."""
+        places, self._slots = is_scored.nonzero()[0], slots
+        self._keys = places.tolist()
         self._sequences = [table.sequences[row] for row in rows[places]]
-        self._places, self._rows = upload(places, device), upload(rows[places], device)
+        self._places, self._scored_slots = upload(places, device), upload(slots[places], device)
         watched = [(index, token) for index, one in enumerate(self._sequences) for token in one.request.watched]
         self._watched = upload(watched, device, np.int64) if watched else None
 
@@ -39,21 +43,18 @@ class ScoreReader:
         self, sample: Callable[[], None], logits: Tensor, last_tokens: Tensor
     ) -> Callable[[], tuple[Indices, dict[int, Scores]]]:
         """Samples, and scores the tokens by the logits from before any penalty or temperature."""
-        raw, tops = (
-            logits.index_select(0, self._places).log_softmax(-1),
-            [s.request.sampling.logprobs for s in self._sequences],
-        )
+        raw = logits.index_select(0, self._places).log_softmax(-1)
+        tops = [sequence.request.sampling.logprobs for sequence in self._sequences]
         sample()
-        table = score_table(raw, last_tokens.index_select(0, self._rows).clamp_(min=0), tops)
+        table = score_table(raw, last_tokens.index_select(0, self._scored_slots).clamp_(min=0), tops)
         watched = () if self._watched is None else (raw[self._watched[:, 0], self._watched[:, 1]],)
         wait = download(torch.cat((last_tokens.float(), table.flatten(), *watched)))  # one copy brings all back
         edges = np.cumsum([len(last_tokens), table.numel(), *(len(one.request.watched) for one in self._sequences)])
 
         def read() -> tuple[Indices, dict[int, Scores]]:
             tokens, rows, *others = np.split(wait().numpy(), edges[:-1])
-            each = zip(self._sequences, rows.reshape(len(tops), -1), tops, others, strict=True)
-            return tokens.astype(np.int64), {
-                one.id: read_scores(row, top, more.tolist()) for one, row, top, more in each
-            }
+            each = zip(self._keys, rows.reshape(len(tops), -1), tops, others, strict=True)
+            scores = {place: read_scores(row, top, more.tolist()) for place, row, top, more in each}
+            return tokens[self._slots].astype(np.int64), scores
 
         return read

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Hashable
 from collections.abc import Sequence as Items
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from vlm.engine.grammar_state import GrammarState
 from vlm.engine.output import Scores
 from vlm.engine.request import PreparedRequest
 from vlm.models.prepared import PlacedInput, PreparedPrompt
+
+MOST_DRAFTS = 128  # in a step
 
 
 def extend_hashes(hashes: list[bytes], prompt: PreparedPrompt, token_ids: Indices, size: int) -> list[bytes]:
@@ -70,6 +72,14 @@ class Sequence:
     def encoder_key(self, placed: PlacedInput, is_shared: bool) -> Hashable:
         """Returns the name of an input's features. Unshared, they still last from one chunk to the next."""
         return placed.input.key if is_shared else (self.id, placed.start)
+
+
+class SampleRows(NamedTuple):
+    """The tokens to sample in a step: one for each sequence, and one more after each of its draft tokens."""
+
+    rows: Indices  # in the table, with 0 for padding
+    depths: Indices  # how many draft tokens come before each
+    lengths: Indices  # how many tokens in all
 
 
 class SequenceTable:

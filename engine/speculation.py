@@ -3,20 +3,23 @@
 import heapq
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from vlm.devices.batch import ForwardBatch, Indices
-from vlm.engine.draft_model import CHUNK, DraftModel
-from vlm.engine.model_proposers import HeadProposer, ModelProposer
+from vlm.devices.layers import PoolShape
+from vlm.engine.draft_model import CHUNK, SLOTS, DraftModel
+from vlm.engine.model_proposers import ModelProposer, model_proposer
 from vlm.engine.proposers import GrammarProposer, NgramProposer, PredictionProposer, Proposer
-from vlm.engine.sequences import SequenceTable
-from vlm.engine.step_cost import StepCost
+from vlm.engine.sequences import MOST_DRAFTS, SequenceTable
+from vlm.engine.step_cost import FadingMean, StepCost
 from vlm.models.model import Output
 from vlm.models.prompts.tokenizer import Tokenizer
 
 Draft = Iterator[tuple[int, float]]
 _CAUTION = 1.1  # a draft token must promise this much more than it costs
+_MOST_SEQUENCES = 32  # each costs the host some calls in every step
 
 
 @dataclass
@@ -31,29 +34,40 @@ class Speculator:
     """Keeps each row's proposers, and writes the likeliest of their drafts behind the rows' tokens."""
 
     def __init__(
-        self, table: SequenceTable, tokenizer: Tokenizer, has_states: bool = False, model: DraftModel | None = None
+        self,
+        table: SequenceTable,
+        pool: PoolShape,
+        tokenizer: Tokenizer,
+        cost: StepCost,
+        model: DraftModel | None = None,
     ) -> None:
-        """With `has_states`, a wrong draft also has its step's other tokens computed again."""
-        self._table, self._tokenizer, self._has_states, self._model = table, tokenizer, has_states, model
-        self.cost = StepCost()
+        self._table, self._tokenizer, self.cost, self._model = table, tokenizer, cost, model
+        self._has_states = bool(pool.states)  # a wrong draft then has its step's other tokens computed again
+        self._sample_rows = min(pool.sample_rows, MOST_DRAFTS)
+        self._lost_overlap = FadingMean()  # the seconds that a step loses when the next must wait for its tokens
+        self._wait_seconds = 0.0  # that, until the step that is being drafted has a draft
         self._by_row: dict[int, _Proposers] = {}
         self._tokens, self._expected = 0, 0.0  # the rows of the step that is being drafted, and what it should bring
 
-    def draft(self, rows: Indices, room: int, make_room: Callable[[int, int], bool]) -> Indices:
-        """Drafts for as long as one more token in the step brings more than the average does. Returns each row's count.
+    def draft(self, rows: Indices, room: int, make_room: Callable[[int, int], bool]) -> tuple[Indices, bool]:
+        """Drafts for as long as one more token in the step brings more than the average does.
 
-        `room` is how many tokens the step has left, and `make_room` finds what a row needs up to an end.
+        `room` is how many tokens the step has left, and `make_room` finds what a row needs up to an end. Returns each
+        row's count, and whether the next step must wait for this one's tokens.
         """
         table, drafts, sizes = self._table, np.zeros_like(rows), 1 + self._table.behind[rows]
         self._tokens, self._expected = int(sizes.sum()), float(len(rows))
-        if not self._is_small(rows):
-            return drafts
+        self._wait_seconds, room = self._lost_overlap.value, min(room, self._sample_rows - len(rows))
+        if room <= 0 or not self._is_small(rows):
+            return drafts, False
         if self._model:
             self._model.begin_step(self.cost.seconds(self._tokens))
+        if (table.computed[rows] >= table.lengths[rows]).any():  # a draft can only follow tokens that are known
+            return drafts, any(map(self._is_promising, rows.tolist()))
         offers: list[tuple[float, int, int, Draft]] = []
         ends, max_lengths = table.lengths[rows].tolist(), table.max_lengths[rows].tolist()
         for place, row in enumerate(rows.tolist()):
-            if room and ends[place] + 1 < max_lengths[place] and (first := self._first_token(row)):
+            if ends[place] + 1 < max_lengths[place] and (first := self._first_token(row)):
                 offers.append((-first[1], place, first[0], first[2]))
         heapq.heapify(offers)
         for _ in range(room):
@@ -65,30 +79,40 @@ class Speculator:
                 continue
             table.tokens[rows[place], ends[place]] = token_id
             ends[place], drafts[place] = ends[place] + 1, drafts[place] + 1
-            self._tokens, self._expected = self._tokens + 1, self._expected - negated_chance
+            self._tokens, self._expected, self._wait_seconds = self._tokens + 1, self._expected - negated_chance, 0
             if ends[place] + 1 < max_lengths[place] and (following := next(source, None)):
                 heapq.heappush(offers, (-following[1], place, following[0], source))
-        return drafts
+        return drafts, bool(drafts.any())
+
+    def observe_host(self, seconds: float, rows: int) -> None:
+        """Takes the host's time for a step. Overlap hides that, or the device's if it is shorter."""
+        self._lost_overlap.observe(max(0, min(seconds, self.cost.seconds(rows) - seconds)))
 
     def keep_states(self, batch: ForwardBatch, output: Output) -> None:
         """Gives a step's final states to the model's own head, if that is what drafts."""
-        if not (self._model and self._model.is_head and self._is_small(batch.rows)):
+        if not (self._model and self._model.is_head) or self._model.has_failed or len(batch.rows) > SLOTS:
             return
         for row, start, end, tokens in batch.chunks():
-            if self._table.sequences[row] and isinstance(head := self._proposers(row).model, HeadProposer):
+            if self._table.sequences[row] and (head := self._proposers(row).model):
                 count = min(CHUNK, end - start)
                 head.keep(end - count, output.states(slice(tokens.stop - count, tokens.stop)))
 
     def _is_small(self, rows: Indices) -> bool:
         """A larger batch spends its time on arithmetic, of which a draft saves none."""
-        return len(rows) <= 2 * self.cost.fixed_rows
+        return len(rows) <= min(2 * self.cost.fixed_rows, _MOST_SEQUENCES)
 
     def _pays(self, chance: float, seconds: float = 0, rows: float = 1) -> bool:
         """Says whether a token is worth its rows in the step, and the seconds that a model takes to draft it."""
         step_rows = self.cost.fixed_rows + self._tokens
-        if seconds:
+        if seconds := seconds + self._wait_seconds:
             rows += step_rows * seconds / (self.cost.seconds(self._tokens) or seconds)
         return chance >= _CAUTION * rows * self._expected / step_rows
+
+    def _is_promising(self, row: int) -> bool:
+        """Says whether a draft is likely to pay once the token that the row awaits has come."""
+        own = self._proposers(row)
+        chances = (chance for proposer in own.instant for _, chance in islice(proposer.propose(), 1, 2))
+        return any(map(self._pays, chances)) or bool(own.model and own.model.is_promising())
 
     def _first_token(self, row: int) -> tuple[int, float, Draft] | None:
         """Returns the first token of the surest draft, its chance, and the rest of that draft."""
@@ -113,7 +137,7 @@ class Speculator:
             own.instant += [GrammarProposer(sequence.grammar)] if sequence.grammar else []
             own.instant += [PredictionProposer(sampling.prediction, self._tokenizer)] if sampling.prediction else []
             if self._model:
-                own.model = (HeadProposer if self._model.is_head else ModelProposer)(self._model, sequence, self._pays)
+                own.model = model_proposer(self._model, self._table, row, self._pays)
         for token_id in self._table.tokens[row, own.observed : length].tolist():
             for proposer in (*own.instant, own.model) if own.model else own.instant:
                 proposer.observe(token_id)

@@ -11,29 +11,22 @@ from vlm.configs.model_config import model_named
 from vlm.configs.settings import Settings
 from vlm.core.errors import SettingsError, VlmError
 from vlm.devices.base import Device
-from vlm.devices.kernels import Kernels
 from vlm.devices.ranks import Ranks, SplitRanks
 from vlm.engine.disk_cache import DiskCache
-from vlm.engine.draft_model import DraftModel
-from vlm.engine.engine import Engine, wants_speculation
+from vlm.engine.draft_model import CachedDraftModel, DraftModel
+from vlm.engine.engine import Engine
 from vlm.engine.grammar.compiler import GrammarCompiler
 from vlm.engine.output import StepOutput
 from vlm.engine.sizing import scheduler_limits, size_engine
 from vlm.models.loader import ModelLoader
+from vlm.models.loading.checkpoint import Checkpoint
+from vlm.models.loading.configs import Unsupported
+from vlm.models.loading.files import ModelFiles, read_json
 from vlm.models.model import Model, Place
+from vlm.models.native.model import NativeModel
+from vlm.models.native.weights import Weights
 
 logger = logging.getLogger(__name__)
-
-
-def _unused_quantization(loader: ModelLoader, settings: Settings, device: Device, kernels: Kernels) -> str | None:
-    name, architecture = settings.quantization, loader.architecture
-    if kernels.byte_arithmetic or kernels.quantises_activations:
-        return None
-    if not architecture.is_prequantised:
-        return f"{device} has no FP8 arithmetic, so the weights are rounded to int8" if name == "fp8" else None
-    keeps_inputs = name == "int8" and architecture.stored_activations == "float8" and "float8" in device.byte_formats()
-    is_unused = name in ("int8", "int4", "w8a8") and not keeps_inputs
-    return f"quantization has no effect: '{loader.files.name}' is quantised already" if is_unused else None
 
 
 def _place(loader: ModelLoader, settings: Settings, devices: Sequence[Device], device: Device, ranks: Ranks) -> Place:
@@ -45,8 +38,10 @@ def _place(loader: ModelLoader, settings: Settings, devices: Sequence[Device], d
         )
     if settings.kv_cache_dtype != "auto" and loader.architecture.route == "plain":
         logger.warning("kv_cache_dtype has no effect on the plain route.")
-    if warning := _unused_quantization(loader, settings, device, kernels):
-        logger.warning("%s.", warning)
+    if settings.kv_cache_dtype == "int8" and loader.architecture.route == "paged":
+        raise SettingsError("kv_cache_dtype int8 needs the fused route. Use float16.")
+    if kernels.rounding_note:
+        logger.warning("%s.", kernels.rounding_note)
     if settings.compute_dtype == "bfloat16" and "bfloat16" not in (kernels.arithmetic, kernels.tower_attention):
         logger.warning(
             "compute_dtype stays float32: bfloat16 would be slower on this CPU with the %s kernels.", kernels.name
@@ -88,35 +83,55 @@ def build_engine(
 def _draft_model(
     loader: ModelLoader, model: Model, settings: Settings, device: Device, ranks: Ranks
 ) -> DraftModel | None:
-    """Loads the draft model, or else the model's own head. No answer depends on them, so a fault is only a warning."""
-    sizes, draft = [loader.architecture], None
-    if settings.draft_model:
-        try:
-            smaller = _smaller_loader(loader, model, settings)
-            draft = smaller.load_decoder(_places(smaller, smaller.settings, [device], Ranks())[0], Ranks())
+    """Loads the draft model, or else takes the model's own head. No answer depends on it, so a fault is a warning."""
+    sizes, draft = [loader.architecture], model.token_head if isinstance(model, NativeModel) else None
+    block_size, most_tokens = scheduler_limits(settings, device).block_size, settings.num_speculative_tokens
+    try:
+        if settings.draft_model and not (draft and settings.draft_model == settings.model):
+            if not settings.may_draft:
+                raise SettingsError("speculation is off.")
+            if not isinstance(model, NativeModel):
+                raise SettingsError(f"the {model.route} route has no speculation.")
+            own = _draft_settings(settings)
+            if assistant := _assistant(loader, model, own, device, ranks):
+                return DraftModel(assistant, loader.architecture.vocab_size, most_tokens)
+            smaller = _smaller_loader(loader, own)
+            draft = smaller.load_decoder(_places(smaller, own, [device], Ranks())[0], Ranks())
             sizes.append(smaller.architecture)
-        except VlmError as error:
-            logger.warning("The draft model is not used: %s", error)
-    if not draft and settings.num_speculative_tokens and ranks.size == 1 and wants_speculation(model, settings):
-        try:
-            draft = loader.load_token_head(model)
-        except VlmError as error:
-            logger.warning("The model's multi-token head is not used: %s", error)
-    limits = min(one.vocab_size for one in sizes), min(one.context for one in sizes)
+    except VlmError as error:
+        logger.warning("The draft model is not used: %s", error)
+    vocab_size, context = min(one.vocab_size for one in sizes), min(one.context for one in sizes)
     with torch.inference_mode():
-        block_size = scheduler_limits(settings, device).block_size
-        return DraftModel(draft, *limits, block_size, settings.num_speculative_tokens) if draft else None
+        return CachedDraftModel(draft, vocab_size, most_tokens, context, block_size) if draft else None
 
 
-def _smaller_loader(target: ModelLoader, model: Model, settings: Settings) -> ModelLoader:
-    if settings.enable_speculation is False or not settings.num_speculative_tokens:
-        raise SettingsError("speculation is off.")
-    if model.route != "fused":
-        raise SettingsError(f"the {model.route} route has no speculation.")
+def _draft_settings(settings: Settings) -> Settings:
     own: dict[str, Any] = dict.fromkeys(("revision", "tokenizer", "lora", "max_model_len", "mm_processor_kwargs"))
     own |= {"model": model_named(settings.draft_model or "", settings.max_nesting), "lora_modules": ()}
     own["quantization"] = None if settings.quantization == "checkpoint" else settings.quantization
-    if not (loader := ModelLoader(replace(settings, **own))).is_fused:
+    return replace(settings, **own)
+
+
+def _assistant(target: ModelLoader, model: NativeModel, own: Settings, device: Device, ranks: Ranks) -> Model | None:
+    """Loads the draft model if it is Gemma 4's assistant."""
+    files = ModelFiles(own.model, None, False)
+    if (stored := read_json(files.folder / "config.json")).get("model_type") != "gemma4_assistant":
+        return None
+    from vlm.models.native.families.gemma4_assistant import Assistant, assistant_decoder
+
+    if ranks.size > 1:
+        raise SettingsError("an assistant cannot read a split model's cache.")
+    try:
+        decoder = assistant_decoder(stored, model.decoder)
+    except Unsupported as reason:
+        raise SettingsError(f"{reason}.") from reason
+    kernels = target.kernels(device, target.settings.for_device(device.kind))  # the cache's layout must be the same
+    device.check_kernels(kernels, own, decoder.shapes(scheduler_limits(own, device).block_size, ranks), ranks)
+    return Assistant(stored, decoder, Weights(Checkpoint(files.weights(), str), kernels), model, target.architecture)
+
+
+def _smaller_loader(target: ModelLoader, own: Settings) -> ModelLoader:
+    if not (loader := ModelLoader(own)).is_fused:
         raise SettingsError("it is not a native model.")
     if not loader.prompt_parts[0].agrees_with(target.prompt_parts[0]):
         raise SettingsError("its tokenizer is not the model's.")

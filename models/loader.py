@@ -22,12 +22,11 @@ from vlm.models.loading.identity import digest_of_files
 from vlm.models.loading.parallel import loading
 from vlm.models.loading.preload import Preload
 from vlm.models.loading.schemes import quantisation_config
-from vlm.models.model import Model, Place
+from vlm.models.model import Place
 from vlm.models.native.families import FAMILIES
 from vlm.models.native.model import NativeModel
 from vlm.models.native.shares import split_heads
 from vlm.models.native.source import NativeSource
-from vlm.models.native.token_head import TokenHead
 from vlm.models.prompts.preprocessor import Preprocessor
 from vlm.models.prompts.tokenizer import Tokenizer
 from vlm.models.prompts.tokenizer_files import read_tokenizer
@@ -70,14 +69,7 @@ class ModelLoader:
         if settings.dtype == "auto" and architecture.overflows_float16:
             dtype = "bfloat16"
             settings = settings if dtype in device.dtypes() else replace(settings, dtype="float32")
-        kernels = device.kernels(settings, dtype)
-        if architecture.is_prequantised:
-            kernels.bits = 8 if kernels.quantises_activations else None  # for what the checkpoint left alone
-            # Unless its makers smoothed the activations, int8 would cost too much accuracy. FP8 costs little.
-            wanted = {"w8a8": "int8", "int8": None}.get(settings.quantization or "", "float8")
-            is_meant = architecture.stored_activations == wanted and wanted in device.byte_formats()
-            kernels.byte_arithmetic = architecture.stored_activations if is_meant else None
-        return kernels
+        return device.kernels(settings, dtype, architecture.is_prequantised, architecture.stored_activations)
 
     def weight_bytes(self, device: Device, rank: int = 0, ranks: int = 1, bits: int | None = None) -> int:
         """Estimates the memory that one rank's share of the weights takes on this device, or would in `bits`."""
@@ -128,12 +120,6 @@ class ModelLoader:
         with loading(place.device, self.source.decoder.layer_bytes) as start:
             weights = replace(self.source.weights(place.kernels), start=start)
             return NativeModel(self.source.decoder, weights, ranks, self.architecture)
-
-    def load_token_head(self, model: Model) -> TokenHead | None:
-        """Loads a native checkpoint's own multi-token head, if it has one."""
-        if isinstance(self.source, NativeSource) and isinstance(model, NativeModel):
-            return self.source.load_token_head(model)
-        return None
 
     def _native_source(self, stored: dict[str, Any]) -> ModelSource | None:
         if not (family := FAMILIES.get(str(stored.get("model_type")))) or self.settings.route not in ("auto", "fused"):

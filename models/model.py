@@ -62,9 +62,9 @@ class ImageRows:
 
 
 class Recorded(NamedTuple):
-    """What a recorded step leaves for the sampler, where graphs may rely on it: a row a sequence, then padding."""
+    """What a recorded step leaves for the sampler, where graphs may rely on it: a row a scored token, then padding."""
 
-    logits: Tensor  # of its last token
+    logits: Tensor
     sampling: Tensor  # the batch's
 
 
@@ -75,6 +75,10 @@ class Output(Protocol):
 
     def logits(self, tokens: Any) -> Tensor:
         """Returns these tokens' logits, in float32."""
+
+    def best_logits(self, tokens: Any) -> Tensor:
+        """Returns logits of which each row's largest is exact. The others may be estimates, if that is quicker."""
+        return self.logits(tokens)
 
     def states(self, tokens: slice) -> Tensor:
         """Returns these tokens' final hidden states."""

@@ -17,6 +17,7 @@ import torch
 from vlm.configs.settings import Settings
 from vlm.devices.base import Device
 from vlm.devices.ceilings import Ceilings, by_torch
+from vlm.devices.cuda.device import graph_seconds
 from vlm.devices.select import select_devices
 
 IS_SIMULATED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -49,10 +50,7 @@ def kernel_seconds(work: Callable[[], object]) -> float:
         start = time.perf_counter()
         work()
         return time.perf_counter() - start
-    from triton.testing import do_bench_cudagraph
-
-    torch.cuda.synchronize()  # it runs on a stream of its own
-    return do_bench_cudagraph(work, rep=10, return_mode="median") / 1e3
+    return graph_seconds(work, 10, "median")
 
 
 @contextmanager

@@ -44,6 +44,9 @@ LinearArguments = _struct(
     **_all(Rows, "y plus times"),
     **_all(_int, "rows accumulate"),
 )
+ShortlistArguments = _struct(
+    "ShortlistArguments", linear=LinearArguments, rough=Matrix, **_all(_address, "errors norms exact_panels")
+)
 BridgeArguments = _struct(
     "BridgeArguments", linear=LinearArguments, first=_int, count=_int, **_all(_address, "x weights sums")
 )

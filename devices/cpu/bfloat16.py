@@ -47,7 +47,7 @@ class BridgedLinear(PackedLinear):
         rows, inputs, library = arguments.rows, self._inputs, self._library
         if rows < self.rows_for_torch:
             return super().multiply(arguments)
-        panels = len(self._weights)
+        panels = -(-self.outputs * (1 + self.matrix.gated) // abi.PANEL_COLUMNS)
         step = min(panels, max(1, _WEIGHTS_AT_ONCE // (inputs * abi.PANEL_COLUMNS)))
         x = torch.empty(rows, inputs, dtype=torch.bfloat16)
         weights, sums = (x.new_empty(length * step * abi.PANEL_COLUMNS) for length in (inputs, rows))
@@ -90,8 +90,6 @@ class Bfloat16Kernels(CompiledKernels):
 
 class BridgedKernels(Bfloat16Kernels):
     """Leaves large matmuls and the tower's attention to torch, in bfloat16. Few rows stay in float32."""
-
-    is_batch_invariant = False
 
     def attend_images(
         self, q: Tensor, k: Tensor, v: Tensor, runs: PackedAttention, scale: float, rotation: Rotation | None = None

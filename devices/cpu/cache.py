@@ -11,14 +11,15 @@ from vlm.devices.batch import ForwardBatch
 from vlm.devices.cpu import abi
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.memory import untouched_bytes
-from vlm.devices.cpu.panels import FORMATS
+from vlm.devices.cpu.panels import CODE_FORMATS, FORMATS
 from vlm.devices.layers import DecoderLayer, DeltaHeads, DeltaRule, Heads, PoolShape, SelfAttention, blocks_of
 
 
 def block_floats(heads: Heads, block_size: int, dtype: torch.dtype | None = None) -> int:
     """Returns the size of one layer of one block, in units of 4 bytes."""
     pages, padded_size = -(-block_size // abi.PAGE_TOKENS), heads.size + -heads.size % abi.PAGE_TOKENS
-    return heads.kv * pages * abi.PAGE_TOKENS * (heads.size + padded_size) * (dtype or torch.float32).itemsize // 4
+    token_bytes = (heads.size + padded_size) * (dtype or torch.float32).itemsize + 8 * (dtype == torch.int8)
+    return heads.kv * pages * abi.PAGE_TOKENS * token_bytes // 4
 
 
 def state_floats(heads: DeltaHeads) -> int:
@@ -32,7 +33,7 @@ class Caches:
     def __init__(
         self, library: Library, layers: Sequence[DecoderLayer], pool: PoolShape, dtype: torch.dtype | None
     ) -> None:
-        self.format = FORMATS[dtype or torch.float32]
+        self.format = CODE_FORMATS["int8"] if dtype == torch.int8 else FORMATS[dtype or torch.float32]
         full: dict[int, int] = {}
         windowed: dict[int, int] = {}
         states: dict[int, int] = {}

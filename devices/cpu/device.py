@@ -92,7 +92,7 @@ class Cpu(Device):
         if name == "reference":
             return Kernels(self.torch_device, torch.float32, grow_cache=True, weight_dtype=weight_dtype)
         if settings.kv_cache_dtype == "fp8":
-            remedy = "Use float16, or set --kernels reference, which is slow."
+            remedy = "Use int8, which is as small and more accurate."
             raise SettingsError(f"The CPU's compiled kernels have no kv_cache_dtype fp8. {remedy}")
         library, wants_bfloat16 = Library(name), settings.compute_dtype == "bfloat16"
         has_own = wants_bfloat16 and own_instructions(library)

@@ -74,7 +74,7 @@ def in_whole_runs(weight: Quantised) -> Quantised | None:
 
 
 class IntegerKernels(CompiledKernels):
-    """Multiplies in 8-bit integers. `bits` is for the decoder's layers; the tower and the tables are in 8 bits."""
+    """Multiplies in 8-bit integers. `bits` is for the decoder's layers; a tower's layers are in 8 bits."""
 
     quantises_activations = True
 
@@ -95,6 +95,14 @@ class IntegerKernels(CompiledKernels):
         return 8
 
     @property
+    def keeps_fragile(self) -> bool:
+        return self.bits == 8
+
+    @property
+    def head_bits(self) -> int | None:
+        return None if self.keeps_fragile else 8
+
+    @property
     def precision(self) -> str:
         return "int4" if self.bits == 4 else "w8a8"
 
@@ -111,6 +119,9 @@ class IntegerKernels(CompiledKernels):
         if min(weight.shape) < _NARROWEST:
             return super().linear(weight, bias, gated, bits)
         return self._integers(weight, bias, gated, 8, _TOWER_RUN)
+
+    def end_linear(self, weight: Weight, bias: Tensor | None = None, gated: bool = False) -> Linear:
+        return super().linear(weight, bias, gated)
 
     def decoder_linear(
         self, weight: Weight, bias: Tensor | None = None, gated: bool = False, bits: int | None = None

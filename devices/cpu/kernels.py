@@ -11,10 +11,11 @@ from vlm.devices.batched import BatchedAttention
 from vlm.devices.ceilings import MEMORY_BYTES, Ceilings, best_rate
 from vlm.devices.compacted import Compacted
 from vlm.devices.cpu import abi
-from vlm.devices.cpu.cache import BatchArguments, block_floats, state_floats
+from vlm.devices.cpu.cache import BatchArguments, Caches, block_floats, state_floats
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.linear import PackedLinear, PackedStack, rows_struct
 from vlm.devices.cpu.memory import Arena, untouched_bytes
+from vlm.devices.cpu.shortlist import Shortlist
 from vlm.devices.cpu.stack import CompiledStack
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import (
@@ -40,13 +41,13 @@ _FEWEST_NARROWED = 128  # for fewer tokens, rounding the keys costs more than it
 class CompiledKernels(Kernels):
     """Runs whole layers and fused matmuls on the compiled CPU kernels."""
 
-    packs_weights = quantises_tables = is_batch_invariant = True
+    packs_weights = quantises_tables = has_int8_cache = True
 
     def __init__(self, library: Library, weight_dtype: torch.dtype | None = None) -> None:
         super().__init__(torch.device("cpu"), torch.float32, grow_cache=True, weight_dtype=weight_dtype)
         self.name = library.version
         self._library = library
-        self._arena = Arena()
+        self._arena, self._shortlists = Arena(), dict[PackedLinear, Shortlist]()
         self._probed = "operations"  # the field of ProbeArguments for its arithmetic
         self.attention = BatchedAttention  # for the paged route, whose cache is torch's
 
@@ -91,6 +92,17 @@ class CompiledKernels(Kernels):
         if isinstance(linear, PackedLinear):
             return linear(x, activation, plus, norm, residual)
         return super().project(linear, x, norm, activation, residual, plus)
+
+    def best_logits(self, head: Linear, x: Tensor, norm: Norm) -> Tensor:
+        if not (isinstance(head, PackedLinear) and head.is_exact):
+            return self.project(head, x, norm)
+        if not (shortlist := self._shortlists.get(head)):
+            shortlist = self._shortlists[head] = Shortlist(self._library, head)
+        if not shortlist.is_ready():
+            return self.project(head, x, norm)
+        logits = shortlist(x, norm)
+        self.work.bytes_read += shortlist.size - int(head.size * (1 - shortlist.exact_share))  # all were counted
+        return logits
 
     def attend_images(
         self, q: Tensor, k: Tensor, v: Tensor, runs: PackedAttention, scale: float, rotation: Rotation | None = None
@@ -153,7 +165,7 @@ class CompiledKernels(Kernels):
         return 4 * state_floats(heads)
 
     def compile(self, layers: Sequence[DecoderLayer], pool: PoolShape, reduce: Reduce | None) -> LayerStack:
-        return CompiledStack(self._library, layers, pool, reduce, self.cache_dtype)
+        return CompiledStack(self._library, layers, pool, reduce, Caches(self._library, layers, pool, self.cache_dtype))
 
     def _quantised(self, weight: Tensor, bits: int) -> Quantised:
         return quantise(weight, bits)

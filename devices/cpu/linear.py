@@ -12,7 +12,7 @@ from vlm.devices.cpu import abi
 from vlm.devices.cpu.compact import COMPACT_FORMAT, most_outliers, panel_bytes
 from vlm.devices.cpu.library import Library
 from vlm.devices.cpu.memory import Arena
-from vlm.devices.cpu.panels import CODE_FORMATS, FORMATS, HALF, pack_codes, pack_floats, panel_halves
+from vlm.devices.cpu.panels import CODE_FORMATS, FORMATS, pack_codes, pack_floats, panel_halves
 from vlm.devices.layers import Activation, Norm
 from vlm.devices.quantised import Quantised, Weight
 
@@ -76,7 +76,7 @@ class PackedLinear:
             self._pack_codes(weight, arena)
         else:
             self._pack_floats(weight if weight.dtype in FORMATS else weight.float(), arena)
-        self.matrix.panels = library.address(self._panels)
+        self.matrix.panels, self.size = library.address(self._panels), self._panels.nbytes
 
     def __call__(
         self,
@@ -93,20 +93,19 @@ class PackedLinear:
         if residual is not None and (residual.shape != shape or residual.dtype != torch.float32):
             raise ValueError(f"expected a float32 residual of {shape}, got {residual.dtype} {tuple(residual.shape)}")
         y = x.new_empty(shape) if residual is None else residual.contiguous()
-        arguments = abi.LinearArguments(
-            matrix=self.matrix,
-            norm=norm_struct(self._library, norm),
-            activation=ACTIVATIONS[activation],
-            x=self._library.address(x),
-            y=abi.Rows(self._library.address(y), self.outputs),
-            rows=rows,
-            accumulate=residual is not None,
-        )
+        arguments = self.arguments(x, y, norm)
+        arguments.activation, arguments.accumulate = ACTIVATIONS[activation], residual is not None
         if plus is not None:
             plus = plus.float().contiguous().view(rows, self.outputs * (1 + self.matrix.gated))
             arguments.plus = rows_struct(self._library, plus)
         self.multiply(arguments)
         return y
+
+    def arguments(self, x: Tensor, y: Tensor, norm: Norm | None) -> Any:
+        """Describes y = norm(x) @ weight.T + bias, for contiguous tensors."""
+        address, norm_fields = self._library.address, norm_struct(self._library, norm)
+        rows = abi.Rows(address(y), self.outputs)
+        return abi.LinearArguments(self.matrix, norm_fields, x=address(x), y=rows, rows=x.numel() // self._inputs)
 
     def multiply(self, arguments: Any) -> None:
         self._library.call("linear", arguments)
@@ -115,10 +114,14 @@ class PackedLinear:
     def is_compact(self) -> bool:
         return bool(self.matrix.format == COMPACT_FORMAT)
 
+    @property
+    def is_exact(self) -> bool:
+        """Says whether it has its weights as they were given, and multiplies them in float32 with no bias."""
+        is_float = self.is_compact or self.matrix.format in FORMATS.values()
+        return is_float and not (self.matrix.narrows_rows or self.matrix.bias) and self.rows_for_torch == math.inf
+
     def rows(self, indices: Tensor) -> Tensor:
         """Reads the weights of these outputs back, unless they are in 4 bits."""
-        if self.matrix.format in FORMATS.values():
-            return self._weights[indices // (2 * HALF), indices // HALF % 2, indices % HALF].float()
         address, indices = self._library.address, indices.long().contiguous()
         out = torch.empty(*indices.shape, self._inputs, dtype=torch.float32)
         self._library.call("rows", abi.RowsArguments(self.matrix, address(indices), address(out), indices.numel()))
@@ -127,7 +130,7 @@ class PackedLinear:
     def _pack_floats(self, weight: Tensor, arena: Arena) -> None:
         if not (self._compacts and weight.dtype == torch.bfloat16 and self._compact(weight.contiguous(), arena)):
             self.matrix.format = FORMATS[weight.dtype]
-            self._panels, self._weights = pack_floats(weight, bool(self.matrix.gated), arena)
+            self._panels = pack_floats(weight, bool(self.matrix.gated), arena)
 
     def _pack_codes(self, weight: Quantised, arena: Arena) -> None:
         self._panels = pack_codes(weight, bool(self.matrix.gated), arena)

@@ -11,7 +11,7 @@ from vlm.devices.quantised import Quantised
 HALF = abi.PANEL_COLUMNS // 2
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 CODE_FORMATS = {"int8": 3, "int4": 4, "float8": 6}
-INTEGER_FORMATS = {8: 7, 4: 8}  # by their bits
+INTEGER_FORMATS = {8: 7, 4: 8, 6: 9}  # by their bits
 
 
 def panel_halves(rows: Tensor, gated: bool) -> tuple[Tensor, ...]:
@@ -24,8 +24,7 @@ def panel_halves(rows: Tensor, gated: bool) -> tuple[Tensor, ...]:
     return tuple(grouped(part, HALF) for part in rows.chunk(2)) if gated else grouped(rows, 2 * HALF).chunk(2, dim=1)
 
 
-def pack_floats(weight: Tensor, gated: bool, arena: Arena) -> tuple[Tensor, Tensor]:
-    """The panels, and a view of them as [panel, half, column, input], whichever way the halves are interleaved."""
+def pack_floats(weight: Tensor, gated: bool, arena: Arena) -> Tensor:
     halves, inputs = panel_halves(weight, gated), weight.shape[1]
     panels = arena.zeros(2 * halves[0].numel(), weight.dtype)
     if weight.dtype == torch.bfloat16:
@@ -34,7 +33,7 @@ def pack_floats(weight: Tensor, gated: bool, arena: Arena) -> tuple[Tensor, Tens
         view = panels.view(-1, inputs, 2, HALF).permute(0, 2, 3, 1)
     for index, half in enumerate(halves):
         view[:, index] = half
-    return panels, view
+    return panels
 
 
 def pack_codes(weight: Quantised, gated: bool, arena: Arena, for_integers: bool = False) -> Tensor:

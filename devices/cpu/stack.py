@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
-import torch
 from torch import Tensor, distributed
 
 from vlm.devices.batch import ForwardBatch
@@ -35,10 +34,9 @@ class CompiledStack(LayerStack):
         layers: Sequence[DecoderLayer],
         pool: PoolShape,
         reduce: Reduce | None,
-        cache_dtype: torch.dtype | None,
+        caches: Caches,
     ) -> None:
-        self._library, self._layers, self._pool, self._reduce = library, layers, pool, reduce
-        self._caches = Caches(library, layers, pool, cache_dtype)
+        self._library, self._layers, self._pool, self._reduce, self._caches = library, layers, pool, reduce, caches
         self._programs: dict[bool, Program] = {}  # with and without the adapters' operations
         blocks = [block for _, block in blocks_of(layers)]
         self._width = next(len(block.norm.weight) for block in blocks if block.norm)
@@ -47,6 +45,9 @@ class CompiledStack(LayerStack):
 
     def prepare(self, batch: ForwardBatch) -> Callable[[StepInputs], Tensor]:
         return partial(self._run, batch)
+
+    def lend(self, kernels: object, layers: Sequence[DecoderLayer]) -> LayerStack:
+        return CompiledStack(self._library, layers, self._pool, None, self._caches)
 
     def _run(self, batch: ForwardBatch, inputs: StepInputs) -> Tensor:
         self._check(batch, inputs)

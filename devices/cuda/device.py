@@ -36,12 +36,12 @@ class _GraphRecorder(StreamRecorder):
         return graph.replay
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def graph_seconds(work: Callable[[], object], milliseconds: int = _TIMED_MILLISECONDS, statistic: str = "min") -> float:
     """Times work within a graph, so that the host's launches do not count."""
     from triton.testing import do_bench_cudagraph
 
     torch.cuda.synchronize()  # it runs on a stream of its own, which would not wait for the work's uploads
-    return float(do_bench_cudagraph(work, rep=_TIMED_MILLISECONDS, return_mode="min")) / 1e3
+    return float(do_bench_cudagraph(work, rep=milliseconds, return_mode=statistic)) / 1e3
 
 
 class Cuda(Device):
@@ -91,7 +91,7 @@ class Cuda(Device):
         return f"{self.capability()} {hardware.driver_version('proc/driver/nvidia/version')}"
 
     def stopwatch(self) -> Stopwatch | None:
-        return _seconds
+        return graph_seconds
 
     def capability(self) -> tuple[int, int]:
         return torch.cuda.get_device_capability(self.index)

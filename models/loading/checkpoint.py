@@ -187,6 +187,12 @@ class Checkpoint(TensorReader):
         parts = (self._stored[name] for name in shapes)
         return self._preload.take([(self._stamps[part.path], part.name) for part in parts])
 
+    def indices(self, name: str, count: int) -> Tensor:
+        """Reads a list of whole numbers."""
+        self.check(name, [count])
+        with _reading((stored := self._stored[name]).path):
+            return stored.read(()).long()
+
     def check_unchanged(self) -> None:
         """Raises if a file was written to since it was opened. A replaced or deleted one still reads the same."""
         for path, before in self._stamps.items():

@@ -12,6 +12,7 @@ from vlm.models.native.shares import split_columns, split_heads
 from vlm.models.native.weights import Piece, Weights
 
 _NARROW = 1024  # a model no wider loses the most to rounding, and has the least memory to save
+_SPIKE = 25  # times a matrix's typical weight. Such a weight makes activations that are too large to round well
 
 
 def _rows(
@@ -21,6 +22,10 @@ def _rows(
     if not (order or stride):
         return range(first + heads.start * size, first + heads.stop * size)
     return [first + head * (stride or size) + place for head in heads for place in order or range(size)]
+
+
+def _has_spike(weight: Tensor) -> bool:
+    return bool(weight.abs().max() > _SPIKE * weight.norm() / weight.numel() ** 0.5)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Blocks:
     norm_offset: int
     biased: Collection[str]  # the projections that have a bias
     angles: Callable[[Rope], int]  # where an embedding's columns start
+    is_outermost: bool = False  # the first layer or the last
 
     def norm(self, name: str) -> Norm:
         return self.weights.rms_norm(name, self.width, self.eps, offset=self.norm_offset)
@@ -64,7 +70,7 @@ class Blocks:
 
         return SelfAttention(
             norm=self.norm("input_layernorm"),
-            qkv=weights.matrix(pieces, self.width, is_sensitive=True),
+            qkv=weights.matrix(pieces, self.width, is_sensitive=True, is_fragile=lambda _: self.width <= _NARROW),
             out=self._output(weights, "o_proj", heads.query * size, range(query.start * size, query.stop * size)),
             heads=Heads(len(query), len(kv), size),
             scale=size**-0.5,
@@ -108,8 +114,13 @@ class Blocks:
         pieces = [self._piece(projection, inner, own) for projection in ("gate_proj", "up_proj")]
         if is_stacked:
             pieces = [Piece("gate_up_proj", 2 * inner, _rows(own, 1, first=first)) for first in (0, inner)]
-        gate_up = weights.matrix(pieces, self.width, gated=True)
-        down = self._output(weights, "down_proj", inner, own, is_sensitive=self.width <= _NARROW)
+        is_narrow = self.width <= _NARROW
+        gate_up = weights.matrix(pieces, self.width, gated=True, is_fragile=lambda _: is_narrow and self.is_outermost)
+        down = weights.matrix(
+            *([self._summed_piece("down_proj")], inner, own),
+            is_sensitive=is_narrow,
+            is_fragile=lambda weight: is_narrow and (self.is_outermost or _has_spike(weight)),
+        )
         return Mlp(norm, gate_up, down, activation)
 
     def experts(
@@ -127,7 +138,9 @@ class Blocks:
     def _piece(self, name: str, outputs: int, rows: Sequence[int]) -> Piece:
         return Piece(name, outputs, rows, name in self.biased)
 
-    def _output(self, weights: Weights, name: str, inputs: int, own: range, is_sensitive: bool = False) -> Matrix:
-        # The ranks' outputs are summed, so only one adds the bias.
-        piece = Piece(name, self.width, bias=name in self.biased and self.ranks.rank == 0)
-        return weights.matrix([piece], inputs, own, is_sensitive=is_sensitive)
+    def _output(self, weights: Weights, name: str, inputs: int, own: range) -> Matrix:
+        return weights.matrix([self._summed_piece(name)], inputs, own)
+
+    def _summed_piece(self, name: str) -> Piece:
+        """The ranks' outputs are summed, so only one adds the bias."""
+        return Piece(name, self.width, bias=name in self.biased and self.ranks.rank == 0)

@@ -173,14 +173,11 @@ class Decoder:
         blocks = Blocks(
             weights, ranks, config.hidden_size, config.rms_norm_eps, config.norm_offset, config.biased(), angles
         )
-        layers = [
-            weights.start(
-                partial(
-                    config.layer,
-                    replace(blocks, weights=weights / f"{self.prefix}.layers.{self.first_layer + index}"),
-                    index,
-                )
-            )
-            for index in range(config.num_hidden_layers)
-        ]
+
+        def load(index: int) -> DecoderLayer:
+            own = weights / f"{self.prefix}.layers.{self.first_layer + index}"
+            is_outermost = index in (0, config.num_hidden_layers - 1)
+            return config.layer(replace(blocks, weights=own, is_outermost=is_outermost), index)
+
+        layers = [weights.start(partial(load, index)) for index in range(config.num_hidden_layers)]
         return LayerShare([wait() for wait in layers], ropes, self.longest_span, weights.kernels)

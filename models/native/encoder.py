@@ -38,14 +38,14 @@ class TowerRunner:
 
     def _encode(self, adapter: int, inputs: Sequence[EncoderInput]) -> Features:
         tower, graphs = self._tower(adapter), self._graphs
-        padded = [*inputs, *_padding(inputs)] if graphs and graphs.recorder else ()
+        padded = [*inputs, *_padding(inputs)] if graphs and graphs.recorder and _tokens(inputs) <= MOST_TOKENS else ()
         if not (0 < (tokens := _tokens(padded)) <= MOST_TOKENS and graphs):
             with self._staging:
                 encode = tower.prepare(inputs)
             return _checked(encode(), _tokens(inputs))
         with self._recorded_staging:
             encode = tower.prepare(padded)
-        key = (adapter, *self._recorded_staging.layout)
+        key = graphs.key(adapter)
 
         def work() -> None:
             before = self._work.operations

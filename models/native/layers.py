@@ -78,6 +78,7 @@ class Layers(LayerStack):
                 if block.reuses is None:
                     shape = (count, pool.block_size, block.heads.kv, block.heads.size)
                     self._caches[index] = LayerCache(*shape, kernels.cache_dtype or kernels.dtype, device, grows)
+        self._reused = self._caches  # by the layer that a block `reuses`
         self._tables = {is_windowed: BlockTable(device) for is_windowed, _ in self._kinds.values()}
         self._adapters = adapter_count(layers)
 
@@ -111,6 +112,11 @@ class Layers(LayerStack):
             return self._forward(_Step(inputs, slots, updated, attention, recurrence, by_adapter))[:tokens]
 
         return run
+
+    def lend(self, kernels: Kernels, layers: Sequence[DecoderLayer]) -> LayerStack:
+        other = Layers(kernels, layers, self._pool, None)
+        other._reused, other._tables = self._caches, {key: self._tables[key] for key in other._tables}
+        return other
 
     def _forward(self, step: _Step) -> Tensor:
         # The stream is change + residual. The two are added by the norm that follows.
@@ -159,11 +165,8 @@ class Layers(LayerStack):
 
     def _attention(self, block: SelfAttention, index: int, projected: Tensor, step: _Step) -> Tensor:
         heads, kind, rows = block.heads, self._kinds[index], projected.unflatten(-1, (-1, block.heads.size))
-        cache, rotation = (
-            self._caches[index if block.reuses is None else block.reuses],
-            (step.inputs.cos, step.inputs.sin),
-        )
-        q = self._kernels.rotate_and_cache(block, rows, rotation, cache, step.slots[kind[0]])
+        cache = self._caches[index] if block.reuses is None else self._reused[block.reuses]
+        q = self._kernels.rotate_and_cache(block, rows, (step.inputs.cos, step.inputs.sin), cache, step.slots[kind[0]])
         attended = step.attention[kind](q, cache, step.tables[kind[0]], block.scale, block.window)
         return (attended * rows[:, -heads.query :].sigmoid() if block.is_gated else attended).flatten(1)
 

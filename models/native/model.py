@@ -13,7 +13,16 @@ from torch import Tensor
 from vlm.core.errors import summary
 from vlm.devices.batch import SAMPLING_FIELDS, ForwardBatch, Indices
 from vlm.devices.graphs import MOST_SEQUENCES, MOST_TOKENS, Graphs, LastingRows, padded_for_graph, padded_size
-from vlm.devices.layers import CacheSpec, LayerInput, LayerStack, PoolShape, Rotation, StepInputs, blocks_of
+from vlm.devices.layers import (
+    FEWEST_SAMPLE_ROWS,
+    CacheSpec,
+    LayerInput,
+    LayerStack,
+    PoolShape,
+    Rotation,
+    StepInputs,
+    blocks_of,
+)
 from vlm.devices.ranks import Ranks, RanksOutOfStep, SplitRanks
 from vlm.devices.transfer import StagingBuffer, upload
 from vlm.models.architecture import Architecture
@@ -47,6 +56,7 @@ class NativeModel(Model):
     route = "fused"
     resumes_in_spans = True  # a span is one image, and the hash of its first block covers all of it
     tower_size: TowerSize | None = None
+    token_head: "NativeModel | None" = None  # the checkpoint's own, if it has one that may be used
     _stack: LayerStack
 
     def __init__(
@@ -57,7 +67,7 @@ class NativeModel(Model):
         architecture: Architecture,
         shared_ends: DecoderEnds | None = None,
     ) -> None:
-        self._decoder, self._ranks, self.kernels = decoder, ranks, weights.kernels
+        self.decoder, self._ranks, self.kernels = decoder, ranks, weights.kernels
         # The largest tensors come first, while there is most room for their passing copies.
         ends = None if ranks.rank or shared_ends else weights.start(partial(decoder.load_ends, weights))
         self._layers = decoder.load_layers(weights, ranks)
@@ -91,32 +101,33 @@ class NativeModel(Model):
         return self._layers.cache_specs(block_size)
 
     def allocate_cache(self, pool: PoolShape) -> None:
-        self._pool, self._stack = pool, layer_stack(self.kernels, self._layers.layers, pool, self._ranks.reduce)
-        rows, device = (
-            padded_size(min(pool.sequences, MOST_SEQUENCES)) if self._graphs and self.ends else 0,
-            self.kernels.device,
-        )
-        widths = self._decoder.config.vocab_size, SAMPLING_FIELDS
-        self._recorded = Recorded(*(torch.empty(rows, width, device=device) for width in widths))
+        self._use(pool, layer_stack(self.kernels, self._layers.layers, pool, self._ranks.reduce))
+
+    def share_cache(self, lender: "NativeModel") -> None:
+        """Reads another model's cache, in place of allocating one."""
+        self._use(lender._pool, lender._stack.lend(self.kernels, self._layers.layers))
 
     def bidirectional_spans(self, prompt: PreparedPrompt) -> list[range]:
-        return [range(one.start, one.end) for one in prompt.encoder_inputs] if self._decoder.longest_span else []
+        return [range(one.start, one.end) for one in prompt.encoder_inputs] if self.decoder.longest_span else []
 
     def encode(self, inputs: Sequence[EncoderInput]) -> list[Features]:
         assert self._encoder, "a text model's prompts have no encoder inputs"
         return self._encoder(inputs)
 
     def working_bytes(self, sequences: int, tokens: int, image_tokens: int) -> int:
-        needed = partial(step_bytes, self._decoder, self.tower_size, self.kernels.dtype.itemsize)
+        sequences = max(sequences, FEWEST_SAMPLE_ROWS)
+        needed = partial(step_bytes, self.decoder, self.tower_size, self.kernels.dtype.itemsize)
         # Graphs have a pool of their own.
-        recorded = sequences * self._decoder.config.vocab_size * _RECORDED_BYTES if self._graphs else 0
+        recorded = sequences * self.decoder.config.vocab_size * _RECORDED_BYTES if self._graphs else 0
         if self.kernels.prompt_graphs:
             recorded += needed(0, min(tokens, MOST_TOKENS), min(image_tokens, MOST_TOKENS), is_recorded=True)
         return recorded + needed(sequences, tokens, image_tokens)
 
     def forward(self, batch: ForwardBatch) -> Output:
         self.meter.count_layers(batch)
-        if self._decoder.longest_span and batch.images:
+        if batch.scored is not None and self.kernels.graphs and not self._pool.states:
+            batch = batch.token_by_token()  # so the decodes' graphs serve, whose attention suits a long context
+        if self.decoder.longest_span and batch.images:
             visible_ends = batch.positions + 1
             for tokens, _ in batch.images:
                 visible_ends[tokens] = visible_ends[tokens.stop - 1]
@@ -144,29 +155,39 @@ class NativeModel(Model):
             kind = _StepKind(bool(message[0]), message[1], bool(message[2]))
             self._step(ForwardBatch.from_bytes(message[len(kind) :], tables), kind)
 
-    def logits(self, ends: DecoderEnds, hidden: Tensor) -> Tensor:
-        logits, cap = self.kernels.project(ends.head, hidden, ends.norm), self._decoder.logit_cap
+    def logits(self, ends: DecoderEnds, hidden: Tensor, only_best: bool = False) -> Tensor:
+        cap = self.decoder.logit_cap  # which could make a tie of logits that an estimate tells apart
+        logits = (self.kernels.best_logits if only_best and not cap else self.kernels.project)(
+            ends.head, hidden, ends.norm
+        )
         return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def _use(self, pool: PoolShape, stack: LayerStack) -> None:
+        self._pool, self._stack = pool, stack
+        rows = padded_size(min(pool.sample_rows, MOST_SEQUENCES)) if self._graphs and self.ends else 0
+        widths = self.decoder.config.vocab_size, SAMPLING_FIELDS
+        self._recorded = Recorded(*(torch.empty(rows, width, device=self.kernels.device) for width in widths))
 
     def _step(self, batch: ForwardBatch, kind: _StepKind) -> Output:
         graphs = self._graphs.get(batch.is_decode) if kind.has_base_ends else None  # a graph holds the base model's
         recorder = graphs and graphs.recorder
         padded = padded_for_graph(batch, self._pool) if recorder else None
         if graphs and recorder and padded and recorder.can_hold(padded, self._pool):
-            return self._recorded_step(graphs, padded, kind, len(batch.rows))
+            return self._recorded_step(graphs, padded, kind, len(batch.rows if batch.scored is None else batch.scored))
         with self._staging:
             decode, ends = self._prepare(batch, kind)
         return _Output(self, decode(), ends)
 
-    def _recorded_step(self, graphs: Graphs, batch: ForwardBatch, kind: _StepKind, sequences: int) -> Output:
-        """Runs a padded step from the embedding to each sequence's logits."""
-        device, scored = self.kernels.device, len(batch.rows) - (not batch.is_decode)
+    def _recorded_step(self, graphs: Graphs, batch: ForwardBatch, kind: _StepKind, count: int) -> Output:
+        """Runs a padded step from the embedding to the logits of so many tokens."""
+        tokens = batch.offsets[1:-1] - 1 if batch.scored is None else np.resize(batch.scored, padded_size(count))
+        device, scored = self.kernels.device, batch.tokens if batch.is_decode else len(tokens)
         given = np.zeros((scored, SAMPLING_FIELDS), np.float32)
-        given[:sequences] = 0 if batch.sampling is None else batch.sampling
+        given[:count] = 0 if batch.sampling is None else batch.sampling
         with self._recorded_staging:
             decode, ends = self._prepare(batch, kind, self._lasting)
             sampling = upload(given, device)
-            lasts = None if batch.is_decode else upload(batch.offsets[1:-1] - 1, device)
+            lasts = None if batch.is_decode else upload(tokens, device)
 
         def work() -> None:
             hidden = decode()
@@ -178,8 +199,8 @@ class NativeModel(Model):
             self._recorded.sampling[:scored].copy_(sampling)
 
         graphs.run(kind, work)
-        self.meter.count_head(sequences)
-        recorded = Recorded(*(rows[: min(scored, padded_size(sequences))] for rows in self._recorded))
+        self.meter.count_head(count)
+        recorded = Recorded(*(rows[: min(scored, padded_size(count))] for rows in self._recorded))
         return _Output(self, self._lasting.get(_HIDDEN, recorded.logits[:0]), ends, recorded)
 
     def _prepare(
@@ -209,11 +230,11 @@ class NativeModel(Model):
             awaited = batch.awaited.index_select(0, (-1 - token_ids).clamp_(min=0)).clamp_(min=0)
             token_ids = token_ids.where(token_ids >= 0, awaited)
         hidden = ends.apply(lambda each, ids: each.embedding.rows(ids), token_ids)
-        if self._decoder.embedding_scale != 1:
-            hidden *= self._decoder.embedding_scale
+        if self.decoder.embedding_scale != 1:
+            hidden *= self.decoder.embedding_scale
         hidden = self._first_states(hidden)
         deepstack = images.place(hidden) if images else None
-        if not self._decoder.layer_inputs:
+        if not self.decoder.layer_inputs:
             return hidden, deepstack, None
         token_ids = token_ids.masked_fill(images.is_image, -1) if images else token_ids
         return hidden, deepstack, ends.apply(lambda each, *rows: each.layer_inputs(*rows), token_ids, hidden)
@@ -223,7 +244,7 @@ class NativeModel(Model):
 
     def _room_for(self, batch: ForwardBatch, kind: _StepKind) -> tuple[Tensor | None, ...]:
         """Returns empty tensors like those of `_embed`, which the first rank fills."""
-        width, layers = self._decoder.config.hidden_size, self._layers.layers
+        width, layers = self.decoder.config.hidden_size, self._layers.layers
         size = next((block.gate.outputs for _, block in blocks_of(layers) if isinstance(block, LayerInput)), 0)
         like = torch.empty(0, dtype=self.kernels.dtype, device=self.kernels.device)
         shapes = ((width,), (kind.deepstack_layers, width), (len(layers), size))
@@ -263,11 +284,14 @@ class _Output(Output):
     ends: _TokenEnds
     recorded: Recorded | None = None
 
-    def logits(self, tokens: Any) -> Tensor:
+    def logits(self, tokens: Any, only_best: bool = False) -> Tensor:
         self.model.meter.count_head(len(tokens))
         hidden = self.hidden
         wanted = hidden if len(tokens) == len(hidden) else hidden.index_select(0, upload(tokens, hidden.device))
-        return self.ends.of(tokens).apply(self.model.logits, wanted).float()
+        return self.ends.of(tokens).apply(partial(self.model.logits, only_best=only_best), wanted).float()
+
+    def best_logits(self, tokens: Any) -> Tensor:
+        return self.logits(tokens, only_best=True)
 
     def states(self, tokens: slice) -> Tensor:
         normalise = self.model.kernels.normalise

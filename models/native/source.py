@@ -1,5 +1,6 @@
 """Describes and loads a model of a native family."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from vlm.configs.settings import Settings
+from vlm.core.errors import VlmError
 from vlm.devices.kernels import Kernels
 from vlm.devices.layers import Shapes
 from vlm.devices.ranks import Ranks
@@ -32,6 +34,8 @@ from vlm.models.native.working_memory import TowerSize
 from vlm.models.prompts.per_image import PerImagePreprocessor
 from vlm.models.prompts.preprocessor import Preprocessor
 from vlm.models.prompts.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _INPUTS_AT_ONCE = 16  # of those that a step's budget for images allows
 
@@ -113,6 +117,8 @@ class NativeSource:
             towers = start(lambda: {adapter: tower(adapter) for adapter in adapters})
             model = NativeModel(self._parts.decoder, replace(weights, start=start), ranks, self.architecture)
             loaded = towers()
+        if self._settings.for_device(place.device.kind).may_draft and ranks.size == 1:
+            model.token_head = self._token_head(checkpoint, model)
         if self._preload:
             self._preload.discard()
         if not build:
@@ -127,14 +133,14 @@ class NativeSource:
         model.attach_tower(runner, _INPUTS_AT_ONCE, deferred_bytes)
         return model
 
-    def load_token_head(self, model: NativeModel) -> TokenHead | None:
-        """Loads the checkpoint's multi-token head, if it has one."""
-        if not self._parts.token_head:
-            return None
-        parts, checkpoint = self._parts.token_head(), self._checkpoint()
-        if not checkpoint.has(f"{parts.final_norm}.weight"):
-            return None
-        return TokenHead(parts, Weights(checkpoint, model.kernels), model.ends[0], self.architecture)
+    def _token_head(self, checkpoint: Checkpoint, model: NativeModel) -> TokenHead | None:
+        parts = self._parts.token_head() if self._parts.token_head else None
+        try:
+            if parts and checkpoint.has(f"{parts.final_norm}.weight"):
+                return TokenHead(parts, Weights(checkpoint, model.kernels), model.ends[0], self.architecture)
+        except VlmError as error:  # no answer depends on it
+            logger.warning("The model's multi-token head is not used: %s", error)
+        return None
 
     def _widens_tower(self, kernels: Kernels) -> bool:
         is_asked_for = self._settings.for_device(kernels.device.type).dtype == "float16"

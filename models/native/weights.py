@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors by name, and places them on the device's kernels."""
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from vlm.models.loading.parallel import Start, at_once
 from vlm.models.loading.unpacking import picked
 
 Built = TypeVar("Built")
+_IN_LAYER = re.compile(r"\.(layers?|blocks)\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,8 @@ class Weights:
         """
         pieces = [Piece(name, outputs, rows, bias) for name in ([names] if isinstance(names, str) else names)]
         stored = [f"{piece.name}.{ending}" for piece in pieces for ending in ("weight", "bias")]
-        linear = self._shared(stored, lambda: self._stack(pieces, inputs, None, gated, self.kernels.linear))
+        place = self.kernels.linear if _IN_LAYER.search(self.prefix) else self.kernels.end_linear
+        linear = self._shared(stored, lambda: self._stack(pieces, inputs, None, gated, place))
         factors = self._factors(self.adapter, pieces, None) if self.adapter else None
         low_rank = (self.kernels.linear(factors[0]), self.kernels.linear(factors[1])) if factors else None
         return Projection(self.kernels, linear, len(pieces) * torch.Size((outputs, *inputs)).numel(), low_rank)
@@ -111,10 +114,12 @@ class Weights:
         gated: bool = False,
         rounds: bool = True,
         is_sensitive: bool = False,
+        is_fragile: Callable[[Tensor], bool] | None = None,
     ) -> Matrix:
         """Reads a decoder's matrix, or those `columns` of it.
 
-        Unless it `rounds`, --quantization leaves it alone. A sensitive one may keep more bits than the others.
+        Unless it `rounds`, --quantization leaves it alone. A sensitive one may keep more bits than the others, and
+        a fragile one all of its own.
         """
         kernels = self.kernels
         bits = kernels.sensitive_bits if is_sensitive else kernels.bits
@@ -123,7 +128,8 @@ class Weights:
         compacted = self.reader.preloaded(shapes) if is_whole else None
 
         def place(weight: Weight, bias: Tensor | None, gated: bool) -> Linear:
-            return kernels.decoder_linear(weight, bias, gated, bits if rounds else None)
+            is_kept = kernels.keeps_fragile and is_fragile and isinstance(weight, Tensor) and is_fragile(weight)
+            return kernels.decoder_linear(weight, bias, gated, bits if rounds and not is_kept else None)
 
         base: Linear | None = kernels.compacted_linear(compacted, self._bias(pieces), gated) if compacted else None
         base = base or self._stack(pieces, [inputs], columns, gated, place)

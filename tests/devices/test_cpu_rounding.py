@@ -43,7 +43,7 @@ def test_products(library, mode, rows, inputs, outputs, gated, monkeypatch):
         ours = kernels.project(linear, *given, residual.clone()) - residual
         assert error(ours, expected) < ERRORS[mode]
         assert error(ours, expected) > 1e-4 or (mode == "bridged" and rows < 128), "it did round"
-        if kernels.is_batch_invariant:
+        if not isinstance(kernels, BridgedKernels):
             assert torch.equal(kernels.project(linear, x[-1:], *given[1:]), kernels.project(linear, *given)[-1:])
 
 
@@ -105,16 +105,16 @@ def test_the_towers_attention(library, mode, size, lengths):
         ours = kernels.attend_images(q.clone(), k.clone(), v, runs(lengths), size**-0.5, rotation)
         expected = REFERENCE.attend_images(q, k, v, runs(lengths), size**-0.5, rotation)
         assert 1e-4 < error(ours, expected) < (0.025 if mode == "w8a8" else 0.008)
-        if kernels.is_batch_invariant:
+        if not isinstance(kernels, BridgedKernels):
             first = [x[: lengths[0]].clone() for x in (q, k, v, *(rotation or ()))]
             assert torch.equal(
                 kernels.attend_images(*first[:3], runs(lengths[:1]), size**-0.5, first[3:]), ours[: lengths[0]]
             )
 
 
-@pytest.mark.parametrize("mode", ["float16 cache", "bfloat16 cache", "bfloat16", "bridged"])
-@pytest.mark.parametrize(("heads", "lengths"), [(Heads(14, 2, 24), [40, 23]), (Heads(2, 1, 16), [700])])
-def test_decoders_in_16_bits(library, mode, heads, lengths):
+@pytest.mark.parametrize("mode", ["float16 cache", "bfloat16 cache", "int8 cache", "bfloat16", "bridged"])
+@pytest.mark.parametrize(("heads", "lengths"), [(Heads(14, 2, 24), [40, 23]), (Heads(2, 1, 72), [700])])
+def test_decoders_in_fewer_bits(library, mode, heads, lengths):
     kernels = CompiledKernels(library) if "cache" in mode else make(library, mode)
     if "cache" in mode:
         kernels.cache_dtype = getattr(torch, mode.split()[0])

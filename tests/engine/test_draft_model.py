@@ -11,7 +11,8 @@ from tests.support.recipes import RECIPES
 from tests.support.simulated import simulate
 from vlm import LLM
 from vlm.configs.reading import read_keywords
-from vlm.engine.draft_model import DraftModel
+from vlm.engine.draft_model import CachedDraftModel, DraftModel
+from vlm.engine.speculation import Speculator
 from vlm.engine.step_cost import StepCost
 from vlm.models.fallback import tiny_models
 
@@ -21,18 +22,19 @@ ASKS = [[user("Tell me.")], [user("Tell me more, and more.")], [user(noise(1, 56
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     """A step takes as long as its rows and five more, and a draft model's a `share` of that."""
-    observe, forward, calls = StepCost.observe, DraftModel._forward, Counter(share=0.1)
+    observe, forward, calls = StepCost.observe, DraftModel.forward, Counter(share=0.1)
 
-    def drafting(draft, slot, token_ids, *rest):
+    def drafting(draft, batch, *rest):
         draft.cost.is_draft = True
-        calls.update(passes=1, cost=(5 + len(token_ids)) * calls["share"])
-        return forward(draft, slot, token_ids, *rest)
+        calls.update(passes=1, cost=(5 + batch.tokens) * calls["share"])
+        return forward(draft, batch, *rest)
 
     def timed(cost, rows, _):
         observe(cost, rows, (5 + rows) / 1000 * (calls["share"] if hasattr(cost, "is_draft") else 1))
 
-    monkeypatch.setattr(DraftModel, "_forward", drafting)
+    monkeypatch.setattr(DraftModel, "forward", drafting)
     monkeypatch.setattr(StepCost, "observe", timed)
+    monkeypatch.setattr(Speculator, "observe_host", lambda *_: None)
     return calls
 
 
@@ -90,7 +92,7 @@ def test_a_draft_that_is_never_right_is_soon_left_alone_and_then_found_again(tin
         with monkeypatch.context() as patches:
             patches.setattr(DraftModel, "guesses", lambda *given: [(0, rate) for _, rate in guesses(*given)])
             answers(llm, greedy(1000, no_repeat_ngram_size=2), ASKS[:1])
-        assert clock["passes"] > 2 and clock["cost"] < 0.03 * 6 * 1000
+        assert clock["passes"] >= 2 and clock["cost"] < 0.03 * 6 * 1000
         before = llm.stats().steps
         answers(llm, greedy(3000), ASKS[1:2])
         assert llm.stats().steps - before < 2700
@@ -104,7 +106,7 @@ def test_a_model_that_is_no_faster_is_not_run(tiny_text, clock):
 
 
 def test_one_that_fails_loses_no_answer(tiny_text, text_llm, monkeypatch, caplog):
-    monkeypatch.setattr(DraftModel, "go_on", lambda *_: 1 / 0)
+    monkeypatch.setattr(CachedDraftModel, "go_on", lambda *_: 1 / 0)
     with LLM(tiny_text, draft_model=tiny_text) as llm:
         assert answers(llm, greedy(20), ASKS[:2]) == answers(text_llm, greedy(20), ASKS[:2])
     assert caplog.text.count("The draft model failed") == 1
@@ -130,6 +132,8 @@ def test_other_engines_spellings(caplog):
     assert read_keywords({"speculative_model": "small"}) == {"draft_model": "small"}
     assert read_keywords({"speculative_config": '{"method": "ngram"}'}) == {"enable_speculation": True}
     assert read_keywords({"speculative_config": {"model": "[ngram]"}}) == {"enable_speculation": True}
+    assert read_keywords({"speculative_config": {"method": "mtp"}}) == {"enable_speculation": True}
+    assert read_keywords({"speculative_config": {"method": "mtp", "model": "aide"}}) == {"draft_model": "aide"}
     assert not any(read_keywords({"draft_model": "", "speculative_config": ""}).values()), "xLLM's way to say none"
     assert caplog.text == ""
     assert read_keywords({"speculative_config": config | {"method": "eagle3"}}) == {}
@@ -137,12 +141,16 @@ def test_other_engines_spellings(caplog):
 
 
 @pytest.mark.full
-def test_on_a_card_with_graphs(tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize("model", ["qwen2", "recurrent"])
+def test_on_a_card_with_graphs(model, request, tmp_path, monkeypatch, caplog):
     simulate(monkeypatch)
     monkeypatch.setattr("vlm.devices.checks.trials._LONG", 80)
     monkeypatch.setattr("vlm.devices.cuda.attention._BUSY_PROGRAMS", 2)
-    folder = tiny.make_text_model(tmp_path, "qwen2")
+    folder = tiny.make_text_model(tmp_path, model) if model == "qwen2" else request.getfixturevalue(model)
     settings = {"devices": "cuda", "dtype": "float16", "max_cache_size": "1MiB", "max_model_len": 128}
-    with LLM(folder, draft_model=folder, num_speculative_tokens=3, **settings) as llm, LLM(folder, **settings) as plain:
+    with (
+        LLM(folder, draft_model=folder, num_speculative_tokens=3, **settings) as llm,
+        LLM(folder, enable_speculation=False, **settings) as plain,
+    ):
         assert answers(llm, greedy(20), ASKS[:1]) == answers(plain, greedy(20), ASKS[:1])
         assert (llm.stats().steps < 12, caplog.text) == (True, "")

@@ -29,10 +29,10 @@ def say(request):
     """One tokenizer has a token for each byte, one is SentencePiece, and one joins marks, as in `,"`."""
     name, script, sample = request.param, [], Sampler.__call__
 
-    def scripted(sampler, logits, rows):
-        generated = sampler.table.lengths[rows[0]] - sampler.table.prompt_lengths[rows[0]]
-        logits[0, script[min(generated, len(script) - 1)]] = 1000
-        return sample(sampler, logits, rows)
+    def scripted(sampler, logits, samples):
+        for row, generated in zip(logits, samples.lengths - sampler.table.prompt_lengths[samples.rows], strict=True):
+            row[script[min(generated, len(script) - 1)]] = 1000
+        return sample(sampler, logits, samples)
 
     with LLM(name if "/" in name else request.getfixturevalue(name)) as llm:
         tokenizer = llm.get_tokenizer()

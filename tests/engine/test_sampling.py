@@ -104,7 +104,7 @@ def test_a_seeded_request_is_the_same_alone_and_in_a_crowd(text_llm, tiny_text):
     assert answer(text_llm, unseeded).token_ids != answer(text_llm, unseeded).token_ids
 
 
-def test_a_seed_draws_the_numbers_that_earlier_releases_drew(text_llm, monkeypatch):
+def test_a_seed_draws_the_numbers_that_earlier_releases_drew(tiny_text, monkeypatch):
     drawn, draw = [], sampler.draw
 
     def watched(logits, likeliest, filters, uniforms, *rest):
@@ -112,7 +112,8 @@ def test_a_seed_draws_the_numbers_that_earlier_releases_drew(text_llm, monkeypat
         return draw(logits, likeliest, filters, uniforms, *rest)
 
     monkeypatch.setattr(sampler, "draw", watched)
-    answer(text_llm, SamplingParams(temperature=1, seed=7, max_tokens=300, ignore_eos=True), "a")
+    with LLM(tiny_text, enable_speculation=False) as llm:
+        answer(llm, SamplingParams(temperature=1, seed=7, max_tokens=300, ignore_eos=True), "a")
     stream = random.Random("7/0")
     assert drawn == torch.tensor([stream.random() for _ in range(300)]).tolist()
 

@@ -9,6 +9,9 @@ from hypothesis import strategies as st
 from tests.support.helpers import QWEN_IMAGE, greedy, noise, with_images
 from vlm import LLM
 from vlm.engine.proposers import NgramProposer
+from vlm.engine.runner import ModelRunner
+from vlm.engine.sampler import Sampler
+from vlm.engine.speculation import Speculator
 from vlm.engine.step_cost import StepCost
 
 PROMPTS = ["abcabcabcabcab", "one two, one two, one", with_images(f"{QWEN_IMAGE} aaaa", noise(1, 56, 84))]
@@ -31,6 +34,9 @@ def step_seconds(monkeypatch):
         observe(cost, rows, (clock.fixed_rows + rows) / 1000)
 
     monkeypatch.setattr(StepCost, "observe", timed)
+    monkeypatch.setattr(
+        Speculator, "observe_host", lambda self, _, rows, seen=Speculator.observe_host: seen(self, 5e-4, rows)
+    )
     return clock
 
 
@@ -49,10 +55,11 @@ def engines(tiny_qwen):
         FEW_TOKENS | {"logprobs": 3},
         FEW_TOKENS | {"temperature": 0.7, "seed": 5, "n": 2, "top_p": 0.9, "logprobs": 1},
         FEW_TOKENS | {"frequency_penalty": 0.05, "repetition_penalty": 1.1},
+        {"allowed_token_ids": list(range(70, 76)), "no_repeat_ngram_size": 5, "bad_words": ["FG"], "min_tokens": 60},
         {"regex": "(ab){9}STOP(ab){9}", "stop": ["TO"]},
         {"schema": SCHEMA, "temperature": 1, "seed": 1},
     ],
-    ids=["greedy", "sampled", "penalised", "stopped", "schema"],
+    ids=["greedy", "sampled", "penalised", "banned", "stopped", "schema"],
 )
 def test_answers_and_logprobs_are_the_same_to_the_bit(engines, fields):
     drafting, plain = engines
@@ -83,6 +90,33 @@ def test_the_engine_drafts_more_on_a_machine_where_rows_are_cheap(tiny_text, ste
             return llm.stats().guessed_tokens - before
 
     assert drafted(60) > 2 * drafted(2)
+
+
+def test_a_step_is_sampled_once_however_many_drafts_it_has(engines, monkeypatch):
+    (drafting, _), calls, sample = engines, [], Sampler.__call__
+    monkeypatch.setattr(Sampler, "__call__", lambda *given: (calls.append(given[2].depths.max()), sample(*given))[1])
+    before = drafting.stats().steps
+    drafting.generate("x", greedy(90, regex="(ab){40}", presence_penalty=0.1, logprobs=1))
+    assert len(calls) == drafting.stats().steps - before and max(calls) > 3
+
+
+def test_steps_overlap_while_nothing_is_drafted(tiny_qwen, engines, monkeypatch):
+    overlapped, forward = [], ModelRunner.forward
+
+    def noting(runner, step, *rest):
+        overlapped.append(bool((step.batch.token_ids < 0).any()))
+        return forward(runner, step, *rest)
+
+    asks = [greedy(90, allowed_token_ids=[70]), greedy(90, temperature=50, seed=0), greedy(90, **FEW_TOKENS)]
+    expected = [engines[1].generate(PROMPTS, params) for params in asks]
+    monkeypatch.setattr(ModelRunner, "forward", noting)
+    with LLM(tiny_qwen, async_scheduling=True, block_size=4) as llm:
+        steps = []
+        for params, results in zip(asks, expected, strict=True):
+            overlapped.clear()
+            assert [one.outputs for one in llm.generate(PROMPTS, params)] == [one.outputs for one in results]
+            steps.append((len(overlapped), sum(overlapped)))
+    assert steps[0][0] < 45 and steps[1][1] > 70
 
 
 def test_a_large_batch_is_left_alone(engines):

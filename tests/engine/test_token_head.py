@@ -78,6 +78,7 @@ def assert_guesses_equal_the_reference(head, monkeypatch, tolerance, tokens, **s
         place = proposer._generated + len(proposer._expected)
         return answer[place] + (place % 7 == 0), guess(proposer, logits)[1]
 
+    monkeypatch.setattr("vlm.devices.cpu.shortlist._USES_BEFORE_MAKING", 0)  # never, so that all logits are exact
     monkeypatch.setattr(ModelProposer, "_guess", rigged)
     monkeypatch.setattr(ModelProposer, "chance", 1.0)
     with LLM(head.folder, num_speculative_tokens=3, **settings) as llm:

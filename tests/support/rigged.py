@@ -49,7 +49,7 @@ def rigged_step(self):
 def rigged_draft(speculator, rows, *rest):
     # A good draft would jump from before halfway to the end.
     is_holding = "HOLD" in orders(speculator._table.sequences[row] for row in rows)
-    return 0 * rows if is_holding else draft(speculator, rows, *rest)
+    return (0 * rows, False) if is_holding else draft(speculator, rows, *rest)
 
 
 def rigged_forward(model, batch):
@@ -61,13 +61,13 @@ def rigged_forward(model, batch):
     return forward(model, batch)
 
 
-def rigged_sample(sampler, logits, rows):
-    for own, row in zip(logits, rows, strict=True):
+def rigged_sample(sampler, logits, samples):
+    for own, row, length in zip(logits, samples.rows, samples.lengths, strict=True):
         given = orders([sampler.table.sequences[row]])
         if said := re.search(r"NOW\[\[(.*?)\]\]", given) or re.search(r"SAY\[\[(.*)\]\]", given, re.DOTALL):
             script = [*tokenizers[0].encode(said[1]), tokenizers[0].eos_token_id]
-            own[script[min(generated(sampler.table, row), len(script) - 1)]] = 1000
-    return sample(sampler, logits, rows)
+            own[script[min(length - sampler.table.prompt_lengths[row], len(script) - 1)]] = 1000
+    return sample(sampler, logits, samples)
 
 
 Engine.step, NativeModel.forward = rigged_step, rigged_forward

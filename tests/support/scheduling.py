@@ -19,6 +19,7 @@ from vlm.engine.request import PreparedRequest
 from vlm.engine.scheduler import Scheduler
 from vlm.engine.sequences import Sequence, SequenceTable
 from vlm.engine.speculation import Speculator
+from vlm.engine.step_cost import StepCost
 from vlm.models.prepared import EncoderInput, PlacedInput, PreparedPrompt
 
 IMAGE_TOKEN = 9
@@ -116,7 +117,7 @@ class Simulation:
         shape = PoolShape(blocks, self.limits.block_size, self.limits.sequences, CONTEXT, **dict(pools))
         self.table = SequenceTable(shape)
         self.cache = CacheManager(self.table, shape, idle_limit, self.limits.prefix_cache, resumes_in_spans=True)
-        speculator = Speculator(self.table, None, bool(shape.states)) if drafts and not overlaps else None
+        speculator = Speculator(self.table, shape, None, StepCost()) if drafts else None
         self.scheduler = Scheduler(self.limits, self.table, self.cache, speculator)
         self.overlaps, self.open = overlaps, None
         self.runner, self.stats = RecordingRunner(shape, sees_ahead), self.scheduler.stats
@@ -159,7 +160,7 @@ class Simulation:
         is_due = (table.ids[batch.rows] == step.ids) & (batch.ends >= table.lengths[batch.rows])
         self.runner.last_tokens |= {row: next_token(table.lengths[row]) for row in batch.rows[is_due]}
         self.open = (step, is_due.nonzero()[0]) if is_due.any() else None
-        if not self.overlaps:
+        if step.is_awaited or not self.overlaps:
             self.close_open_step()
         for pool, blocks, held, starts in zip(
             (self.cache.blocks, self.cache.window_blocks),

@@ -10,7 +10,7 @@ using i64 = std::int64_t;
 constexpr int kPanelColumns = 32;
 constexpr int kPageTokens = 16;
 
-enum Format : i64 { kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kCompact, kFloat8, kInteger8, kInteger4 };
+enum Format : i64 { kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kCompact, kFloat8, kInteger8, kInteger4, kInteger6 };
 
 // Weights as [panel][input][32 columns], so that a panel is read front to back. bfloat16 stores columns c and c + 16
 // side by side, which a shift and a mask then widen. A gated panel holds 16 gate columns and their 16 up columns.
@@ -57,7 +57,7 @@ struct CompactArguments {
   i64* used;
 };
 
-// Reads a compact or quantised matrix's weights back, as an embedding.
+// Reads a matrix's weights back, as an embedding.
 struct RowsArguments {
   Matrix matrix;
   const i64* indices;
@@ -94,6 +94,14 @@ struct LinearArguments {
   i64 rows, accumulate;
 };
 
+// An output layer, with a copy in 6 bits. For each output, `errors` has the copy's distance from it and `norms` its length.
+struct ShortlistArguments {
+  LinearArguments linear;
+  Matrix rough;
+  float *errors, *norms;
+  i64* exact_panels;  // how many had to be computed, over all the rows
+};
+
 // The work around a bfloat16 product of torch's, for `count` panels from `first`. Columns are in the panels' order.
 struct BridgeArguments {
   LinearArguments linear;
@@ -109,6 +117,7 @@ struct Batch {
 };
 
 // One layer of one block is [kv head][page], and a page is keys [head size][16] then values [16][padded head size].
+// In kInt8, the 16 keys' scales and the 16 values' follow.
 struct Cache {
   float* data;
   i64 block_size, block_stride;  // the stride counts floats, whatever the format

@@ -89,12 +89,14 @@ inline void prepare_token(const AttentionArguments& args, i64 sequence, i64 toke
     float* q = head_row(args.q, token, head);
     normalise_in_place(q, size, args.q_norm);
     rotate_in_place(q, size, args.q_rotation, token);
+    if (args.cache.format == kInt8) spread_outliers(q, size);
   }
   for (i64 head = 0; args.k.data && head < args.heads.kv; ++head) {
     float *k = head_row(args.k, token, head), *v = head_row(args.v, token, head);
     normalise_in_place(k, size, args.k_norm);
     normalise_in_place(v, size, args.v_norm);
     rotate_in_place(k, size, args.k_rotation, token);
+    if (args.cache.format == kInt8) spread_outliers(k, size);
     write_token(args, find_page(args, sequence, head, position), position, k, v);
   }
 }
@@ -128,7 +130,7 @@ class BlockAttention {
       const i64 count = list_pages(args_, block_.sequence, block_.kv_head, begin, stop, pages_);
       for (i64 row = 0; row < block_.rows; row += kRows) {
         with_rows(std::min<i64>(kRows, block_.rows - row), [&](auto rows) {
-          with_format(args_.cache.format, [&](auto format) {
+          with_cache_format(args_.cache.format, [&](auto format) {
             attend_tile<decltype(rows)::value, decltype(format)::value>(row, begin, stop, count, partials);
           });
         });
@@ -165,13 +167,15 @@ class BlockAttention {
   __attribute__((noinline)) void attend_tile(i64 first_row, i64 begin, i64 stop, i64 count, float* partials) {
     const i64 *begins = begins_ + first_row, *ends = ends_ + first_row, padded = value_floats(heads_);
     for (const i64 end = *std::max_element(ends, ends + Rows); count && pages_[count - 1].first >= end;) --count;
-    score_pages<Rows, F>(queries_ + first_row * heads_.size, pages_, count, heads_.size, scores_);
+    score_pages<Rows, F>(queries_ + first_row * heads_.size, pages_, count, heads_, scores_);
+    if (F == kInt8) apply_scales(scores_, Rows, pages_, count, heads_, 0);
     float peaks[Rows] = {}, totals[Rows] = {};
     for (int row = 0; row < Rows; ++row) {
       const i64 from = std::max(begin, begins[row]), to = std::min(stop, ends[row]);
       if (from >= to) continue;
       totals[row] = weigh_row(scores_ + row * kPageTokens, Rows * kPageTokens, pages_, count, from, to, peaks[row]);
     }
+    if (F == kInt8) apply_scales(scores_, Rows, pages_, count, heads_, kPageTokens);
     mix_values<Rows, F>(scores_, pages_, count, heads_, 0, mixed_);
     for (int row = 0; row < Rows; ++row) {
       Partial(partials, first_row + row, heads_).fold(mixed_ + row * padded, peaks[row], totals[row], padded);

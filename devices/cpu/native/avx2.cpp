@@ -20,6 +20,9 @@ inline Vec load_float16(const void* from) {
 inline Bits load_halves(const void* from) {
   return Bits(_mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
 }
+inline Vec load_int8(const void* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+}
 inline void store_low_bytes(void* to, Bits words) {
   const __m256i gathered = _mm256_shuffle_epi8(__m256i(words), _mm256_set1_epi32(0x0c080400));
   const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1));

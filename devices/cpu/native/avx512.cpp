@@ -19,6 +19,10 @@ inline Vec load_float16(const void* from) {
 inline Bits load_halves(const void* from) {
   return Bits(_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_si256(static_cast<const __m256i*>(from))));
 }
+inline Vec load_int8(const void* from) {
+  const __m512i words = _mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_si128(static_cast<const __m128i*>(from)));
+  return _mm512_maskz_cvtepi32_ps(0xffff, words);
+}
 inline void store_low_bytes(void* to, Bits words) {
   _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(words)));
 }

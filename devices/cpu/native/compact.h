@@ -36,33 +36,56 @@ inline void read_codes(const Bits (&words)[3], int input, Vec& low, Vec& high) {
   }
 }
 
-template <int Rows>
-__attribute__((noinline)) void multiply_compact(const float* tile, const char* panel, i64 inputs, float* sums) {
-  constexpr int kVectors = vectors_per_pass(Rows);
-  constexpr bool kHasSpareRegisters = (2 * Rows + 3) * kVectors <= kAccumulators;
-  for (int lane = 0; lane < kHalfPanel; lane += kVectors * kLanes) {
-    TileSums<Rows, kVectors> pass;
-    const char* group = panel + sizeof(CompactHeader);
-    const float* chunk = tile;
-    for (i64 left = inputs; left > 0; left -= kChunk, chunk += kRows * kChunk) {
-      const float* end = chunk + std::min<i64>(kChunk, left);
-      for (const float* x = chunk; x < end; x += kGroupInputs, group += kGroupBytes) {
-        Bits words[kVectors][3];
-        VLM_UNROLL for (int row = 0; row < 3; ++row) {
-          __builtin_prefetch(group + kPrefetchBytes + row * kWordRowBytes);
-          VLM_UNROLL for (int v = 0; v < kVectors; ++v) {
-            const char* from = group + row * kWordRowBytes + 4 * (lane + v * kLanes);
-            words[v][row] = kHasSpareRegisters ? load_once(from) : Bits(load(from));
-          }
-        }
-        VLM_UNROLL for (int input = 0; input < kGroupInputs; ++input) {
-          Vec low_codes[kVectors], high_codes[kVectors];
-          VLM_UNROLL for (int v = 0; v < kVectors; ++v) read_codes(words[v], input, low_codes[v], high_codes[v]);
-          pass.add(x + input, low_codes, high_codes);
+// Adds the products of so many inputs, for some columns. `ahead` is fetched as it goes, at `Pace` bytes a group.
+template <int Rows, int Vectors, int Pace>
+__attribute__((always_inline)) inline void add_compact(TileSums<Rows, Vectors>& pass, const float* chunk,
+                                                       const char* group, i64 inputs, const char* ahead) {
+  constexpr bool kHasSpareRegisters = (2 * Rows + 3) * Vectors <= kAccumulators;
+  for (; inputs > 0; inputs -= kChunk, chunk += kRows * kChunk) {
+    const float* end = chunk + std::min<i64>(kChunk, inputs);
+    for (const float* x = chunk; x < end; x += kGroupInputs, group += kGroupBytes, ahead += Pace) {
+      VLM_UNROLL for (int at = 0; at < Pace; at += 64) __builtin_prefetch(ahead + at);
+      Bits words[Vectors][3];
+      VLM_UNROLL for (int row = 0; row < 3; ++row) {
+        VLM_UNROLL for (int v = 0; v < Vectors; ++v) {
+          const char* from = group + row * kWordRowBytes + 4 * v * kLanes;
+          words[v][row] = kHasSpareRegisters ? load_once(from) : Bits(load(from));
         }
       }
+      VLM_UNROLL for (int input = 0; input < kGroupInputs; ++input) {
+        Vec low_codes[Vectors], high_codes[Vectors];
+        VLM_UNROLL for (int v = 0; v < Vectors; ++v) read_codes(words[v], input, low_codes[v], high_codes[v]);
+        pass.add(x + input, low_codes, high_codes);
+      }
     }
-    pass.write(sums + lane);
+  }
+}
+
+template <int Rows>
+__attribute__((noinline)) void multiply_compact(const float* tile, const char* panel, i64 inputs, float* sums) {
+  constexpr int kVectors = vectors_per_pass(Rows == 3 ? 4 : Rows);  // three would leave no register for the codes
+  constexpr int kPasses = kHalfPanel / kLanes / kVectors;
+  const char* codes = panel + sizeof(CompactHeader);
+  if constexpr (kPasses == 1 || Rows == kRows) {
+    for (int lane = 0; lane < kHalfPanel; lane += kVectors * kLanes) {
+      TileSums<Rows, kVectors> pass;
+      add_compact<Rows, kVectors, kGroupBytes>(pass, tile, codes + 4 * lane, inputs, codes + kPrefetchBytes);
+      pass.write(sums + lane);
+    }
+  } else {
+    // A few rows, such as a draft's, still wait on memory. So the passes take turns, and each fetches its share.
+    constexpr i64 kTurn = 4 * kChunk, kTurnBytes = kTurn / kGroupInputs * kGroupBytes;
+    VLM_UNROLL for (int i = 0; i < Rows * kPanelColumns; i += kLanes) store(sums + i, Vec{});
+    const char* ahead = codes + kPrefetchBytes + kTurnBytes - kTurnBytes / kPasses;
+    for (; inputs > 0; inputs -= kTurn, tile += kRows * kTurn, codes += kTurnBytes) {
+      VLM_PRAGMA(GCC unroll 1) for (int lane = 0; lane < kHalfPanel; lane += kVectors * kLanes) {
+        TileSums<Rows, kVectors> pass;
+        pass.read(sums + lane);
+        add_compact<Rows, kVectors, kGroupBytes / kPasses>(pass, tile, codes + 4 * lane, std::min(kTurn, inputs), ahead);
+        pass.write(sums + lane);
+        ahead += kTurnBytes / kPasses;
+      }
+    }
   }
 }
 
@@ -180,12 +203,12 @@ inline void read_compact_column(const char* panel, i64 inputs, int column, float
   const auto& header = *reinterpret_cast<const CompactHeader*>(panel);
   const float scale = widen(header.scales[slot_of(column)]);
   const Half* codes = reinterpret_cast<const Half*>(&header + 1) + slot_of(column);
-  for (i64 i = 0; i < inputs; ++i) {
-    const Half* group = codes + i / kGroupInputs * 3 * kPanelColumns;
-    const std::uint32_t words[] = {group[0], group[kPanelColumns], group[2 * kPanelColumns]};
-    const int input = i % kGroupInputs;
-    const auto code = input < 3 ? words[input] & kCodeBits : gather_fourth(words[0], words[1], words[2]);
-    to[i] = widen(code) * kBoost * scale;
+  for (i64 first = 0; first < inputs; first += kGroupInputs, codes += 3 * kPanelColumns) {
+    const std::uint32_t a = codes[0], b = codes[kPanelColumns], c = codes[2 * kPanelColumns];
+    const std::uint32_t four[] = {a & kCodeBits, b & kCodeBits, c & kCodeBits, gather_fourth(a, b, c)};
+    VLM_UNROLL for (int i = 0; i < kGroupInputs; ++i) {
+      if (first + i < inputs) to[first + i] = widen(four[i]) * kBoost * scale;
+    }
   }
   for (const Outlier* outlier = header.outliers; outlier < header.outliers + header.count; ++outlier) {
     if (outlier->place % kPanelColumns == column) to[outlier->place / kPanelColumns] = outlier->weight;

@@ -6,11 +6,21 @@
 //   kSumBits                    32, or 16 if a word holds two sums
 //   kWeightBias                 what `dot` itself takes from each weight
 
+// A vector of words, each with the codes of the four inputs from 4 * `step` on.
+template <Format F>
+__attribute__((always_inline)) inline Bits load_codes(const char* words, int step) {
+  const auto row = [&](int index) { return load_once(words + index * kCodeRowBytes); };
+  if (F == kInteger8) return row(step);
+  if (F == kInteger4) return row(step / 2) >> 4 * (step % 2) & 0x0f0f0f0fu;
+  const int first = step / 4 * 3;
+  if (step % 4 < 3) return row(first + step % 4) & 0x3f3f3f3fu;
+  return (row(first) >> 6 & 0x03030303u) | (row(first + 1) >> 4 & 0x0c0c0c0cu) | (row(first + 2) >> 2 & 0x30303030u);
+}
+
 // Adds one run's products to `sums`, for `Vectors` vectors of each half panel.
 template <int Rows, int Run, Format F, int Vectors>
 __attribute__((always_inline)) inline void add_run(const RoundedRun<Run>* rows, const char* words,
                                                    const Codes<kInt8>* header, bool has_zeros, float* sums) {
-  constexpr int kStepsPerRow = 8 / code_bits(F);
   Bits totals[Rows][Vectors][2];
   VLM_UNROLL for (int row = 0; row < Rows; ++row) {
     const Bits start = kSumBits == 16 ? repeated(&rows[row].narrow_start)
@@ -18,12 +28,10 @@ __attribute__((always_inline)) inline void add_run(const RoundedRun<Run>* rows, 
     VLM_UNROLL for (int v = 0; v < Vectors; ++v) totals[row][v][0] = totals[row][v][1] = start;
   }
   VLM_PRAGMA(GCC unroll 4) for (int step = 0; step < Run / 4; ++step) {
-    const char* from = words + step / kStepsPerRow * kCodeRowBytes;
     Bits weights[Vectors][2];
     VLM_UNROLL for (int v = 0; v < Vectors; ++v) {
       VLM_UNROLL for (int half = 0; half < 2; ++half) {
-        const Bits word = load_once(from + 4 * (half * kHalfPanel + v * kLanes));
-        weights[v][half] = F == kInteger4 ? word >> 4 * (step % 2) & 0x0f0f0f0fu : word;
+        weights[v][half] = load_codes<F>(words + 4 * (half * kHalfPanel + v * kLanes), step);
       }
     }
     VLM_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -75,6 +83,7 @@ void multiply_integers(int rows, const void* tile, const char* panel, const Matr
   with_rows(rows, [&](auto count) {
     constexpr int kCount = decltype(count)::value;
     const auto multiply = matrix.format == kInteger4 ? multiply_runs<kCount, 32, kInteger4, true>
+                          : matrix.format == kInteger6 ? multiply_runs<kCount, 32, kInteger6, false>
                           : matrix.has_zeros         ? multiply_runs<kCount, 32, kInteger8, true>
                           : matrix.run == 64         ? multiply_runs<kCount, 64, kInteger8, false>
                                                      : multiply_runs<kCount, 32, kInteger8, false>;

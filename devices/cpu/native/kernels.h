@@ -1,6 +1,6 @@
 // The operations, written once. Each version includes this file in its own namespace, after defining Vec, Bits,
-// splat, multiply_add, load_float16, load_halves, store_low_bytes and its register budget (kLanes, kAccumulators,
-// kRows). Afterwards it defines best_dot and bfloat16_dot.
+// splat, multiply_add, load_float16, load_halves, load_int8, store_low_bytes and its register budget (kLanes,
+// kAccumulators, kRows). Afterwards it defines best_dot and bfloat16_dot.
 
 #include "elementwise.h"
 
@@ -9,8 +9,9 @@
 #include "compact.h"
 #include "quantised.h"
 
-#include "pages.h"
 #include "rounding.h"
+
+#include "pages.h"
 
 #include "attention.h"
 #include "delta_rule.h"
@@ -23,6 +24,7 @@
 #include "weights.h"
 
 #include "experts.h"
+#include "shortlist.h"
 
 #include "decoder.h"
 
@@ -50,6 +52,8 @@ bool run(std::string_view operation, const Call& call) {
   if (operation == "narrow_rows") return call.to(narrow_rows);
   if (operation == "unpack_panels") return call.to(unpack_panels);
   if (operation == "finish_rows") return call.to(finish_rows);
+  if (operation == "make_shortlist") return call.to(make_shortlist);
+  if (operation == "best_logits") return call.to(best_logits);
   if (operation == "rows") return call.to(read_rows);
   return operation == "probe" && call.to(probe);
 }

@@ -21,6 +21,11 @@ inline Vec load_float16(const void* from) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(static_cast<const std::uint16_t*>(from))));
 }
 inline Bits load_halves(const void* from) { return vmovl_u16(vld1_u16(static_cast<const std::uint16_t*>(from))); }
+inline Vec load_int8(const void* from) {
+  std::uint32_t word;
+  __builtin_memcpy(&word, from, sizeof word);
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(word)))));
+}
 inline void store_low_bytes(void* to, Bits words) {
   const uint8x8_t bytes = vmovn_u16(vcombine_u16(vmovn_u32(words), vmovn_u32(words)));
   __builtin_memcpy(to, &bytes, kLanes);

@@ -9,21 +9,64 @@ struct Page {
 
 inline i64 value_floats(const Heads& heads) { return round_up(heads.size, kPageTokens); }
 
+template <>
+struct Numbers<kInt8> {
+  using Element = std::int8_t;
+
+  static Vec read(const Element* from) { return load_int8(from); }
+
+  // Returns the codes' scale, which is a NaN if any value is.
+  static float write(const float* from, i64 count, Element* to, i64 stride = 1) {
+    float peak = kSmallestScale;
+    for (i64 i = 0; i < count; ++i) peak = std::max(peak, std::abs(from[i])) + 0 * from[i];
+    for (i64 i = 0; i < count; ++i) to[i * stride] = Bits(splat(from[i] * (127 / peak) + kRounder))[0];
+    return peak / 127;
+  }
+};
+
+template <class Body>
+inline void with_cache_format(Format format, Body body) {
+  format == kInt8 ? body(std::integral_constant<Format, kInt8>()) : with_format(format, body);
+}
+
+inline i64 page_elements(const Heads& heads) { return kPageTokens * (heads.size + value_floats(heads)); }
+
+// Those of an 8-bit page's keys, then those of its values.
+inline float* page_scales(const void* page, const Heads& heads) {
+  return const_cast<float*>(static_cast<const float*>(page)) + page_elements(heads) / 4;
+}
+
+// A few of a key's channels are far larger than the rest. Rotating it and the queries alike spreads them out.
+inline void spread_outliers(float* x, i64 size) {
+  for (; size >= 32; size -= 32, x += 32) {
+    RunValues<32> run(x);
+    run.rotate();
+    for (int v = 0; v < run.kVectors; ++v) store(x + v * kLanes, run.vectors[v] * 0.17677670f);
+  }
+}
+
 inline float* find_page(const AttentionArguments& args, i64 sequence, i64 kv_head, i64 position) {
   const Cache& cache = args.cache;
   const i64 block = args.batch.blocks[args.batch.table_starts[sequence] + position / cache.block_size];
   const i64 page = kv_head * ceil_div(cache.block_size, kPageTokens) + position % cache.block_size / kPageTokens;
-  const i64 floats = kPageTokens * (args.heads.size + value_floats(args.heads)) / (cache.format == kFloat32 ? 1 : 2);
+  const i64 elements = page_elements(args.heads);
+  const i64 floats = cache.format == kInt8 ? elements / 4 + 2 * kPageTokens : elements / (cache.format == kFloat32 ? 1 : 2);
   return cache.data + block * cache.block_stride + page * floats;
 }
 
 inline void write_token(const AttentionArguments& args, float* page, i64 position, const float* k, const float* v) {
   const i64 size = args.heads.size, slot = position % args.cache.block_size % kPageTokens;
-  with_format(args.cache.format, [&](auto format) {
+  with_cache_format(args.cache.format, [&](auto format) {
     auto* keys = reinterpret_cast<typename Numbers<format>::Element*>(page);
     auto* values = keys + size * kPageTokens + slot * value_floats(args.heads);
-    Numbers<format>::write(k, size, keys + slot, kPageTokens);
-    Numbers<format>::write(v, size, values);
+    if constexpr (format == kInt8) {
+      float* scales = page_scales(page, args.heads) + slot;
+      scales[0] = Numbers<format>::write(k, size, keys + slot, kPageTokens);
+      scales[kPageTokens] = Numbers<format>::write(v, size, values);
+    } else {
+      Numbers<format>::write(k, size, keys + slot, kPageTokens);
+      Numbers<format>::write(v, size, values);
+    }
     std::fill(values + size, values + value_floats(args.heads), 0);
   });
 }
@@ -43,7 +86,7 @@ inline i64 list_pages(const AttentionArguments& args, i64 sequence, i64 kv_head,
 // scores[page][row][16] from queries[head size][row]. It may read one page past `count`.
 // Pages lie too far apart for the CPU to foresee the next, so both products fetch it themselves.
 template <int Rows, Format F>
-inline void score_pages(const float* queries, const Page* pages, i64 count, i64 size, float* scores) {
+inline void score_pages(const float* queries, const Page* pages, i64 count, const Heads& heads, float* scores) {
   using Element = typename Numbers<F>::Element;
   constexpr int kVectors = kAccumulators / kRows;
   for (i64 first = 0; first < count * kPageVectors; first += kVectors) {
@@ -52,8 +95,12 @@ inline void score_pages(const float* queries, const Page* pages, i64 count, i64 
       keys[v] = static_cast<const Element*>(pages[(first + v) / kPageVectors].keys) + (first + v) % kPageVectors * kLanes;
       next[v] = static_cast<const Element*>(pages[std::min(count, (first + v + kVectors) / kPageVectors)].keys);
     }
+    if (F == kInt8) {
+      const float* scales = page_scales(pages[first / kPageVectors].keys, heads);
+      __builtin_prefetch(scales), __builtin_prefetch(scales + kPageTokens);
+    }
     Vec sums[Rows][kVectors] = {};
-    for (i64 i = 0; i < size; ++i) {
+    for (i64 i = 0; i < heads.size; ++i) {
       Vec key[kVectors];
       VLM_UNROLL for (int v = 0; v < kVectors; ++v) {
         key[v] = Numbers<F>::read(keys[v] + i * kPageTokens);
@@ -67,6 +114,16 @@ inline void score_pages(const float* queries, const Page* pages, i64 count, i64 
     VLM_UNROLL for (int v = 0; v < kVectors; ++v) {
       float* to = scores + (first + v) / kPageVectors * Rows * kPageTokens + (first + v) % kPageVectors * kLanes;
       VLM_UNROLL for (int row = 0; row < Rows; ++row) store(to + row * kPageTokens, sums[row][v]);
+    }
+  }
+}
+
+// Multiplies scores by the keys' scales, from `first` 0, or weights by the values', from kPageTokens.
+inline void apply_scales(float* scores, int rows, const Page* pages, i64 count, const Heads& heads, int first) {
+  for (i64 p = 0; p < count; ++p) {
+    const float* scales = page_scales(pages[p].keys, heads) + first;
+    for (int row = 0; row < rows; ++row, scores += kPageTokens) {
+      for (int i = 0; i < kPageTokens; i += kLanes) store(scores + i, load(scores + i) * load(scales + i));
     }
   }
 }

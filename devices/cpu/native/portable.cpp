@@ -13,6 +13,10 @@ inline Bits load_halves(const void* from) {
   const auto* halves = static_cast<const std::uint16_t*>(from);
   return Bits{halves[0], halves[1], halves[2], halves[3]};
 }
+inline Vec load_int8(const void* from) {
+  const auto* bytes = static_cast<const std::int8_t*>(from);
+  return Vec{float(bytes[0]), float(bytes[1]), float(bytes[2]), float(bytes[3])};
+}
 inline void store_low_bytes(void* to, Bits words) {
   for (int lane = 0; lane < kLanes; ++lane) static_cast<std::uint8_t*>(to)[lane] = words[lane];
 }

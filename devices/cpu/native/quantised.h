@@ -1,8 +1,10 @@
 // Panels of 8-bit and 4-bit codes.
 
 constexpr bool is_quantised(Format format) { return format == kInt8 || format == kInt4 || format == kFloat8; }
-constexpr bool is_integer(Format format) { return format == kInteger8 || format == kInteger4; }
-constexpr int code_bits(Format format) { return format == kInt4 || format == kInteger4 ? 4 : 8; }
+constexpr bool is_integer(Format format) { return format == kInteger8 || format == kInteger4 || format == kInteger6; }
+constexpr int code_bits(Format format) {
+  return format == kInt4 || format == kInteger4 ? 4 : format == kInteger6 ? 6 : 8;
+}
 
 inline i64 header_bytes(const Matrix& matrix) { return panel_row_bytes(matrix.scale_format) * (1 + matrix.has_zeros); }
 inline i64 group_bytes(const Matrix& matrix) {

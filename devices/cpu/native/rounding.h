@@ -8,7 +8,8 @@
 // 181 on both sides, so no sum can pass 181 * 181 < 2^15. Every CPU rounds in this way, and gets the same integers.
 //
 // A panel comes in groups, whose headers are those of quantised.h. Rows of 32 words follow, a word for each column. It
-// holds the codes of four inputs plus 128, or in its low and then its high nibbles those of eight inputs plus 8.
+// holds the codes of four inputs plus 128, or in its low and then its high nibbles those of eight inputs plus 8. In 6
+// bits the codes are plus 32, and the top two bits of three rows' bytes make a fourth row.
 
 constexpr float kNormLimit = 181;
 constexpr float kSmallestScale = 0x1p-60f;  // the product of two is still a normal number

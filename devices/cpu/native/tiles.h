@@ -88,6 +88,15 @@ struct TileSums {
     }
   }
 
+  __attribute__((always_inline)) void read(const float* from) {
+    VLM_UNROLL for (int row = 0; row < Rows; ++row) {
+      VLM_UNROLL for (int v = 0; v < Vectors; ++v) {
+        low[row][v] = load(from + row * kPanelColumns + v * kLanes);
+        high[row][v] = load(from + row * kPanelColumns + kHalfPanel + v * kLanes);
+      }
+    }
+  }
+
   __attribute__((always_inline)) void write(float* to) const {
     VLM_UNROLL for (int row = 0; row < Rows; ++row) {
       VLM_UNROLL for (int v = 0; v < Vectors; ++v) {

@@ -15,7 +15,21 @@ void round_weights(const RoundArguments& args, const Threads& threads) {
   });
 }
 
-// For compact panels, and those that were rounded to 8 bits as they loaded.
+// One output's weights, from floating-point or compact panels.
+inline void read_float_column(const Matrix& matrix, i64 output, float* to) {
+  const char* panel = panel_at(matrix, output / kPanelColumns);
+  const int column = output % kPanelColumns;
+  if (matrix.format == kCompact) return read_compact_column(panel, matrix.inputs, column, to);
+  with_format(matrix.format, [&](auto format) {
+    for (i64 i = 0; i < matrix.inputs; ++i, panel += panel_row_bytes(format)) {
+      Vec halves[2];
+      load_weights<format>(panel, column % kHalfPanel / kLanes * kLanes, halves[0], halves[1]);
+      to[i] = halves[column / kHalfPanel][column % kLanes];
+    }
+  });
+}
+
+// For any panels but those of 4 bits.
 void read_rows(const RowsArguments& args, const Threads&) {
   const Matrix& matrix = args.matrix;
   static thread_local Scratch<float> memory;
@@ -27,10 +41,10 @@ void read_rows(const RowsArguments& args, const Threads&) {
       continue;
     }
     const char* panel = panel_at(matrix, index / kPanelColumns);
-    if (matrix.format == kCompact) {
-      read_compact_column(panel, matrix.inputs, column, to);
-    } else if (matrix.format == kInteger8) {
+    if (matrix.format == kInteger8) {
       read_rounded_column(panel, matrix, column, to);
+    } else if (matrix.format != kInt8) {
+      read_float_column(matrix, index, to);
     } else {
       float* expanded = memory.reserve(expanded_floats(matrix.inputs));
       expand_panel<kInt8>(panel, matrix, expanded);
