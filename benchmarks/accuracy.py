@@ -26,7 +26,6 @@ MODES = {
     "float16-cache": {"kv_cache_dtype": "float16"},
     "int8-cache": {"kv_cache_dtype": "int8"},
     "bfloat16": {"compute_dtype": "bfloat16"},
-    "transformers-bfloat16": None,
     **{name: {"quantization": name} for name in ("int8", "w8a8", "int4")},
     # A card's rounding, in the reference operations that its kernels are checked against.
     **{f"card-{name}": {"quantization": name, "kernels": "reference"} for name in ("int8", "w8a8", "fp8")},
@@ -103,9 +102,9 @@ def predictions(model: str, cases: list[Case], **settings: str) -> list[RequestO
         return llm.chat([case.messages() for case in cases], params, False, **options)
 
 
-def by_transformers(model: str, cases: list[Case], prompts: list[RequestOutput], dtype: torch.dtype) -> list:
+def by_transformers(model: str, cases: list[Case], prompts: list[RequestOutput]) -> list:
     settings = Settings(model=model)
-    reference = ReferenceModel(settings, ModelLoader(settings).prompt_parts[1], Cpu(), dtype)
+    reference = ReferenceModel(settings, ModelLoader(settings).prompt_parts[1], Cpu(), torch.float32)
     reference.load()
     images = ([Media(case.image, case.kind, "low")] if case.image else [] for case in cases)
     rows = map(reference.prompt_logprobs, zip(prompts, images, strict=True))
@@ -125,9 +124,9 @@ def report(name: str, cases: list[Case], steps: list[list[dict]], expected: list
         pairs = [distance(*pair) for pair in zip(own, exact, strict=True)]
         found["all"] += pairs
         found.setdefault(case.kind, []).extend(pairs)
-    means = {kind: (*torch.tensor(pairs).mean(0).tolist(), len(pairs)) for kind, pairs in found.items()}
-    cells = (f"{kind} {same:.1%}, KL {kl:.5f} ({count})" for kind, (same, kl, count) in means.items())
-    print(f"{name}: {'; '.join(cells)}", flush=True)
+    means = {kind: torch.tensor(pairs).mean(0).tolist() for kind, pairs in found.items()}
+    cells = (f"{same:.1%}, {kl:.4f}" for same, kl in means.values())
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def best_tokens(cases: list[Case], results: list[RequestOutput]) -> list[list[dict]]:
@@ -138,14 +137,11 @@ def best_tokens(cases: list[Case], results: list[RequestOutput]) -> list[list[di
 def main(model: str = Settings.model, *modes: str) -> None:
     cases = answered_cases(model)
     prompts = predictions(model, cases)
-    expected = by_transformers(model, cases, prompts, torch.float32)
-    for mode in modes or MODES:
-        if (settings := MODES[mode]) is None:
-            tops = (rows.topk(BEST) for rows in by_transformers(model, cases, prompts, torch.bfloat16))
-            pairs = (zip(top.indices.tolist(), top.values.tolist(), strict=True) for top in tops)
-            steps = [[dict(zip(*pair, strict=True)) for pair in own] for own in pairs]
-        else:
-            steps = best_tokens(cases, predictions(model, cases, **settings) if settings else prompts)
+    expected = by_transformers(model, cases, prompts)
+    print(f"| Top-1 and KL | All {sum(map(len, expected)):,} tokens | Photos | Pages | Text |\n" + "|---" * 5 + "|")
+    has_bfloat16 = "--compute-dtype bfloat16" in Cpu().faster_arithmetic()
+    for mode in modes or [mode for mode in MODES if mode != "bfloat16" or has_bfloat16]:
+        steps = best_tokens(cases, predictions(model, cases, **MODES[mode]) if MODES[mode] else prompts)
         report(mode, cases, steps, expected)
 
 

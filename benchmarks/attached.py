@@ -29,4 +29,4 @@ with tempfile.TemporaryDirectory() as folder:
         _, *times = map(overhead, range(RUNS + 1))
     finally:
         subprocess.run([VLM, "stop", "-q"], check=True)
-print(f"Added to the model's time: median {median(times):.2f} s, worst {max(times):.2f} s")
+print(f"With `--keep-alive`, a call adds {median(times):.2f} s to the model's time, and at worst {max(times):.2f} s.")

@@ -13,7 +13,7 @@ from statistics import median
 from vlm.configs.settings import Settings
 from vlm.inputs.samples import SAMPLE_PHOTOS
 
-RUNS = 7
+RUNS = 5
 SCRIPT = f"""
 import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer
@@ -48,10 +48,11 @@ def main(*others: str) -> None:
     for name, program in [("vlm", own), *zip(others, others, strict=True)]:
         commands |= {name: [program, *QUESTION], f"{name}, with a photo": [program, *QUESTION, *PHOTO]}
     _, *rounds = ([seconds(command) for command in commands.values()] for _ in range(RUNS + 1))
+    print("| Command | Seconds | More than `import torch` |\n|---|---|---|")
     for column, name in enumerate(commands):
         times, more = [own[column] for own in rounds], median(own[column] - own[0] for own in rounds)
-        print(f"{name}: median {median(times):.2f} s ({min(times):.2f} to {max(times):.2f}), {more:+.2f} s on torch")
-    print(f"the model's own time for the photo: {median(model_seconds(own) for _ in range(5)):.2f} s")
+        print(f"| {name} | {median(times):.2f} | {more:.2f} |")
+    print(f"\nThe model's own work on the photo takes {median(model_seconds(own) for _ in range(3)):.2f} s.")
 
 
 if __name__ == "__main__":

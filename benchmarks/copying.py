@@ -6,7 +6,7 @@ from statistics import median
 
 from vlm import LLM, SamplingParams
 
-RUNS = 9
+RUNS = 5
 NOTE = (
     "The ferry to the island leaves the north harbour at seven every morning, and returns at six in the evening. "
     "Tickets are sold at the green kiosk by the fish market, and cost twelve euros for adults and five for children. "
@@ -38,12 +38,13 @@ def timed(llm: LLM, text: str) -> tuple[float, list[int]]:
 def main(model: str = "smollm2-135m") -> None:
     options = {"model": model, "disable_prefix_cache": True}
     with LLM(enable_speculation=False, **options) as plain, LLM(enable_speculation=True, **options) as guessing:
+        print("| Task | Gain | Range | Same answers |\n" + "|---" * 4 + "|")
         for name, text in TASKS.items():
             # In turns, so that a machine's slow spell falls on both.
             pairs = [(timed(plain, text), timed(guessing, text)) for _ in range(RUNS)]
             gains = [slow[0] / fast[0] for slow, fast in pairs]
             same = sum(slow[1] == fast[1] for slow, fast in pairs)
-            print(f"{name}: {median(gains):.2f}x, from {min(gains):.2f} to {max(gains):.2f}; {same}/{RUNS} same texts")
+            print(f"| {name} | {median(gains):.2f}x | {min(gains):.2f} to {max(gains):.2f} | {same}/{RUNS} |")
 
 
 if __name__ == "__main__":

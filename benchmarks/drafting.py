@@ -30,13 +30,22 @@ def noting(outcomes: list[bool], learn=ModelProposer._learn):
     return patch.object(ModelProposer, "_learn", lambda *given: (outcomes.append(learn(*given)), outcomes[-1])[1])
 
 
+def timing(spent: list[float], forward=DraftModel.forward):
+    def timed(*given):
+        began, result = time.perf_counter(), forward(*given)
+        spent.append(time.perf_counter() - began)
+        return result
+
+    return patch.object(DraftModel, "forward", timed)
+
+
 def main(
     model: str = "HuggingFaceTB/SmolVLM-500M-Instruct", draft: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ) -> None:
     params = SamplingParams(temperature=0, max_tokens=TOKENS, min_tokens=TOKENS, repetition_penalty=1.1)
     print(
-        "| Prompts | Draft model | Tokens a second | Gain | Its guesses that were right | Same answers |\n"
-        + "|---" * 6
+        "| Prompts | Draft model | Tokens a second | Gain | Right guesses | Time spent drafting | Same answers |\n"
+        + "|---" * 7
         + "|"
     )
     for kind, contents in (("Text", TEXTS), ("Photos", PHOTOS)):
@@ -46,7 +55,7 @@ def main(
             "Never right": LLM(model, draft_model=draft),
         }
         seconds, answers = dict.fromkeys(engines, 0.0), {name: [] for name in engines}
-        outcomes = {name: [] for name in engines}
+        outcomes, spent = ({name: [] for name in engines} for _ in range(2))
         for content in [*contents] * ROUNDS:
             for name, llm in engines.items():
                 messages = [{"role": "user", "content": content}]
@@ -54,6 +63,7 @@ def main(
                 with (
                     patch.object(DraftModel, "guesses", wrong if name == "Never right" else DraftModel.guesses),
                     noting(outcomes[name]),
+                    timing(spent[name]),
                 ):
                     began = time.perf_counter()
                     answers[name].append(llm.chat(messages, params, False, detail="low")[0].outputs[0].token_ids)
@@ -62,7 +72,8 @@ def main(
             rate = TOKENS * len(answers[name]) / seconds[name]
             drafted = f"{sum(outcomes[name])} of {len(outcomes[name])}"
             gain, is_same = seconds["None"] / seconds[name], answers[name] == answers["None"]
-            print(f"| {kind} | {name} | {rate:.1f} | {gain:.2f}x | {drafted} | {is_same} |", flush=True)
+            cells = f"{rate:.1f} | {gain:.2f}x | {drafted} | {sum(spent[name]) / seconds[name]:.1%} | {is_same}"
+            print(f"| {kind} | {name.rpartition('/')[2]} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

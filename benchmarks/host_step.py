@@ -100,7 +100,10 @@ def measure(servers: dict[str, tuple[int, Path]], name: str) -> None:
         noted = map(json.loads, steps.read_text().splitlines())
         thread, process = zip(*(times for sequences, *times in noted if sequences == STREAMS), strict=True)
         times = " | ".join(f"{mean(seconds) * 1e3:.2f} ms" for seconds in (thread, process))
-        print(f"| {name} | {python} | {times} | {len(thread):,} | {median(rates):,.0f} |", flush=True)
+        print(
+            f"| {name}{f', {python}' * (python != sys.executable)} | {times} | {len(thread):,} | {median(rates):,.0f} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
@@ -109,6 +112,6 @@ if __name__ == "__main__":
         started = {
             python: stack.enter_context(serving(python, Path(folder))) for python in (sys.executable, *sys.argv[1:])
         }
-        print("| Load | Install | Thread | Process | Full steps | Tokens/s |\n|---|---|---|---|---|---|")
+        print("| Load | Engine's thread | Its process | Full steps | Tokens a second |\n|---|---|---|---|---|")
         for load in LOADS:
             measure(started, load)

@@ -1,4 +1,4 @@
-"""Times vlm over HTTP beside its peers, and rewrites the table and the chart in docs/performance.md."""
+"""Runs the benchmarks one after another, and writes every figure of docs/performance.md, and its chart."""
 
 import argparse
 import json
@@ -14,6 +14,9 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 VLM = [sys.executable, "-m", "vlm"]
 NO_SPECULATION = "vlm without speculation"
 WORKLOADS = "single,rewrite,ask,caption,agent"
+# Each prints Markdown, which goes under its name on the page.
+SCRIPTS = ("accuracy", "wide_model", "step_loop", "copying", "drafting", "token_head")
+SCRIPTS += ("cold_start", "attached", "host_step", "feeding")
 MODES = {"exact": [], "bfloat16": ["--compute-dtype", "bfloat16"], "w8a8": ["--quantization", "w8a8"]}
 
 
@@ -75,6 +78,15 @@ def section(mode: str, report: dict) -> list[str]:
     ]
 
 
+def write(name: str, figures: str) -> None:
+    page, marked = DOCS / "performance.md", rf"(?s)(<!-- make bench: {name} -->\n).*?(<!-- end -->)"
+    text, count = re.subn(marked, lambda found: f"{found[1]}{figures.strip()}\n{found[2]}", page.read_text())
+    if count != 1:
+        sys.exit(f"{page} has no place for {name}.")
+    page.write_text(text)
+    print(figures, flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--beside", action="append", default=[], help="A peer, as for vlm bench.")
@@ -84,14 +96,15 @@ def main() -> None:
     given = parser.parse_args()
     peers = {"exact": given.beside, "bfloat16": given.beside_bfloat16, "w8a8": given.beside_int8}
     reports = {mode: bench(mode, own, given.image_runs) for mode, own in peers.items() if own or mode != "bfloat16"}
-    lines = [line for mode, report in reports.items() for line in section(mode, report)]
-    lines.append(f"{reports['exact']['hardware']}; torch {version('torch')}.")
-    page = DOCS / "performance.md"
-    print(figures := "\n".join(lines))
-    marked = r"(?s)(<!-- make bench -->\n).*(<!-- end -->)"
-    page.write_text(re.sub(marked, lambda found: f"{found[1]}{figures}\n{found[2]}", page.read_text()))
+    machine = (
+        f"{reports['exact']['hardware']}, with {reports['exact']['engine'].split(', ')[1]} and torch {version('torch')}"
+    )
+    write("machine", f"Every figure on this page is from one run of `make bench`, on: {machine}.")
+    write("peers", "\n".join(line for mode, report in reports.items() for line in section(mode, report)))
     rows = [row | {"name": f"{row['name']}, {mode}"} for mode, own in reports.items() for row in own["workloads"]]
     (DOCS / "performance.svg").write_text(chart(rows))
+    for name in SCRIPTS:
+        write(name, subprocess.check_output([sys.executable, Path(__file__).with_name(f"{name}.py")], text=True))
 
 
 if __name__ == "__main__":

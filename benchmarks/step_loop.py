@@ -1,7 +1,4 @@
-"""Whether a step's cost grows with the queue or the context. Run: python benchmarks/step_loop.py [MODEL]
-
-VLM_QUANTIZATION and the other settings' variables choose the arithmetic.
-"""
+"""Whether a step's cost grows with the queue or the context. Run: python benchmarks/step_loop.py [MODEL]"""
 
 import random
 import sys
@@ -12,7 +9,12 @@ from vlm import LLM, SamplingParams
 from vlm.configs.settings import Settings
 from vlm.devices.cpu.library import Library
 
-STEPS = 128
+STEPS = 64
+MODES = {
+    "exact": {},
+    "w8a8": {"quantization": "w8a8"},
+    "w8a8, int8 cache": {"quantization": "w8a8", "kv_cache_dtype": "int8"},
+}
 in_kernels = 0.0
 
 
@@ -37,15 +39,21 @@ def run(llm: LLM, batch: list[dict], new_tokens: int) -> tuple[float, float]:
 
 def main(model: str = Settings.model) -> None:
     Library.call = timed_call
-    with LLM(model, devices="cpu", enable_speculation=False, max_cache_size="1GiB") as llm:
-        for context in (17, 4001):
-            run(llm, batch := prompts(1, context), 1)  # the prefix cache now holds all but its last token
-            steps = [run(llm, batch, STEPS) for _ in range(3)]
-            whole, outside = (median(column) / STEPS * 1000 for column in zip(*steps, strict=True))
-            print(f"Decode after {context - 1:,} tokens: {whole:.2f} ms a token, {outside:.2f} ms outside the kernels")
-        few = median(run(llm, prompts(128, 8), 4)[0] for _ in range(3))
-        many = run(llm, prompts(1280, 8), 4)[0]
-        print(f"128 requests: {few:.2f} s. 1,280 requests: {many:.2f} s, which is {many / few:.1f}x")
+    options = {"devices": "cpu", "enable_speculation": False, "max_cache_size": "1GiB"}
+    engines = {name: LLM(model, **options, **settings) for name, settings in MODES.items()}
+    cells = {name: [] for name in engines}
+    for context in (17, 4001):
+        batch = prompts(1, context)
+        for llm in engines.values():
+            run(llm, batch, STEPS)  # the prefix cache now holds all but its last token
+        rounds = [[run(llm, batch, STEPS) for llm in engines.values()] for _ in range(5)]
+        for name, steps in zip(engines, zip(*rounds, strict=True), strict=True):
+            cells[name].append([median(column) / STEPS * 1000 for column in zip(*steps, strict=True)])
+    print("| Milliseconds a step | After 16 tokens | After 4,000 | Outside the kernels |\n" + "|---" * 4 + "|")
+    for name, (short, long) in cells.items():
+        print(f"| {name} | {short[0]:.1f} | {long[0]:.1f} | {short[1]:.1f} |")
+    few = median(run(engines["exact"], prompts(64, 4), 4)[0] for _ in range(3))
+    print(f"\nTen times the requests take {run(engines['exact'], prompts(640, 4), 4)[0] / few:.1f} times as long.")
 
 
 if __name__ == "__main__":

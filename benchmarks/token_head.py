@@ -56,14 +56,15 @@ def main(share: str = "0.75", layers: str = "") -> None:
     with with_random_weights(Settings("Qwen/Qwen3.5-4B"), int(layers) if layers else None) as settings:
         add_head(Path(settings.model))
         plain, drafting = (LLM(settings.model, enable_speculation=on, max_model_len=1024) for on in (False, True))
-        for number in range(ROUNDS):
+        print("| Round | Tokens a second | With the head | Gain | Steps | Same answer |\n" + "|---" * 6 + "|")
+        for number in range(1 + ROUNDS):
             answer[:], alone = timed(plain, prompt := f"{number}: a story")
             before = drafting.stats()
             with patch.object(ModelProposer, "_guess", rigged):
                 tokens, seconds = timed(drafting, prompt)
             steps = drafting.stats().steps - before.steps
-            rates = f"{TOKENS / alone:.2f} tokens/s without, {TOKENS / seconds:.2f} with: {alone / seconds:.2f}x"
-            print(f"{rates}, in {steps} steps. Same answer: {tokens == answer}", flush=True)
+            rates = f"{TOKENS / alone:.2f} | {TOKENS / seconds:.2f} | {alone / seconds:.2f}x"
+            print(f"| {number or 'Cold'} | {rates} | {steps} | {tokens == answer} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,16 @@ from torch import Tensor
 Indices = np.ndarray[Any, Any]
 SAMPLING_FIELDS = 6
 _BY_SEQUENCE = ("rows", "starts", "ends", "states", "adapters")
-_SENT = (*_BY_SEQUENCE, "offsets", "token_ids", "positions", "rope_positions", "new_blocks", "visible_ends", "scored")
+_SENT: tuple[str, ...] = (
+    *_BY_SEQUENCE,
+    "offsets",
+    "token_ids",
+    "positions",
+    "rope_positions",
+    "new_blocks",
+    "visible_ends",
+)
+_SENT += ("token_states", "scored")
 
 
 class Chunk(NamedTuple):
@@ -43,6 +52,7 @@ class ForwardBatch(msgspec.Struct, frozen=True, kw_only=True):
     positions: Indices
     rope_positions: Indices  # [1 or 3, tokens]. Under M-RoPE, images bend them
     visible_ends: Indices | None = None  # the position after the last that it sees, if some token sees later ones
+    token_states: Indices | None = None  # where it leaves its recurrent state, for kernels that `keep_every_state`
 
     # These last from step to step, with a row for each running sequence.
     blocks: Indices

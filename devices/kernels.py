@@ -75,6 +75,7 @@ class Kernels:
     quantises_tables = False  # whether `bits` applies to an embedding too
     quantises_activations = False  # whether quantised weights are multiplied as integers
     has_int8_cache = False
+    keep_every_state = False  # whether recurrent layers can leave a state after each token
 
     def __init__(
         self,

@@ -33,8 +33,9 @@ class CacheManager:
     """
 
     def __init__(
-        self, table: SequenceTable, shape: PoolShape, idle_limit: int | None, prefix_cache: bool, resumes_in_spans: bool
-    ) -> None:
+        self, table: SequenceTable, shape: PoolShape, idle_limit: int | None, prefix_cache: bool,
+        resumes_in_spans: bool, keeps_every_state: bool = False,
+    ) -> None:  # fmt: skip
         """With `resumes_in_spans`, a cached prefix may end inside a bidirectional span."""
         self._block_size, self._window = shape.block_size, shape.window if shape.window_blocks else 0
         self._table, self._prefix_cache, self._resumes_in_spans = table, prefix_cache, resumes_in_spans
@@ -43,7 +44,9 @@ class CacheManager:
         self.states = BlockPool(shape.states, None if idle_limit is None else _IDLE_STATES)
         self._pools = (self.blocks, self.window_blocks) if self._window else (self.blocks,)
         self._new_blocks: list[tuple[Indices, Indices]] = []  # rows and columns, since the last step
-        self._drafted: dict[int, tuple[int, int, int]] = {}  # by row: a state with drafts in it, and its step's range
+        self._keeps_every_state = keeps_every_state
+        self._spares: dict[int, dict[int, int]] = {}  # by row, the states with drafts in them, by where they end
+        self._own_ends = np.zeros_like(table.ids)  # where such a row's own state ends after the step
 
     def find(self, sequence: Sequence) -> CacheHit:
         size, hashes = self._block_size, []
@@ -129,38 +132,51 @@ class CacheManager:
                 self._new_blocks.append((owners, columns))
         return True
 
+    @property
+    def repeats_after_miss(self) -> bool:
+        """Says whether a wrong draft has its step's other tokens computed again."""
+        return bool(self.states.size) and not self._keeps_every_state
+
     def make_room_for_draft(self, row: int, end: int) -> bool:
         """Finds what one more draft token needs, if that takes nothing from another sequence.
 
-        A state cannot take a token back. So a step with drafts leaves its state in a spare one, until `settle_drafts`.
+        A state cannot take a token back. So a step's drafts leave theirs in spares, until `settle_drafts`: one after
+        each token if the kernels can, and otherwise one after the last.
         """
-        table, needs_state = self._table, self.states.size and row not in self._drafted
+        table, spares = self._table, self._spares.get(row, {})
+        needs_state = self.states.size and (self._keeps_every_state or not spares)
         if needs_state and (not self.states.free or self._window or table.states[row, 0] != table.states[row, 1]):
             return False
         if not self.grow(np.array([row]), np.array([end]), spare=len(table.running)):
             return False
         if self.states.size:
-            (state,) = self.states.allocate(1) if needs_state else self._drafted[row][:1]
-            self._drafted[row] = state, table.computed[row] - table.behind[row], end
+            spares[end] = self.states.allocate(1)[0] if needs_state else spares.popitem()[1]
+            self._spares[row] = spares
+            self._own_ends[row] = table.computed[row] + (1 if self._keeps_every_state else -table.behind[row])
         return True
 
-    def states_of(self, rows: Indices) -> Indices:
-        """Returns the state that each row's step reads, and the one that it writes."""
+    def states_of(self, rows: Indices, offsets: Indices) -> tuple[Indices, Indices | None]:
+        """Returns the state that each row's step reads and the one that it writes, and any that each token writes."""
         states: Indices = self._table.states[rows]
-        for row, (state, _, _) in self._drafted.items():
-            states[rows == row, 1] = state
-        return states
+        by_token = states[:, 1].repeat(np.diff(offsets)) if self._spares and self._keeps_every_state else None
+        for row, spares in self._spares.items():
+            (place,) = (rows == row).nonzero()[0]
+            if by_token is None:
+                (states[place, 1],) = spares.values()
+            else:
+                by_token[offsets[place + 1] - len(spares) : offsets[place + 1]] = list(spares.values())
+        return states, by_token
 
     def settle_drafts(self) -> None:
-        """Keeps the state of each row whose drafts were all right. The others repeat that step's right tokens."""
+        """Keeps each row's last state that has only right tokens in it. The next step repeats any that it lacks."""
         table = self._table
-        while self._drafted:
-            row, (spare, start, end) = self._drafted.popitem()
-            if table.computed[row] == end:
-                spare, table.states[row] = int(table.states[row, 1]), spare
+        while self._spares:
+            row, spares = self._spares.popitem()
+            if (computed := int(table.computed[row])) in spares:
+                spares[computed], table.states[row] = int(table.states[row, 1]), spares[computed]
             else:
-                table.behind[row] = table.computed[row] - start
-            self.states.release([spare])
+                table.behind[row] = computed - self._own_ends[row]
+            self.states.release(list(spares.values()))
 
     def take_new_blocks(self) -> Indices:
         """Returns the row and the column of each entry that has changed in either block table, once."""
@@ -209,7 +225,7 @@ class CacheManager:
         self.blocks.release(table.blocks[0, row, : table.held[0, row]].tolist())
         self.window_blocks.release(table.blocks[1, row, table.window_starts[row] : table.held[1, row]].tolist())
         self.states.release(list(set(table.states[row].tolist()) - {0}))
-        self.states.release(self._drafted.pop(row, ())[:1])
+        self.states.release(list(self._spares.pop(row, {}).values()))
         table.remove(sequence)
 
     def forget_prefixes(self) -> None:

@@ -69,7 +69,9 @@ class Engine:
             self._speculator = Speculator(self.table, shape, grammars.tokenizer, cost, draft_model)
         elif settings.enable_speculation:
             logger.warning("enable_speculation has no effect on the %s route.", model.route)
-        cache = CacheManager(self.table, shape, idle_limit, limits.prefix_cache, model.resumes_in_spans)
+        cache = CacheManager(
+            self.table, shape, idle_limit, limits.prefix_cache, model.resumes_in_spans, kernels.keep_every_state
+        )
         self.scheduler = Scheduler(limits, self.table, cache, self._speculator)
         self._runner = ModelRunner(model, disk_cache, self._on_progress)
         with torch.inference_mode():

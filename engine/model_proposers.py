@@ -1,6 +1,7 @@
 """Proposes what a draft model would write next in a sequence. The model runs only if that pays."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterator
@@ -55,8 +56,9 @@ class ModelProposer(ABC):
 
     @property
     def chance(self) -> float:
-        """That of a first draft token, before the model has run."""
-        return self._draft.rate.value
+        """That of a first draft token, before the model has run. It errs upwards, so a few misses do not stop it."""
+        rate = self._draft.rate
+        return min(1, rate.value + 0.5 / math.sqrt(rate.weight))
 
     def observe(self, token_id: int) -> None:
         self._generated += 1

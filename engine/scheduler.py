@@ -84,7 +84,7 @@ class Scheduler:
             computed = np.append(computed, list(budget.ends.values()))
         elif self._speculator:  # a prompt leaves no arithmetic to spare
             room = self.limits.tokens - budget.tokens
-            drafts, is_awaited = self._speculator.draft(rows, room, self.cache.make_room_for_draft)
+            drafts, is_awaited = self._speculator.draft(rows, room, self.cache)
         step = self._describe(budget, rows, computed, np.zeros_like(rows) if drafts is None else drafts, is_awaited)
         table.computed[rows] = computed
         self.cache.advance(rows, budget.ends)
@@ -223,11 +223,13 @@ class Scheduler:
                 low, high = max(start, placed.start), min(end, placed.end)
                 tokens = slice(first + low - start, first + high - start)
                 images.append((tokens, key, slice(low - placed.start, high - placed.start)))
+        states, token_states = self.cache.states_of(rows, offsets)
         batch = ForwardBatch(
             rows=rows,
             starts=starts,
             ends=ends,
-            states=self.cache.states_of(rows),
+            states=states,
+            token_states=token_states,
             adapters=table.adapters[rows],
             offsets=offsets,
             token_ids=token_ids,

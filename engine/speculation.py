@@ -1,7 +1,7 @@
 """Decides which draft tokens a step checks: only those that are expected to raise the tokens a second."""
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from vlm.devices.batch import ForwardBatch, Indices
 from vlm.devices.layers import PoolShape
+from vlm.engine.cache_manager import CacheManager
 from vlm.engine.draft_model import CHUNK, SLOTS, DraftModel
 from vlm.engine.model_proposers import ModelProposer, model_proposer
 from vlm.engine.proposers import GrammarProposer, NgramProposer, PredictionProposer, Proposer
@@ -42,18 +43,17 @@ class Speculator:
         model: DraftModel | None = None,
     ) -> None:
         self._table, self._tokenizer, self.cost, self._model = table, tokenizer, cost, model
-        self._has_states = bool(pool.states)  # a wrong draft then has its step's other tokens computed again
         self._sample_rows = min(pool.sample_rows, MOST_DRAFTS)
         self._lost_overlap = FadingMean()  # the seconds that a step loses when the next must wait for its tokens
         self._wait_seconds = 0.0  # that, until the step that is being drafted has a draft
         self._by_row: dict[int, _Proposers] = {}
         self._tokens, self._expected = 0, 0.0  # the rows of the step that is being drafted, and what it should bring
 
-    def draft(self, rows: Indices, room: int, make_room: Callable[[int, int], bool]) -> tuple[Indices, bool]:
+    def draft(self, rows: Indices, room: int, cache: CacheManager) -> tuple[Indices, bool]:
         """Drafts for as long as one more token in the step brings more than the average does.
 
-        `room` is how many tokens the step has left, and `make_room` finds what a row needs up to an end. Returns each
-        row's count, and whether the next step must wait for this one's tokens.
+        `room` is how many tokens the step has left. Returns each row's count, and whether the next step must wait for
+        this one's tokens.
         """
         table, drafts, sizes = self._table, np.zeros_like(rows), 1 + self._table.behind[rows]
         self._tokens, self._expected = int(sizes.sum()), float(len(rows))
@@ -74,8 +74,11 @@ class Speculator:
             if not offers:
                 break
             negated_chance, place, token_id, source = heapq.heappop(offers)
-            repeated = (1 + negated_chance) * (sizes[place] + drafts[place]) * self._has_states
-            if not (self._pays(-negated_chance, rows=1 + repeated) and make_room(rows[place], ends[place] + 1)):
+            repeated = (1 + negated_chance) * (sizes[place] + drafts[place]) * cache.repeats_after_miss
+            if not (
+                self._pays(-negated_chance, rows=1 + repeated)
+                and cache.make_room_for_draft(rows[place], ends[place] + 1)
+            ):
                 continue
             table.tokens[rows[place], ends[place]] = token_id
             ends[place], drafts[place] = ends[place] + 1, drafts[place] + 1
@@ -99,14 +102,14 @@ class Speculator:
 
     def _is_small(self, rows: Indices) -> bool:
         """A larger batch spends its time on arithmetic, of which a draft saves none."""
-        return len(rows) <= min(2 * self.cost.fixed_rows, _MOST_SEQUENCES)
+        return len(rows) <= min(2.5 * self.cost.ridge, _MOST_SEQUENCES)
 
     def _pays(self, chance: float, seconds: float = 0, rows: float = 1) -> bool:
         """Says whether a token is worth its rows in the step, and the seconds that a model takes to draft it."""
-        step_rows = self.cost.fixed_rows + self._tokens
+        share = self.cost.size(self._tokens + rows) / self.cost.size(self._tokens) - 1
         if seconds := seconds + self._wait_seconds:
-            rows += step_rows * seconds / (self.cost.seconds(self._tokens) or seconds)
-        return chance >= _CAUTION * rows * self._expected / step_rows
+            share += seconds / (self.cost.seconds(self._tokens) or seconds)
+        return chance >= _CAUTION * share * self._expected
 
     def _is_promising(self, row: int) -> bool:
         """Says whether a draft is likely to pay once the token that the row awaits has come."""

@@ -1,8 +1,10 @@
 """Learns from recent steps: how their time grows with their rows, and how often their drafts are right."""
 
-_MEMORY = 0.98
-_LEAST_VARIANCE = 1.0
-_LEAST_FIXED_ROWS, _MOST_FIXED_ROWS = 2, 64  # with less, noise could stop the drafting that would correct it
+import math
+
+_MEMORY, _OUTLIER, _FEWEST_STEPS = 0.98, 2, 2.5
+_LEAST_VARIANCE = 4.0  # of the squared rows, over their mean: the rows then vary by about one
+_LEAST_RIDGE, _MOST_RIDGE = 2, 64  # with less, noise could stop the drafting that would correct it
 
 
 class FadingMean:
@@ -17,25 +19,36 @@ class FadingMean:
 
 
 class StepCost:
-    """Estimates what one more row costs, by fitting a line through recent steps' times.
+    """Estimates a step's time from its rows. A few rows wait on memory, and many on arithmetic.
 
-    It starts as a typical CPU's or card's, and stays put while all steps are alike.
+    It fits time = k * hypot(ridge, rows). It starts as a typical CPU's or card's, and stays put while steps are alike.
     """
 
     def __init__(self, is_card: bool = False) -> None:
-        self.fixed_rows = 24.0 if is_card else 5.0  # a step takes as long as its own rows and this many more
-        self._rows, self._seconds, self._squares, self._products = (FadingMean() for _ in range(4))
+        self.ridge = 24.0 if is_card else 4.0  # the rows whose arithmetic takes as long as reading the weights
+        self._x, self._y, self._xx, self._xy = (FadingMean() for _ in range(4))  # of squared rows and squared times
 
     def observe(self, rows: int, seconds: float) -> None:
-        means = self._rows, self._seconds, self._squares, self._products
-        for mean, value in zip(means, (rows, seconds, rows * rows, rows * seconds), strict=True):
+        # A step may also compile a kernel or load weights, which says nothing of the next.
+        if (expected := self._estimate(rows)) > _OUTLIER * seconds and self._x.weight < _FEWEST_STEPS:
+            self._x.weight = self._y.weight = self._xx.weight = self._xy.weight = 0
+        seconds = min(seconds, _OUTLIER * expected or seconds)
+        x, y, means = rows**2, seconds**2, (self._x, self._y, self._xx, self._xy)
+        for mean, value in zip(means, (x, y, x * x, x * y), strict=True):
             mean.observe(value)
-        usual_rows, usual_seconds, squares, products = (mean.value for mean in means)
-        variance, covariance = squares - usual_rows**2, products - usual_rows * usual_seconds
-        if self._rows.weight > 8 and variance > _LEAST_VARIANCE and covariance > 0:
-            fixed_rows = usual_seconds * variance / covariance - usual_rows
-            self.fixed_rows = min(_MOST_FIXED_ROWS, max(_LEAST_FIXED_ROWS, fixed_rows))
+        mean_x, mean_y, mean_xx, mean_xy = (mean.value for mean in means)
+        variance, covariance = mean_xx - mean_x**2, mean_xy - mean_x * mean_y
+        if self._x.weight > 8 and variance > _LEAST_VARIANCE * mean_x and covariance > 0:
+            squared = mean_y * variance / covariance - mean_x
+            self.ridge = math.sqrt(min(_MOST_RIDGE**2, max(_LEAST_RIDGE**2, squared)))
+
+    def size(self, rows: float) -> float:
+        """Returns a number that the time for so many rows is in proportion to."""
+        return math.hypot(self.ridge, rows)
 
     def seconds(self, rows: float) -> float:
-        """Returns the time for a step of so many rows, or 0 before any has been seen."""
-        return self._seconds.value * (self.fixed_rows + rows) / (self.fixed_rows + self._rows.value)
+        """Returns the time for a step of so many rows, or 0 before a few have been seen."""
+        return self._estimate(rows) if self._x.weight >= _FEWEST_STEPS else 0
+
+    def _estimate(self, rows: float) -> float:
+        return math.sqrt(self._y.value / (self.ridge**2 + self._x.value)) * self.size(rows)

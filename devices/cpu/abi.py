@@ -100,7 +100,7 @@ DecoderArguments = _struct(
     operations=_address,
     count=_int,
     batch=Batch,
-    **_all(_address, "window_blocks ends states adapters"),
+    **_all(_address, "window_blocks ends states adapters token_states"),
 )
 ProbeArguments = _struct(
     "ProbeArguments",

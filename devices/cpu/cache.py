@@ -57,10 +57,13 @@ class BatchArguments:
 
     def __init__(self, library: Library, batch: ForwardBatch) -> None:
         columns = [batch.offsets, batch.ends, batch.rows * batch.blocks.shape[1], batch.states.ravel(), batch.adapters]
-        columns += [] if batch.visible_ends is None else [batch.visible_ends]
+        optional = batch.visible_ends, batch.token_states
+        columns += [np.zeros(0, np.int64) if values is None else values for values in optional]
         self._tensors = list(map(torch.from_numpy, (np.concatenate(columns), batch.blocks, batch.window_blocks)))
         first, blocks, window_blocks = map(library.address, self._tensors)
         places = list(accumulate([column.nbytes for column in columns], initial=first))
         self.tokens, self.struct = batch.tokens, abi.Batch(len(batch.rows), *places[:3], blocks)
-        ends = None if batch.visible_ends is None else places[5]
-        self.decoder_arguments = abi.DecoderArguments(None, 0, self.struct, window_blocks, ends, *places[3:5])
+        ends, token_states = (None if values is None else at for values, at in zip(optional, places[5:], strict=False))
+        self.decoder_arguments = abi.DecoderArguments(
+            None, 0, self.struct, window_blocks, ends, *places[3:5], token_states
+        )

@@ -41,7 +41,7 @@ _FEWEST_NARROWED = 128  # for fewer tokens, rounding the keys costs more than it
 class CompiledKernels(Kernels):
     """Runs whole layers and fused matmuls on the compiled CPU kernels."""
 
-    packs_weights = quantises_tables = has_int8_cache = True
+    packs_weights = quantises_tables = has_int8_cache = keep_every_state = True
 
     def __init__(self, library: Library, weight_dtype: torch.dtype | None = None) -> None:
         super().__init__(torch.device("cpu"), torch.float32, grow_cache=True, weight_dtype=weight_dtype)

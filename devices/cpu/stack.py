@@ -86,6 +86,7 @@ class CompiledStack(LayerStack):
             or (len(new[0]) and batch.blocks[new].max() > pool.blocks)
             or (len(new[0]) and pool.window_blocks and batch.window_blocks[new].max() > pool.window_blocks)
             or batch.states.max() > pool.states
+            or (batch.token_states is not None and batch.token_states.max() > pool.states)
             or (self._adapters and batch.adapters.max() >= self._adapters)
             or (batch.visible_ends is not None and (batch.visible_ends > batch.ends.repeat(batch.counts)).any())
         ):

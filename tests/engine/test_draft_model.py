@@ -1,5 +1,6 @@
 """A draft model, and recurrent layers under speculation, change how many steps an answer takes and nothing else."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -11,6 +12,7 @@ from tests.support.recipes import RECIPES
 from tests.support.simulated import simulate
 from vlm import LLM
 from vlm.configs.reading import read_keywords
+from vlm.devices.cpu.kernels import CompiledKernels
 from vlm.engine.draft_model import CachedDraftModel, DraftModel
 from vlm.engine.speculation import Speculator
 from vlm.engine.step_cost import StepCost
@@ -21,16 +23,16 @@ ASKS = [[user("Tell me.")], [user("Tell me more, and more.")], [user(noise(1, 56
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    """A step takes as long as its rows and five more, and a draft model's a `share` of that."""
+    """Five rows take as long as reading the weights, and a draft model's step a `share` of the model's."""
     observe, forward, calls = StepCost.observe, DraftModel.forward, Counter(share=0.1)
 
     def drafting(draft, batch, *rest):
         draft.cost.is_draft = True
-        calls.update(passes=1, cost=(5 + batch.tokens) * calls["share"])
+        calls.update(passes=1, cost=math.hypot(5, batch.tokens) * calls["share"])
         return forward(draft, batch, *rest)
 
     def timed(cost, rows, _):
-        observe(cost, rows, (5 + rows) / 1000 * (calls["share"] if hasattr(cost, "is_draft") else 1))
+        observe(cost, rows, math.hypot(5, rows) / 1000 * (calls["share"] if hasattr(cost, "is_draft") else 1))
 
     monkeypatch.setattr(DraftModel, "forward", drafting)
     monkeypatch.setattr(StepCost, "observe", timed)
@@ -79,7 +81,9 @@ def test_a_draft_that_is_always_right_saves_most_steps(request, model, most, ste
         assert llm.stats().steps <= steps
 
 
-def test_recurrent_layers_take_a_wrong_draft_back(recurrent):
+@pytest.mark.parametrize("keeps_every_state", [True, False])
+def test_recurrent_layers_take_a_wrong_draft_back(recurrent, keeps_every_state, monkeypatch):
+    monkeypatch.setattr(CompiledKernels, "keep_every_state", keeps_every_state)
     with LLM(recurrent, block_size=4) as drafting, LLM(recurrent, enable_speculation=False, block_size=4) as plain:
         for fields in (FEW_TOKENS | {"logprobs": 3}, FEW_TOKENS | {"temperature": 0.7, "seed": 5, "n": 2}):
             assert answers(drafting, greedy(90, **fields)) == answers(plain, greedy(90, **fields))
@@ -92,7 +96,7 @@ def test_a_draft_that_is_never_right_is_soon_left_alone_and_then_found_again(tin
         with monkeypatch.context() as patches:
             patches.setattr(DraftModel, "guesses", lambda *given: [(0, rate) for _, rate in guesses(*given)])
             answers(llm, greedy(1000, no_repeat_ngram_size=2), ASKS[:1])
-        assert clock["passes"] >= 2 and clock["cost"] < 0.03 * 6 * 1000
+        assert clock["passes"] >= 2 and clock["cost"] < 0.03 * 5 * 1000
         before = llm.stats().steps
         answers(llm, greedy(3000), ASKS[1:2])
         assert llm.stats().steps - before < 2700

@@ -26,7 +26,7 @@ actions = st.one_of(
             "prefix_cache": st.booleans(),
             "chunked_prefill": st.booleans(),
             "encoder_cache": st.booleans(),
-            "drafts": st.booleans(),
+            "drafts": st.sampled_from([False, True, "every state"]),
             "overlaps": st.booleans(),
             "encoder_cache_bytes": st.integers(0, 20),
             "idle_limit": st.none() | st.integers(1, 4),

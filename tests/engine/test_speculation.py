@@ -1,5 +1,6 @@
 """Speculation changes how many steps an answer takes, and nothing else."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -26,12 +27,12 @@ SCHEMA = {
 
 @pytest.fixture(autouse=True)
 def step_seconds(monkeypatch):
-    """The cost model learns from this clock, not the machine's: a step takes as long as its rows and five more."""
-    observe, clock = StepCost.observe, SimpleNamespace(fixed_rows=5, observe=StepCost.observe)
+    """The cost model learns from this clock, not the machine's: five rows take as long as reading the weights."""
+    observe, clock = StepCost.observe, SimpleNamespace(ridge=5, observe=StepCost.observe)
 
     def timed(cost, rows, seconds):
         assert seconds > 0
-        observe(cost, rows, (clock.fixed_rows + rows) / 1000)
+        observe(cost, rows, math.hypot(clock.ridge, rows) / 1000)
 
     monkeypatch.setattr(StepCost, "observe", timed)
     monkeypatch.setattr(
@@ -80,8 +81,8 @@ def test_text_that_repeats_takes_few_steps_and_text_that_does_not_wastes_few_row
 
 
 def test_the_engine_drafts_more_on_a_machine_where_rows_are_cheap(tiny_text, step_seconds):
-    def drafted(fixed_rows):
-        step_seconds.fixed_rows = fixed_rows
+    def drafted(ridge):
+        step_seconds.ridge = ridge
         with LLM(tiny_text, enable_speculation=True) as llm:
             for _ in range(4):  # steps of many sizes, to learn from
                 llm.generate("x", greedy(40, allowed_token_ids=[70]))
@@ -136,9 +137,17 @@ def test_a_copy_is_expected_to_go_on(source, copied):
     assert list(chances) == sorted(chances, reverse=True)
 
 
-@pytest.mark.parametrize("fixed_rows", [3, 30])
-def test_the_cost_of_a_row_is_learnt_from_the_steps(fixed_rows, step_seconds):
+@pytest.mark.parametrize("slow", [0, 1, 20])
+def test_one_slow_step_hardly_changes_the_estimate(slow, step_seconds):
+    cost = StepCost()
+    for step in range(22):
+        step_seconds.observe(cost, 1, 5 if step == slow else 0.01)
+    assert cost.seconds(1) == pytest.approx(0.01, rel=0.1)
+
+
+@pytest.mark.parametrize("ridge", [3, 30])
+def test_the_cost_of_a_row_is_learnt_from_the_steps(ridge, step_seconds):
     cost = StepCost()
     for step in range(50):
-        step_seconds.observe(cost, 1 + step % 6, (fixed_rows + 1 + step % 6) / 1000)
-    assert cost.fixed_rows == pytest.approx(fixed_rows)
+        step_seconds.observe(cost, 1 + step % 6, math.hypot(ridge, 1 + step % 6) / 1000)
+    assert cost.ridge == pytest.approx(ridge)

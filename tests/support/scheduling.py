@@ -83,7 +83,7 @@ class RecordingRunner:
         if self.shape.window:
             self.attend(chunks, 1, self.shape.window)
         if self.shape.states:
-            self.recur(chunks)
+            self.recur(chunks, batch)
 
     def attend(self, chunks, pool, window):
         def slot(one, position):
@@ -96,12 +96,15 @@ class RecordingRunner:
             seen = range(max(0, one.start + 1 - window), one.end)
             assert all(self.slots[pool][slot(one, i)] == self.history(one, i) for i in seen)
 
-    def recur(self, chunks):
+    def recur(self, chunks, batch):
         """The sequences of a step run in no order, so none may write a state that another uses."""
         for one in chunks:
             assert not one.start or self.states[one.states[0]] == self.history(one, one.start - 1)
             assert all(one.states[1] not in other.states for other in chunks if other is not one)
         self.states.update({one.states[1]: self.history(one, one.end - 1) for one in chunks})
+        if batch.token_states is not None:
+            each = (self.history(one, position) for one in chunks for position in range(one.start, one.end))
+            self.states.update(zip(batch.token_states.tolist(), each, strict=True))
 
     def history(self, one, position):
         """All that the keys and values at this position depend on."""
@@ -116,7 +119,9 @@ class Simulation:
         self.limits = SchedulerLimits(**defaults | limits)
         shape = PoolShape(blocks, self.limits.block_size, self.limits.sequences, CONTEXT, **dict(pools))
         self.table = SequenceTable(shape)
-        self.cache = CacheManager(self.table, shape, idle_limit, self.limits.prefix_cache, resumes_in_spans=True)
+        self.cache = CacheManager(
+            self.table, shape, idle_limit, self.limits.prefix_cache, True, drafts == "every state"
+        )
         speculator = Speculator(self.table, shape, None, StepCost()) if drafts else None
         self.scheduler = Scheduler(self.limits, self.table, self.cache, speculator)
         self.overlaps, self.open = overlaps, None

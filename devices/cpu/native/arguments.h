@@ -212,6 +212,7 @@ struct DecoderArguments {
   const i64* ends;
   const i64* states;    // for each sequence, the slot to read and the slot to write
   const i64* adapters;  // for each sequence
+  const i64* token_states;  // null, or for each token the slot to write, in place of its sequence's
 };
 
 // Does this many floating-point operations in registers, and reads this much memory, as fast as the CPU can.

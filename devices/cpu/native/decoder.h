@@ -95,7 +95,8 @@ inline void run_operation(Worker& worker, const DecoderArguments& args, i64 inde
       return run_attention(worker, layer.attention, memory.plans[layer.plan]);
     }
     case kDeltaRule:
-      return run_delta_rule(worker, arguments_of<DeltaRuleArguments>(operation), args.batch, args.states);
+      return run_delta_rule(worker, arguments_of<DeltaRuleArguments>(operation), args.batch, args.states,
+                            args.token_states);
     case kExperts:
       return run_experts(worker, arguments_of<ExpertsArguments>(operation), tokens, memory.experts,
                          memory.sorted[index], memory.packed);

@@ -107,25 +107,32 @@ inline void recur(const DeltaRuleArguments& args, const Recurrence& sequence, i6
   }
 }
 
-inline void run_delta_rule(Worker& worker, const DeltaRuleArguments& args, const Batch& batch, const i64* slots) {
-  const auto sequence = [&](i64 index) {
-    const i64 first = batch.query_starts[index], tokens = batch.query_starts[index + 1] - first;
-    const float* source = tokens < batch.lengths[index] ? args.states[slots[2 * index]] : nullptr;
-    return Recurrence{first, tokens, source, args.states[slots[2 * index + 1]]};
+inline void run_delta_rule(Worker& worker, const DeltaRuleArguments& args, const Batch& batch, const i64* slots,
+                           const i64* token_slots) {
+  // Calls the body on a sequence's tokens: all at once, or one by one if each leaves a state.
+  const auto in_turn = [&](i64 index, auto body) {
+    const i64 first = batch.query_starts[index], end = batch.query_starts[index + 1];
+    const float* source = end - first < batch.lengths[index] ? args.states[slots[2 * index]] : nullptr;
+    if (!token_slots) return body(Recurrence{first, end - first, source, args.states[slots[2 * index + 1]]});
+    for (i64 token = first; token < end; source = args.states[token_slots[token++]]) {
+      body(Recurrence{token, 1, source, args.states[token_slots[token]]});
+    }
   };
   // An item is one key head's queries and keys, and the values of the heads that share it.
   const i64 keys = args.key_heads * args.key_size, values = args.value_heads / args.key_heads * args.value_size;
   worker.share(batch.sequences * args.key_heads, [&](i64 item) {
-    const Recurrence own = sequence(item / args.key_heads);
     const i64 head = item % args.key_heads, q = head * args.key_size, v = 2 * keys + head * values;
-    convolve(args, own, q, q + args.key_size);
-    convolve(args, own, keys + q, keys + q + args.key_size);
-    convolve(args, own, v, v + values);
-    for (i64 token = own.first_token; token < own.first_token + own.tokens; ++token) {
-      scale_to_length(args.mixed[token] + q, args.key_size, 1 / std::sqrt(float(args.key_size)));
-      scale_to_length(args.mixed[token] + keys + q, args.key_size, 1);
-    }
+    in_turn(item / args.key_heads, [&](const Recurrence& own) {
+      convolve(args, own, q, q + args.key_size);
+      convolve(args, own, keys + q, keys + q + args.key_size);
+      convolve(args, own, v, v + values);
+      for (i64 token = own.first_token; token < own.first_token + own.tokens; ++token) {
+        scale_to_length(args.mixed[token] + q, args.key_size, 1 / std::sqrt(float(args.key_size)));
+        scale_to_length(args.mixed[token] + keys + q, args.key_size, 1);
+      }
+    });
   });
-  worker.share(batch.sequences * args.value_heads,
-               [&](i64 item) { recur(args, sequence(item / args.value_heads), item % args.value_heads); });
+  worker.share(batch.sequences * args.value_heads, [&](i64 item) {
+    in_turn(item / args.value_heads, [&](const Recurrence& own) { recur(args, own, item % args.value_heads); });
+  });
 }
