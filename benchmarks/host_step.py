@@ -100,10 +100,8 @@ def measure(servers: dict[str, tuple[int, Path]], name: str) -> None:
         noted = map(json.loads, steps.read_text().splitlines())
         thread, process = zip(*(times for sequences, *times in noted if sequences == STREAMS), strict=True)
         times = " | ".join(f"{mean(seconds) * 1e3:.2f} ms" for seconds in (thread, process))
-        print(
-            f"| {name}{f', {python}' * (python != sys.executable)} | {times} | {len(thread):,} | {median(rates):,.0f} |",
-            flush=True,
-        )
+        label = name if python == sys.executable else f"{name}, {python}"
+        print(f"| {label} | {times} | {len(thread):,} | {median(rates):,.0f} |", flush=True)
 
 
 if __name__ == "__main__":
