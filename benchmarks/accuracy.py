@@ -125,7 +125,7 @@ def report(name: str, cases: list[Case], steps: list[list[dict]], expected: list
         found["all"] += pairs
         found.setdefault(case.kind, []).extend(pairs)
     means = {kind: torch.tensor(pairs).mean(0).tolist() for kind, pairs in found.items()}
-    cells = (f"{same:.1%}, {kl:.4f}" for same, kl in means.values())
+    cells = (f"{same:.1%}, {kl:z.4f}" for same, kl in means.values())
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

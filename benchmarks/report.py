@@ -99,7 +99,7 @@ def main() -> None:
     machine = (
         f"{reports['exact']['hardware']}, with {reports['exact']['engine'].split(', ')[1]} and torch {version('torch')}"
     )
-    write("machine", f"Every figure on this page is from one run of `make bench`, on: {machine}.")
+    write("machine", f"`make bench` measured these on: {machine}.")
     write("peers", "\n".join(line for mode, report in reports.items() for line in section(mode, report)))
     rows = [row | {"name": f"{row['name']}, {mode}"} for mode, own in reports.items() for row in own["workloads"]]
     (DOCS / "performance.svg").write_text(chart(rows))

@@ -100,5 +100,5 @@ def timed(engine, step=Engine.step, steps=[]) -> None:  # noqa: B006
 
 
 select.KINDS["cuda"], transfer.HOST_TYPES, InterpretedFunction.run, Engine.step = StubCard, (), nothing, timed
-model._Output.logits = lambda _, tokens: torch.zeros(len(tokens), 1)
+model._Output.logits = lambda _, tokens, **__: torch.zeros(len(tokens), 1)
 stub_this_version() if hasattr(graphs, "Graphs") else stub_dba745c()
