@@ -45,7 +45,7 @@ build/agents/.installed:
 build/sweep/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv build/sweep
 	grep -v '^torch==\|^triton==' constraints.txt > build/sweep/constraints.txt
-	build/sweep/bin/pip install --quiet -c build/sweep/constraints.txt -e '.[docling,parquet,dev]' torch==2.14.1 torchvision==0.29.1 \
+	build/sweep/bin/pip install --quiet -c build/sweep/constraints.txt -e '.[parquet,dev]' torch==2.14.1 torchvision==0.29.1 \
 		sentence-transformers bitsandbytes
 	@touch $@
 

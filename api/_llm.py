@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from vlm._lora import LoRARequest
 from vlm._pooling import PoolingParams, PoolingRequestOutput, pooling_output
@@ -24,6 +24,9 @@ from vlm.frontend.client import EngineClient, open_client
 from vlm.inputs.messages import read_detail, read_messages
 from vlm.runners.generate import drive
 from vlm.runners.generate.progress import BatchProgress
+
+if TYPE_CHECKING:
+    from vlm.runners.ocr.writing import OcrResult
 
 logger = logging.getLogger(__name__)
 
@@ -153,6 +156,12 @@ class LLM:
             truncate=params.truncate_prompt_tokens if truncate_prompt_tokens is None else truncate_prompt_tokens,
         )
         return list(map(pooling_output, self._run(requests, use_tqdm)))
+
+    def ocr(self, documents: Any, sampling_params: SamplingParams | None = None, **options: Any) -> "list[OcrResult]":
+        """Reads a PDF, a scan or a photo, or a list of them. The options: pages, dpi, detail, prompt and figures."""
+        from vlm._ocr import read_documents
+
+        return read_documents(self._engine(), self._settings, documents, sampling_params, **options)
 
     def get_tokenizer(self) -> Any:
         if self._tokenizer is None:

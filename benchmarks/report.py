@@ -16,7 +16,7 @@ NO_SPECULATION = "vlm without speculation"
 WORKLOADS = "single,rewrite,ask,caption,agent"
 # Each prints Markdown, which goes under its name on the page.
 SCRIPTS = ("accuracy", "wide_model", "step_loop", "copying", "drafting", "token_head")
-SCRIPTS += ("cold_start", "attached", "host_step", "feeding")
+SCRIPTS += ("cold_start", "attached", "host_step", "feeding", "search")
 MODES = {"exact": [], "bfloat16": ["--compute-dtype", "bfloat16"], "w8a8": ["--quantization", "w8a8"]}
 
 

@@ -8,6 +8,7 @@ from statistics import median
 from vlm import LLM, SamplingParams
 from vlm.configs.settings import Settings
 from vlm.inputs.documents import PageChoice, pages_of
+from vlm.runners.ocr.matching import text_of
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/make_report_pdf.py"))
 
@@ -28,8 +29,8 @@ def main() -> None:
             expected, _ = read(llm, image, None)
             drafts = {
                 "none": None,
-                "its own": page.text(settings),
-                "another page's": pages[page.index - 1].text(settings),
+                "its own": text_of(page.words(settings).words),
+                "another page's": text_of(pages[page.index - 1].words(settings).words),
             }
             runs = [{kind: read(llm, image, draft) for kind, draft in drafts.items()} for _ in range(5)]
             assert all(text == expected for run in runs for text, _ in run.values())

@@ -3,6 +3,8 @@
 import logging
 import sys
 import time
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from vlm.cli import piped
 from vlm.cli.console import write, write_json
@@ -12,11 +14,13 @@ from vlm.core.errors import InputError, VlmError
 from vlm.core.events import Accepted, Prefilled, Token
 from vlm.core.outputs import RequestOutput, part_thinking, record, require_json, result_row
 from vlm.core.requests import ChatPrompt, Media, Message, Prompt, RawPrompt, Request
-from vlm.core.sampling import resolve_sampling
+from vlm.core.sampling import resolve_sampling, with_probabilities
 from vlm.core.text import count, decode_text
 from vlm.core.thinking import ThinkingSplitter, effort_variables
 from vlm.frontend.client import JobClient
-from vlm.inputs.messages import check_image_count, read_detail, usual_prompt
+from vlm.inputs.chunks import is_text_document, read_text_document
+from vlm.inputs.documents import PageChoice
+from vlm.inputs.messages import check_image_count, document_images, drawn, read_detail, usual_prompt, with_schema
 from vlm.inputs.sources import open_media
 from vlm.runners.generate.drive import stream
 from vlm.runners.generate.progress import EncodingProgress
@@ -50,16 +54,27 @@ class _TextWriter:
             write("\n")
 
 
-def answer(
-    question: Question, images: list[str], videos: list[str], target: Target, as_json: bool, encoding: str | None
-) -> None:
+@dataclass(frozen=True)
+class Attached:
+    """What the command line gives beside the prompt."""
+
+    images: list[str]
+    videos: list[str]
+    files: list[str]
+    encoding: str | None  # of text files and of stdin
+
+
+def answer(question: Question, given: Attached, target: Target, as_json: bool) -> None:
     settings = target.settings
     if settings.lora_modules:
         logger.warning("lora_modules has no effect on one prompt, which cannot pick an adapter. Use --lora.")
     try:
         # Whatever can be refused without torch is, and whatever can be refused without the weights comes next.
-        wants_json = resolve_sampling(question.params, settings.sampling, {}).wants_json
-        prompt = _read_prompt(question, images, videos, settings, encoding)
+        sampling, prompt = (
+            resolve_sampling(question.params, settings.sampling, {}),
+            _read_prompt(question, given, settings),
+        )
+        prompt = with_schema(prompt, sampling.schema if question.shows_schema else None)
         request = Request(_ROW_ID, prompt, question.params, target.frames, may_think=not question.raw)
         if target.is_own and request.prompt.media:
             from vlm.inputs.decode import decode_image
@@ -75,8 +90,8 @@ def answer(
         raise
     client.start()
     try:
-        hint = "" if question.detail == "low" or videos else "(--detail low is much faster)"
-        result = print_answer(client, request, as_json, wants_json, hint)
+        hint = "" if question.detail == "low" or given.videos else "(--detail low is much faster)"
+        result = print_answer(client, request, settings, as_json, hint)
     except Exception:  # not an interrupt, which must not wait for the step to end
         client.close()
         raise
@@ -85,16 +100,16 @@ def answer(
         raise result.error
 
 
-def _read_prompt(
-    question: Question, stills: list[str], videos: list[str], settings: Settings, encoding: str | None
-) -> Prompt:
+def _read_prompt(question: Question, attached: Attached, settings: Settings) -> Prompt:
+    stills, videos, encoding = attached.images, attached.videos, attached.encoding
     sources = [(source, kind) for kind, given in (("image", stills), ("video", videos)) for source in given]
     check_image_count(len(sources), settings)
-    stdin_uses = [*stills, *videos, question.text].count("-")
+    stdin_uses = [*stills, *videos, *attached.files, question.text].count("-")
     if stdin_uses > 1:
         raise InputError("stdin can be read only once, and '-' is given more than once.")
     images = tuple(_read_image(source, kind, question.detail, settings) for source, kind in sources)
-    text = question.text
+    pages, documents = _read_files(question, attached, settings, len(images))
+    images, text = (*images, *pages), question.text
     if text == "-" or (text is None and not stdin_uses and sys.stdin and not sys.stdin.isatty()):
         text = _decoded(piped.read_all(), question.raw, encoding)
     elif not stdin_uses and (document := _decoded(piped.read_if_ours(), question.raw, encoding)):
@@ -103,17 +118,37 @@ def _read_prompt(
                 "Piped text cannot be added to a --raw prompt. Pipe in the whole prompt, or add </dev/null."
             )
         text = f"{document}\n\n{text}"
-    elif encoding:
-        raise InputError("--encoding needs --input, or text on stdin.")
-    if text is None and (question.raw or not images):
+    elif encoding and not documents:
+        raise InputError("--encoding needs --input, a text --file, or text on stdin.")
+    if text is None and (question.raw or documents or not images):
         raise InputError('There is no prompt. Try: vlm generate "What is this?" --image photo.jpg')
     if question.raw:
         return RawPrompt(text or "", images)
     if text is not None and not text.strip() and not images:
         raise InputError("The prompt is empty.")
-    user = Message("user", (*images, usual_prompt(images, settings) if text is None else text))
+    user = Message(
+        "user", (*images, usual_prompt(images, settings) if text is None else "\n\n".join([*documents, text]))
+    )
     messages = (user,) if question.system is None else (Message("system", (question.system,)), user)
     return ChatPrompt(messages, template_variables=effort_variables(question.effort))
+
+
+def _read_files(
+    question: Question, attached: Attached, settings: Settings, images: int
+) -> tuple[list[Media], list[str]]:
+    """Returns the pages of the files that are documents or pictures, and the text of the others."""
+    pages, texts = list[Media](), list[str]()
+    for name in attached.files:
+        path = Path(name).expanduser()
+        if "://" not in name and is_text_document(path):
+            if question.pages and question.pages.ranges:
+                raise InputError(f"--pages cannot pick pages of the text file {name}.")
+            texts.append(read_text_document(path, name, attached.encoding)[1].strip())
+        else:
+            whole = _read_image(name, "file", question.detail, settings)
+            pages += document_images(whole, question.pages or PageChoice(), settings)
+    check_image_count(images + len(pages), settings)
+    return [drawn(page, settings) for page in pages], texts
 
 
 def _read_image(source: str, kind: str, detail: str, settings: Settings) -> Media:
@@ -131,9 +166,11 @@ def _decoded(content: bytes, is_raw: bool, encoding: str | None) -> str | None:
     return (text if is_raw else text.rstrip("\n")) if text.strip() else None
 
 
-def print_answer(client: JobClient, request: Request, as_json: bool, wants_json: bool, hint: str) -> RequestOutput:
+def print_answer(client: JobClient, request: Request, settings: Settings, as_json: bool, hint: str) -> RequestOutput:
     """Runs a request, and prints its answer as it comes, or its result row."""
     result, writer = RequestOutput(request.id), _TextWriter()
+    sampling = resolve_sampling(request.params, settings.sampling, {})
+    request = replace(request, params=with_probabilities(request.params, settings.sampling)) if as_json else request
     start = first_token = time.perf_counter()
     with EncodingProgress(hint) as progress:
         for event in stream(client, request):
@@ -152,10 +189,10 @@ def print_answer(client: JobClient, request: Request, as_json: bool, wants_json:
         result.error = VlmError("The engine stopped before the answer was complete.")
     if request.may_think:
         part_thinking(result)
-    if wants_json:
+    if sampling.wants_json:
         require_json(result)
     if as_json:
-        write_json(result_row(result, wants_json))
+        write_json(result_row(result, sampling.wants_json, sampling.logprobs is not None))
     else:
         writer.close(even_if_empty=not result.error)
         for other in () if result.error else result.outputs[1:]:

@@ -19,7 +19,7 @@ from vlm.core.text import count
 from vlm.core.thinking import effort_variables
 from vlm.frontend.client import JobClient
 from vlm.inputs.documents import PageChoice, pages_of
-from vlm.inputs.messages import check_image_count, read_detail
+from vlm.inputs.messages import check_image_count, read_detail, with_schema
 from vlm.inputs.sources import open_media
 from vlm.runners.generate.question import Question
 
@@ -39,7 +39,7 @@ class Conversation:
 
     def __init__(self, question: Question, target: Target) -> None:
         self._question, self._target, self._ids = question, target, itertools.count()
-        self._wants_json = resolve_sampling(question.params, target.settings.sampling, {}).wants_json
+        self._schema = resolve_sampling(question.params, target.settings.sampling, {}).schema
         self._turns: list[Message] = []
         self._attached: list[Media] = []
         self._is_typed = sys.stdin.isatty()
@@ -127,9 +127,10 @@ class Conversation:
         question, asked = self._question, Message("user", (*self._attached, text))
         system = () if question.system is None else (Message("system", (question.system,)),)
         prompt = ChatPrompt((*system, *self._turns, asked), template_variables=effort_variables(question.effort))
-        request = Request(str(next(self._ids)), prompt, question.params, self._target.frames, may_think=True)
+        shown = with_schema(prompt, self._schema)
+        request = Request(str(next(self._ids)), shown, question.params, self._target.frames, may_think=True)
         hint = "" if question.detail == "low" else "(--detail low is much faster)"
-        result = print_answer(client, request, False, self._wants_json, hint)
+        result = print_answer(client, request, self._target.settings, False, hint)
         if result.error:
             raise result.error
         self._turns += [asked, Message("assistant", (result.outputs[0].text.strip(),))]

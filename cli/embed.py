@@ -21,7 +21,7 @@ def embed(
     truncate: Annotated[bool, typer.Option("--truncate", help="Cut a text that is longer than the context.")] = False,
     remote: RemoteFlags,
 ) -> None:
-    """Write one vector for each image, page or row."""
+    """Write one vector for each image, page or row, or for each chunk of a text."""
     if not job.inputs:
         raise InputError("There is no input. Try: vlm embed --input photos/ --output vectors.jsonl")
     from vlm.cli.jobs import run_job

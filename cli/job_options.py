@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+
+if TYPE_CHECKING:
+    from vlm.inputs.documents import PageChoice
 
 job_option = partial(typer.Option, rich_help_panel="Jobs")
 _remote_option = partial(typer.Option, rich_help_panel="Another process's engine")
@@ -62,8 +65,20 @@ class JobFlags:
         list[str] | None,
         job_option("--image-column", metavar="NAME", help="The column with the images, or none. Repeatable."),
     ] = None
+    per: Annotated[
+        Literal["page", "document", "chunk"] | None,
+        job_option(help="What a row is: a page, a whole document, or a chunk of a text file."),
+    ] = None
+    limit: Annotated[
+        int | None, job_option(min=1, metavar="N", help="Run only so many rows, spread over the input.")
+    ] = None
     overwrite: Overwrite = False
     dry_run: DryRun = False
+
+    def page_choice(self) -> "PageChoice":
+        from vlm.inputs.documents import PageChoice, parse_pages
+
+        return PageChoice(parse_pages(self.pages) if self.pages else (), self.dpi or PageChoice.dpi)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,18 +14,19 @@ import typer
 from vlm.cli.console import aligned, write_json
 from vlm.cli.job_options import JobFlags
 from vlm.cli.target import Target, with_small_cache
+from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, suggestion
 from vlm.core.sampling import resolve_sampling
 from vlm.core.text import count
-from vlm.inputs.documents import PageChoice, parse_pages
 from vlm.inputs.rows import Reading, Row, is_table, read_rows
 from vlm.inputs.sheets import WORKBOOK_ENDINGS
 from vlm.inputs.tables import TableOptions
 from vlm.runners.generate.fields import named_fields
 from vlm.runners.generate.files import Destinations, ledger_path, naming_write_errors
-from vlm.runners.generate.formats import public_row
+from vlm.runners.generate.formats import item_rows, public_row
 from vlm.runners.generate.job import Job
 from vlm.runners.generate.ledger import Ledger
+from vlm.runners.generate.notes import Result
 from vlm.runners.generate.output import OutputFile
 from vlm.runners.generate.progress import JobProgress
 from vlm.runners.generate.question import Question
@@ -58,21 +59,29 @@ def run_job(
             question.params.loop_guard = True
         if not resolve_sampling(question.params, settings.sampling, {}).wants_json and len(question.expect) > 1:
             raise InputError("--expect can be repeated only with --schema, once for each field.")
+        _check_rows_from(question, settings)
     to.check(inputs)
-    named = named_fields(question.text).union(question.expect, question.settings_from or ())
+    named = named_fields(question.text).union(
+        question.expect, question.settings_from or (), filter(None, [question.by])
+    )
     tables = TableOptions(flags.encoding, sheet=flags.sheet, image_columns=flags.image_columns)
     tables = replace(tables, columns=named, max_image_size=settings.max_image_size)
     if tables.sheet is not None and not any(given.lower().endswith(WORKBOOK_ENDINGS) for given in inputs):
         raise InputError("--sheet needs a workbook as an --input.")
     if tables.image_columns and not any(map(is_table, inputs)):
         raise InputError("--image-column needs a table as an --input.")
-    pages = PageChoice(parse_pages(flags.pages) if flags.pages else (), flags.dpi or PageChoice.dpi)
-    reading = Reading(settings, pages, tables, to.is_own)
+    reading = Reading(
+        settings, flags.page_choice(), tables, to.is_own, flags.per or ("auto" if question.pooling else "page")
+    )
+    question = replace(question, pages=reading.pages if flags.per == "document" else None)
     # A first pass finds what is wrong with a whole input before anything is written. A pipe can be read only once.
     is_piped = any(given == "-" or Path(given).is_fifo() for given in inputs)
     total = None if is_piped else _count_rows(read_rows(inputs, reading), question)
     with naming_write_errors(to.output):
-        counts, tally = _run(inputs, reading, total, question, target, to, dry_run)
+        rows = _sample(read_rows(inputs, reading), flags.limit, total)
+        counts, tally = _run(inputs, rows, total and min(total, flags.limit or total), question, target, to, dry_run)
+    if question.pooling and to.output and not dry_run:
+        _prepare_search(to.output)
     if reading.skipped:
         logger.warning("%s", reading.skipped_text())
     if counts["length"] or counts["repetition"]:
@@ -81,7 +90,7 @@ def run_job(
         logger.warning("%s reached max_tokens or the end of the context, and %d ended in a loop.%s", cut, loops, remedy)
     if counts["kept"]:
         logger.warning("The output keeps the earlier answers of %s that failed now.", count(counts["kept"], "row"))
-    if tally and (table := tally.table()):
+    for table in tally.tables(question.by) if tally else ():
         logger.info("%s", aligned(table))
     logger.log(logging.WARNING if counts["failed"] else logging.INFO, "%s", summary(counts, dry_run, tally))
     if is_short := tally and min_accuracy is not None and not (tally.accuracy or 0) >= min_accuracy:
@@ -90,11 +99,41 @@ def run_job(
         raise typer.Exit(1)
 
 
+def _prepare_search(index: Path) -> None:
+    """Makes a large index's matrix now, so that the first search is as quick as the next."""
+    from vlm.runners.search.matrix import open_matrix
+
+    with suppress(InputError):  # a search says why
+        open_matrix(index)
+
+
+def _check_rows_from(question: Question, settings: Settings) -> None:
+    sampling, name = resolve_sampling(question.params, settings.sampling, {}), question.rows_from
+    if name and not sampling.wants_json:
+        raise InputError("--rows-from needs --schema or --json-object.")
+    if name and (fields := (sampling.schema or {}).get("properties")) and name not in fields:
+        raise InputError(
+            f"--rows-from names '{name}', which the schema lacks{suggestion(name, fields)} It has: {', '.join(fields)}."
+        )
+
+
+def _sample(rows: Iterator[Row], limit: int | None, total: int | None) -> Iterator[Row]:
+    """Picks rows at even steps, or from a pipe the first. The others keep any earlier answer."""
+    place = 0
+    for row in rows:
+        if limit and not total and place == limit:
+            return
+        is_picked = not (limit and total) or place * limit % total < limit
+        place += row.is_wanted
+        yield row if is_picked else replace(row, is_wanted=False)
+
+
 def _count_rows(rows: Iterable[Row], question: Question) -> int:
     """Counts the rows, and checks that each column that a flag names is in some."""
     missing = dict.fromkeys(question.settings_from or (), "--settings-from") | dict.fromkeys(
         question.expect, "--expect"
     )
+    missing |= {question.by: "--by"} if question.by else {}
     total, names = 0, dict[str, None]()
     for row in rows:
         total += row.is_wanted
@@ -112,7 +151,8 @@ def _count_rows(rows: Iterable[Row], question: Question) -> int:
 
 
 def job_recipe(question: Question, target: Target) -> Recipe:
-    return recipe_of(question, target.settings, target.recipe or engine_recipe(target.settings))
+    recipe = recipe_of(question, target.settings, target.recipe or engine_recipe(target.settings))
+    return recipe | ({"schema_prompt": "on"} if question.shows_schema else {})
 
 
 def _as_started(target: Target, question: Question, earlier: Recipe | None) -> Target:
@@ -137,7 +177,7 @@ def run_rows(job: Job, rows: Iterator[Row], total: int | None, title: str) -> No
 
 def _run(
     inputs: Sequence[str],
-    reading: Reading,
+    rows: Iterator[Row],
     total: int | None,
     question: Question,
     target: Target,
@@ -148,12 +188,25 @@ def _run(
         # A dry run works on a copy, so that it meets what the real run would.
         ledger = stack.enter_context(closing(Ledger(to.output and ledger_path(to.output), as_copy=dry_run)))
         if to.output and to.output.exists() and not to.overwrite:
+            earlier = ledger.fact("recipe") if ledger.has_answers() else None
+            if earlier and "schema_prompt" not in earlier and question.shows_schema:
+                question = replace(question, shows_schema=False)
+                if "schema" in earlier:
+                    logger.info("This job began without the schema in its prompt, and goes on without it.")
             target = _as_started(target, question, ledger.fact("recipe"))
         if not any(map(is_table, inputs)):
             target = with_small_cache(target)
         settings, added = target.settings, dict[str, Any]()
         report = _report_file(inputs, question, target, to)
-        file = stack.enter_context(closing(OutputFile(to.output, ledger, to.overwrite, added))) if to.output else None
+
+        def written(row: Result) -> list[Result]:
+            return item_rows(row | added, question.rows_from)
+
+        def show(row: Result) -> None:
+            for own in written(row):
+                write_json(public_row(own))
+
+        file = stack.enter_context(closing(OutputFile(to.output, ledger, to.overwrite, written))) if to.output else None
 
         def check_model() -> None:
             if file:
@@ -166,9 +219,9 @@ def _run(
         if question.pooling:
             check_model()
         reader = TaskReader(question, settings, for_report=bool(report) and not dry_run)
-        output = None if dry_run else file or (lambda row: write_json(public_row(row | added)))
+        output = None if dry_run else file or show
         job = Job(reader, target.connect, settings, ledger, to, output, check_model)
-        rows = (row for row in read_rows(inputs, reading) if row.is_wanted or ledger.answers(row.id))
+        rows = (row for row in rows if row.is_wanted or ledger.answers(row.id))
         run_rows(job, rows, total, "Checking" if dry_run else "Rows")
         if file and not dry_run:
             file.finish()
@@ -179,7 +232,7 @@ def _run(
             about = [summary(job.counts, False, tally), f"Model: {settings.model}"]
             about += [f"System: {question.system}"] if question.system else []
             about.append(f"Prompt: {question.text or settings.prompt}")
-            report.write(report_page(about, tally.table() if tally else [], ledger.in_order))
+            report.write(report_page(about, tally.tables(question.by) if tally else [], ledger.in_order))
         return job.counts, tally
 
 
@@ -198,7 +251,10 @@ def _report_file(inputs: Sequence[str], question: Question, target: Target, to: 
 def _tally(question: Question, target: Target, ledger: Ledger) -> Tally:
     sampling = resolve_sampling(question.params, target.settings.sampling, {})
     blank = {"json": None} if sampling.wants_json else {}  # a failed row has none
-    return Tally(sampling.choice, ((blank | row, notes.expected or {}) for row, notes in ledger.in_order()))
+    tally = Tally(sampling.choice, question.tolerance)
+    for row, notes in ledger.in_order():
+        tally.add(blank | row, notes.expected or {}, notes.group)
+    return tally
 
 
 def summary(counts: Counter[str], dry_run: bool, tally: Tally | None = None, noun: str = "row") -> str:

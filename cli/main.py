@@ -20,7 +20,7 @@ from vlm.core.errors import VlmError, summary
 
 _HELP = ["-h", "--help"]
 _COMMANDS = (
-    *("generate", "ocr", "chat", "serve", "embed", "search"),
+    *("generate", "ocr", "chat", "serve", "embed", "search", "compare"),
     *("devices", "doctor", "models", "pull", "verify", "bench", "stop"),
 )
 _YOUNG_OBJECTS = 50_000  # between collections, of which start-up needs none

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from vlm.core.boxes import View
 from vlm.core.errors import VlmError
 
 FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
@@ -31,6 +32,7 @@ class Accepted(Struct, frozen=True, tag=True):
     prompt: str | None
     prompt_token_ids: list[int]
     n: int
+    view: View | None = None  # if the model can point at the prompt's last image
 
 
 class Encoding(Struct, frozen=True, tag=True):

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from vlm.core.errors import SettingsError
 
-_MODULES = {"docling": ("docling_core", "docling-core"), "parquet": ("pyarrow", "pyarrow")}
+_MODULES = {"parquet": ("pyarrow", "pyarrow")}
 
 
 def require_extra(extra: str, purpose: str) -> None:

@@ -1,11 +1,14 @@
 """A request's result, shaped like vLLM's and xLLM's, and built up from the engine's events."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from vlm.core.boxes import View, find_boxes
 from vlm.core.errors import VlmError
 from vlm.core.events import Accepted, Event, Finished, FinishReason, Pooled, Prefilled, Token, TokenLogprobs
+from vlm.core.json_fields import field_probabilities
 from vlm.core.thinking import ThinkingSplitter
 
 
@@ -22,6 +25,10 @@ class CompletionOutput:
     stop_reason: str | int | None = None
     probabilities: dict[str, float] | None = None  # of each label of a choice
     reasoning: str | None = None  # if it has been parted from the text
+    boxes: list[dict[str, Any]] | None = None  # that it names, in the image's pixels
+    text_ends: list[int] = field(
+        default_factory=list, repr=False, compare=False
+    )  # of each token with log-probabilities
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -67,6 +74,7 @@ class RequestOutput:
     finished: bool = False
     num_cached_tokens: int = 0
     error: VlmError | None = None
+    view: View | None = field(default=None, repr=False, compare=False)
     pooled: Any = field(default=None, repr=False, compare=False)
 
     @property
@@ -95,9 +103,13 @@ def record(result: RequestOutput, event: Event) -> None:
             if event.logprobs is not None:
                 output.logprobs = output.logprobs or []
                 output.logprobs.append(event.logprobs)
+                output.text_ends.append(len(output.text))
                 output.cumulative_logprob = (output.cumulative_logprob or 0) + event.logprobs[event.token_id].logprob
+            if event.finish_reason and result.view:
+                answer = ThinkingSplitter(result.prompt).feed(output.text, is_last=True)[1]
+                output.boxes = find_boxes(answer, result.view) or None
         case Accepted():
-            result.prompt, result.prompt_token_ids = event.prompt, event.prompt_token_ids
+            result.prompt, result.prompt_token_ids, result.view = event.prompt, event.prompt_token_ids, event.view
             result.outputs = [CompletionOutput(index) for index in range(event.n)]
         case Prefilled():
             result.num_cached_tokens, result.prompt_logprobs = event.cached_tokens, event.prompt_logprobs
@@ -112,8 +124,15 @@ def record(result: RequestOutput, event: Event) -> None:
 def part_thinking(result: RequestOutput) -> None:
     """Moves each answer's thinking from its text to its `reasoning`."""
     for output in result.outputs:
-        thought, output.text = ThinkingSplitter(result.prompt).feed(output.text, is_last=True)
-        output.reasoning = thought or None
+        thought, answer = ThinkingSplitter(result.prompt).feed(output.text, is_last=True)
+        output.text_ends = [end - output.text.rfind(answer) for end in output.text_ends]
+        output.text, output.reasoning = answer, thought or None
+
+
+def token_probabilities(output: CompletionOutput) -> list[tuple[int, float]]:
+    """Returns where each token's text ends in the answer, and its probability."""
+    each = zip(output.text_ends, output.token_ids, output.logprobs or (), strict=False)
+    return [(end, math.exp(scores[token_id].logprob)) for end, token_id, scores in each]
 
 
 def require_json(result: RequestOutput) -> None:
@@ -130,16 +149,23 @@ def require_json(result: RequestOutput) -> None:
             result.error = VlmError(f"The JSON is incomplete: {cause} ended it after {len(output.token_ids)} tokens.")
 
 
-def result_row(result: RequestOutput, with_json: bool = False) -> dict[str, Any]:
+def result_row(result: RequestOutput, with_json: bool = False, with_logprobs: bool = True) -> dict[str, Any]:
     """Returns the JSON row that scripts read."""
     usage, error = result.usage, result.error
     answers = [_answer(output) for output in result.outputs]
-    for answer in answers if with_json else ():
-        answer["json"] = None if error else json.loads(answer["text"])
+    for answer, output in zip(answers, result.outputs, strict=True):
+        if with_json:
+            answer["json"] = None if error else json.loads(answer["text"])
+        if output.logprobs and isinstance(answer.get("json"), dict | list):
+            answer["field_probabilities"] = field_probabilities(output.text, token_probabilities(output))
+        if not with_logprobs:
+            answer.pop("logprobs", None)
     row: dict[str, Any] = {"id": result.request_id}
     row |= answers[0] | ({"text": None, "finish_reason": "error"} if error else {})
     row["error"] = error and {"type": error.type, "message": str(error)}
     row["usage"] = vars(usage).copy()
+    if result.view and any(output.boxes for output in result.outputs):
+        row["image_size"] = list(result.view.size)
     if len(answers) > 1 and not error:
         row["choices"] = answers
     if result.prompt_logprobs is not None:
@@ -149,7 +175,7 @@ def result_row(result: RequestOutput, with_json: bool = False) -> dict[str, Any]
 
 def _answer(output: CompletionOutput) -> dict[str, Any]:
     answer: dict[str, Any] = {"text": output.text, "finish_reason": output.finish_reason}
-    answer |= {name: value for name in ("reasoning", "probabilities") if (value := getattr(output, name))}
+    answer |= {name: value for name in ("reasoning", "probabilities", "boxes") if (value := getattr(output, name))}
     if output.logprobs is not None:
         answer["logprobs"] = list(map(_scored_token, output.token_ids, output.logprobs))
     return answer

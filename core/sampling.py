@@ -262,3 +262,13 @@ def resolve_sampling(
     if sampling.choice == []:
         raise InputError("choice is empty, so no answer could be generated.", "choice")
     return sampling
+
+
+def with_probabilities(params: SamplingParams, config: Mapping[str, Any]) -> SamplingParams:
+    """Asks for the log-probabilities from which the fields of one JSON answer get their probabilities."""
+    try:
+        sampling = resolve_sampling(params, config, {})
+    except InputError:
+        return params  # the engine refuses it, with the same cause
+    is_wanted = sampling.wants_json and sampling.logprobs is None and sampling.n == 1
+    return SamplingParams(**params.given(), logprobs=0) if is_wanted else params

@@ -195,7 +195,7 @@ class Dispatcher:
                 trim_heap()
             with entry.telling:
                 if entry in self._ahead:
-                    self._tell(entry, Accepted(prompt.text, prompt.token_ids, exchange.request.sampling.n))
+                    self._tell(entry, Accepted(prompt.text, prompt.token_ids, exchange.request.sampling.n, prompt.view))
         except VlmError as error:
             self._finish(entry, Finished(error.with_traceback(None)))
         except Exception as error:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from vlm.core.boxes import CONVENTIONS, View
 from vlm.core.errors import InputError, SettingsError
 from vlm.core.events import ModelFacts
 from vlm.core.notices import Notices
@@ -110,6 +111,7 @@ class Processor:
             prompt = vision.prepare(formatted) if vision else PreparedPrompt(self._fitted(formatted))
         self._check_token_ids("The prompt", prompt.token_ids)
         prompt = replace(prompt, text=visible(formatted.content) if isinstance(formatted.content, str) else None)
+        prompt = replace(prompt, view=self._view(request, prompt))
         if adapter := self._settings.adapter_number(request.adapter):
             prompt = prompt.with_adapter(adapter, self._tower_adapters.get(adapter))
         if sampling.cache_salt:
@@ -129,6 +131,16 @@ class Processor:
         )
         special_ids = self._special_but_marks if request.may_think else self.tokenizer.special_ids
         return Exchange(prepared, labels, self.tokenizer, special_ids)
+
+    def _view(self, request: Request, prompt: PreparedPrompt) -> View | None:
+        """Coordinates can be placed only if the last message with images has just one."""
+        convention, given = CONVENTIONS.get(self._architecture.model_type), request.prompt
+        groups = [message.parts for message in given.messages] if isinstance(given, ChatPrompt) else [given.media]
+        counts = [count for parts in groups if (count := sum(isinstance(part, Media) for part in parts))]
+        if not (convention and prompt.last_image_size and counts[-1:] == [1]):
+            return None
+        _, height, width, _ = prompt.encoder_inputs[-1].input.arrays["pixels"].shape
+        return View(convention, prompt.last_image_size, (width, height))
 
     def _seed(self, request: Request, sampling: Sampling) -> int | str | None:
         """Returns the request's own seed, or one made from the engine's seed and the request's id."""

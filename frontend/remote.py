@@ -16,7 +16,7 @@ from vlm.core.requests import RawPrompt, Request
 from vlm.frontend.connection import Connection, Unreachable
 from vlm.inputs.messages import write_image, write_messages
 
-VERSION = 5  # of the /vlm/ routes
+VERSION = 6  # of the /vlm/ routes
 _MOST_AT_ONCE = 256
 
 

@@ -26,7 +26,7 @@ from vlm.inputs.video import read_clip
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "ICO", "PPM", "QOI")
 _HAVE_FRAMES = ("GIF", "PNG", "WEBP", "TIFF", "AVIF")  # further frames of other formats are previews and depth maps
 _NOT_PICTURES = {
-    b"%PDF": "a PDF; give it as --input, or as a file part",
+    b"%PDF": "a PDF; give it as --file or --input, or as a file part",
     b"<svg": "an SVG drawing; save it as PNG",
     b"<?xml": "SVG or other XML; save it as PNG",
     b"<!doctype html": "a web page",

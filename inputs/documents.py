@@ -8,13 +8,18 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, summary
 from vlm.core.interest import stop_if_unwanted
 from vlm.core.requests import Detail, Media
 from vlm.inputs.kinds import OPENING_BYTES, TIFF_OPENINGS, is_pdf
+
+if TYPE_CHECKING:
+    from vlm.inputs.pdf_words import TextLayer
+
+FIGURES_ENDING = ".figures"  # of the folder in which `vlm ocr` saves a document's pictures
 
 
 @dataclass(frozen=True)
@@ -50,18 +55,17 @@ class Page:
 
     def fingerprint(self) -> str:
         """Identifies the page's content without rendering it."""
-        assert isinstance(self.source, Path)
         with _reading(self.name):
-            return f"{file_digest(self.source)} {self.index + 1} {self.dpi}"
+            source = self.source
+            digest = file_digest(source) if isinstance(source, Path) else hashlib.sha256(source).hexdigest()
+            return f"{digest} {self.index + 1} {self.dpi}"
 
-    def text(self, settings: Settings) -> str:
+    def words(self, settings: Settings) -> "TextLayer":
         """Returns the page's text layer. A TIFF, like most scans, has none."""
-        with _reading(self.name), _open(self.source, settings) as document:
-            if hasattr(document, "seek"):
-                return ""
-            from vlm.inputs.pdf import page_text
+        from vlm.inputs.pdf_words import TextLayer, page_words
 
-            return page_text(document, self.index)
+        with _reading(self.name), _open(self.source, settings) as document:
+            return TextLayer() if hasattr(document, "seek") else page_words(document, self.index)
 
     def render(self, settings: Settings, detail: Detail | None) -> Media:
         from vlm.inputs.decode import decode_image
@@ -79,9 +83,13 @@ class Page:
                     picture = draw_page(document, self.index, self.dpi, settings.max_image_pixels)
                 except InputError as error:
                     raise InputError(f"Cannot draw {name}: {error}.") from None
-        file = io.BytesIO()
-        picture.save(file, "PNG", compress_level=1)  # a queue of pages is then small
-        return Media(file.getvalue(), name, detail)
+        return Media(as_png(picture), name, detail)
+
+
+def as_png(picture: Any) -> bytes:
+    """Compresses a page quickly, so that a queue of them is small."""
+    picture.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def pages_of(source: Path | bytes, name: str, choice: PageChoice, settings: Settings) -> list[Page] | None:

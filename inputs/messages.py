@@ -11,7 +11,8 @@ from typing import Any
 from vlm.configs.settings import DEFAULT_PROMPT, Settings
 from vlm.core.errors import InputError, shorten
 from vlm.core.interest import stop_if_unwanted
-from vlm.core.requests import Clip, Detail, Media, Message
+from vlm.core.json_fields import describe_schema
+from vlm.core.requests import ChatPrompt, Clip, Detail, Media, Message, Prompt
 from vlm.inputs.access import Access
 from vlm.inputs.documents import Page, PageChoice, pages_of
 from vlm.inputs.frames import has_timing, is_frames, timing_of
@@ -46,6 +47,31 @@ def check_image_count(images: int, settings: Settings) -> None:
 def usual_prompt(images: Sequence[Media], settings: Settings) -> str:
     is_video = settings.prompt == DEFAULT_PROMPT and all(image.video_format for image in images)
     return "Describe this video." if is_video else settings.prompt
+
+
+def document_images(whole: Media, choice: PageChoice, settings: Settings) -> list[Media]:
+    """Returns the chosen pages of a PDF or a TIFF, not drawn yet, or else the image or video that it is."""
+    if whole.video_format or not isinstance(whole.content, bytes | Path):
+        return [whole]
+    if (pages := pages_of(whole.content, whole.name, choice, settings)) == []:
+        raise InputError(f"{whole.name} has none of those pages.")
+    return [Media(page, whole.name, whole.detail) for page in pages] if pages else [whole]
+
+
+def drawn(part: Media, settings: Settings) -> Media:
+    return part.content.render(settings, part.detail) if isinstance(part.content, Page) else part
+
+
+def with_schema(prompt: Prompt, schema: dict[str, Any] | None) -> Prompt:
+    """Tells the model a schema's fields, at the end of the user's last message. A raw prompt stays as it is."""
+    if not (schema and isinstance(prompt, ChatPrompt) and (text := describe_schema(schema))):
+        return prompt
+    messages = list(prompt.messages)
+    for index in [index for index, message in enumerate(messages) if message.role == "user"][-1:]:
+        *parts, last = messages[index].parts
+        ending = (f"{last}\n\n{text}".lstrip(),) if isinstance(last, str) else (last, text)
+        messages[index] = replace(messages[index], parts=(*parts, *ending))
+    return replace(prompt, messages=tuple(messages))
 
 
 def read_messages(
@@ -110,12 +136,8 @@ class _Reader:
         return Message(_ROLES[role], tuple(item for part in parts for item in self._parts(part)) or ("",), extra)
 
     def drawn(self, message: Message) -> Message:
-        def draw(part: str | Media) -> str | Media:
-            if isinstance(part, Media) and isinstance(part.content, Page):
-                return part.content.render(self._settings, part.detail)
-            return part
-
-        return replace(message, parts=tuple(map(draw, message.parts)))
+        parts = (part if isinstance(part, str) else drawn(part, self._settings) for part in message.parts)
+        return replace(message, parts=tuple(parts))
 
     def _parts(self, part: Any) -> Sequence[str | Media]:
         stop_if_unwanted()
@@ -137,11 +159,11 @@ class _Reader:
             source = f"data:;base64,{source}"
         detail = read_detail(file.get("detail")) or self._detail
         whole = open_media(source, self._settings, detail, self._access, self._folder)
-        data = b"" if whole.video_format else file_bytes(whole, self._settings) or b""
-        name = shorten(file.get("filename") or whole.name)
-        pages = pages_of(data, name, PageChoice(), self._settings)
-        self._count(len(pages) if pages else 1)
-        return [Media(page, name, detail) for page in pages] if pages else [replace(whole, name=name)]
+        images = document_images(
+            replace(whole, name=shorten(file.get("filename") or whole.name)), PageChoice(), self._settings
+        )
+        self._count(len(images))
+        return images
 
     def _count(self, images: int) -> None:
         self._images += images

@@ -18,8 +18,7 @@ from vlm.core.errors import InputError
 _PDFIUM_TURN = threading.Lock()  # it is not safe from several threads
 _POINTS_PER_INCH = 72
 _USER_UNIT = re.compile(rb"/Type/Page/UserUnit ([\d.]+)( 0 R)?")
-_UNSEEN = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)  # as is a scan's layer of recognised text
-_LINE_END_HYPHEN = re.compile("[\x02\xad\ufffe](\r\n)?")  # as PDFium marks it
+UNSEEN = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)  # as is a scan's layer of recognised text
 _FIRST_UNUSUAL = 0x250  # PDFium's own fonts have the Latin letters
 
 
@@ -35,7 +34,7 @@ def draw_page(document: Any, index: int, dpi: int, most_pixels: int) -> Any:
     width, height = document.get_page_size(index)
     if width * height * scale**2 > most_pixels:
         raise InputError(f"at {dpi} dpi it would be over max_image_pixels. Lower --dpi")
-    _init_forms(document)
+    init_forms(document)
     with closing(document[index]) as page, closing(page.render(scale=scale)) as bitmap:
         picture = bitmap.to_pil().copy()
         raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)  # so that the text of fields and notes is checked too
@@ -44,13 +43,7 @@ def draw_page(document: Any, index: int, dpi: int, most_pixels: int) -> Any:
     return picture
 
 
-def page_text(document: Any, index: int) -> str:
-    """Returns the page's own text on one line, with the words that a line break had parted made whole."""
-    with closing(document[index]) as page, closing(page.get_textpage()) as text:
-        return " ".join(_LINE_END_HYPHEN.sub("", text.get_text_range()).split())
-
-
-def _init_forms(document: Any) -> None:
+def init_forms(document: Any) -> None:
     """Makes filled fields show. A page that was copied out of its form has fields in a document that has no form."""
     if not document.init_forms():
         config = raw.FPDF_FORMFILLINFO(version=2)
@@ -78,7 +71,7 @@ def _check_fonts(page: Any) -> None:
             if not _FIRST_UNUSUAL <= code < 0x110000 or not chr(code).isalpha():
                 continue
             run = raw.FPDFText_GetTextObject(text, index)
-            if not run or raw.FPDFTextObj_GetTextRenderMode(run) in _UNSEEN:
+            if not run or raw.FPDFTextObj_GetTextRenderMode(run) in UNSEEN:
                 continue
             font = raw.FPDFTextObj_GetFont(run)
             if (key := (ctypes.addressof(font.contents), code)) in seen or raw.FPDFFont_GetIsEmbedded(font):

@@ -15,7 +15,8 @@ from typing import Any
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, VlmError, summary
 from vlm.core.text import count
-from vlm.inputs.documents import PageChoice, pages_of
+from vlm.inputs.chunks import chunks_of, is_text_document
+from vlm.inputs.documents import FIGURES_ENDING, PageChoice, pages_of
 from vlm.inputs.image_columns import ImageColumns, move_images
 from vlm.inputs.kinds import kind_of
 from vlm.inputs.parquet import read_parquet
@@ -40,8 +41,9 @@ class Row:
     folder: Path = Path()  # what its relative paths start from
     is_batch: bool = False  # a line of an OpenAI batch file, which is answered in that format
     has_cells: bool = False  # it is a table's, and not a line of JSON or text
-    is_wanted: bool = True  # not so a page that --pages leaves out, whose earlier answer stays in the output
+    is_wanted: bool = True  # not so a row that --pages or --limit leaves out, whose earlier answer stays in the output
     problem: InputError | None = None  # what it fails with, although its fields could be read
+    added: dict[str, Any] = field(default_factory=dict)  # to its row of the output
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,18 @@ class Reading:
     pages: PageChoice = PageChoice()  # noqa: RUF009 (it is frozen)
     tables: TableOptions = field(default_factory=TableOptions)
     is_ours: Callable[[Path], bool] = lambda _: False  # says whether the job itself wrote a file
+    per: str = "page"  # or document, or chunk. With auto, an input that has only text files is cut into chunks
     skipped: Counter[str] = field(default_factory=Counter)  # by ending
     image_columns: dict[str, dict[str | None, list[str]]] = field(default_factory=dict)  # by table and sheet
 
     def skipped_text(self) -> str:
         kinds = ", ".join(f"{number:,} {ending or 'with no ending'}" for ending, number in self.skipped.most_common(12))
         more = ", and others" if len(self.skipped) > 12 else ""
-        return f"Skipped {count(self.skipped.total(), 'file')} that vlm cannot read as media: {kinds}{more}."
+        wanted = "text" if self.per == "chunk" else "media"
+        hint = (
+            " --per chunk reads the text files." if self.per == "auto" and self.skipped.keys() & {".md", ".txt"} else ""
+        )
+        return f"Skipped {count(self.skipped.total(), 'file')} that vlm cannot read as {wanted}: {kinds}{more}.{hint}"
 
 
 def read_rows(inputs: Sequence[str], reading: Reading) -> Iterator[Row]:
@@ -94,8 +101,11 @@ def _rows_of(given: str, reading: Reading) -> Iterator[Row]:
         lines = read_table(sys.stdin.buffer, "stdin", "", reading.tables.encoding, reading.tables.columns)
         yield from _with_images(_table_rows(lines, "stdin", "", Path()), None, reading)
     elif path.is_dir():
-        for file in _walk(path, set()):
-            yield from _file_rows(file, file.relative_to(path).as_posix(), reading)
+        yield from _files_rows(
+            lambda: ((file, file.relative_to(path).as_posix()) for file in _walk(path, set())), reading
+        )
+    elif path.is_file() and _is_chunked(path, reading):
+        yield from _chunk_rows(path, path.name, reading)
     elif path.is_file() and not is_table(given):
         if not kind_of(path):
             kinds = "an image, a video, a PDF, a spreadsheet, or a .jsonl, .csv, .tsv, .txt or .parquet file"
@@ -114,9 +124,9 @@ def _rows_of(given: str, reading: Reading) -> Iterator[Row]:
             rows(read_records(path, given, reading.tables)), reading.image_columns.get(given), reading
         )
     elif glob.escape(given) != given:
-        for name in sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 (Path.glob takes no absolute pattern)
-            if not (Path(name).name.startswith(".") or Path(name).is_dir()):
-                yield from _file_rows(Path(name), Path(name).as_posix(), reading)
+        names = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+        files = (file for file in map(Path, names) if not (file.name.startswith(".") or file.is_dir()))
+        yield from _files_rows([(file, file.as_posix()) for file in files].__iter__, reading)
     else:
         raise InputError(f"There is no file or folder {given}.")
 
@@ -148,8 +158,42 @@ def _walk(folder: Path, ancestors: set[Path]) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from None
     for name in names:
-        if not (name.startswith(".") or name in _SYSTEM_NAMES):
+        has_figures = name.endswith(FIGURES_ENDING) and any(
+            (folder / name).with_suffix(e).exists() for e in (".md", ".json")
+        )
+        if not (name.startswith(".") or name in _SYSTEM_NAMES or has_figures):
             yield from _walk(path, ancestors | {real}) if (path := folder / name).is_dir() else [path]
+
+
+def _files_rows(files: Callable[[], Iterator[tuple[Path, str]]], reading: Reading) -> Iterator[Row]:
+    """Text files beside photos are usually their captions, so they are read only if they are asked for."""
+    is_chunked = reading.per == "chunk" or (reading.per == "auto" and not any(kind_of(path) for path, _ in files()))
+    for path, name in files():
+        if not is_chunked:
+            yield from _file_rows(path, name, reading)
+        elif reading.is_ours(path):
+            continue
+        elif is_text_document(path):
+            yield from _chunk_rows(path, name, reading)
+        else:
+            reading.skipped.update([path.suffix.lower()])
+
+
+def _is_chunked(path: Path, reading: Reading) -> bool:
+    """Unless chunks are asked for, a .txt file has a row on each line."""
+    return (reading.per == "chunk" or (reading.per == "auto" and path.suffix.lower() != ".txt")) and is_text_document(
+        path
+    )
+
+
+def _chunk_rows(path: Path, name: str, reading: Reading) -> Iterator[Row]:
+    name = name.encode(errors="backslashreplace").decode()
+    try:
+        for number, chunk in enumerate(chunks_of(path, name, reading.tables.encoding), start=1):
+            about = {"source": chunk.source, "pages": list(chunk.pages), "heading": chunk.heading, "text": chunk.text}
+            yield Row(own := f"{name}#chunk={number}", own, {"prompt": chunk.in_context}, added=about)
+    except InputError as error:
+        yield Row(name, name, error)
 
 
 def _file_rows(path: Path, name: str, reading: Reading) -> Iterator[Row]:
@@ -164,6 +208,12 @@ def _file_rows(path: Path, name: str, reading: Reading) -> Iterator[Row]:
         pages = pages_of(path, path.name, every_page, reading.settings) if kind == "document" else None
     except InputError as error:
         yield Row(name, name, {"image": path} | more, problem=error)
+        return
+    if pages is not None and reading.per == "document":
+        chosen = [page for page in pages if page.number in reading.pages]
+        yield Row(
+            name, name, {"images": chosen} | more, problem=None if chosen else InputError("It has none of those pages.")
+        )
         return
     if pages is None:
         yield Row(name, name, {"video" if kind == "video" else "image": path} | more)

@@ -8,6 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from vlm.core.boxes import View
+
 Array = np.ndarray[Any, Any]
 Grid = tuple[int, int, int]  # time, rows, columns
 
@@ -75,6 +77,8 @@ class PreparedPrompt:
     adapter: int = 0  # its number among the model's LoRA adapters, from 1
     segments: list[int] | None = None  # of a cross-encoder's pair: 0 for each token of the query, 1 for the others
     salt: bytes = b""  # prompts share cached work only if theirs are the same
+    last_image_size: tuple[int, int] | None = None  # upright, before it was resized
+    view: View | None = None
 
     def with_salt(self, salt: str) -> Self:
         digest = hashlib.sha256(ascii(salt).encode()).digest()

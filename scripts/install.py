@@ -64,7 +64,7 @@ def main() -> None:
     if arguments.torch_index and not on_ascend:
         torch = next(pin for pin in pins if pin.startswith("torch=="))
         pip("--force-reinstall", "--no-deps", "--index-url", arguments.torch_index, torch)
-    extras = "docling,parquet,dev" if arguments.dev else "docling,parquet"
+    extras = "parquet,dev" if arguments.dev else "parquet"
     pip("--constraint", str(constraints), "--editable", f"{ROOT}[{extras}]")
 
 

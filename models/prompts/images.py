@@ -70,6 +70,7 @@ class Expansion:
     inputs: list[EncoderInput]
     # Under M-RoPE, how far each input's time position is from the first's. Without them, each stands alone.
     times: list[int] | None = None
+    size: tuple[int, int] | None = None  # of a still image, before it was resized
 
 
 class VideoPreprocessor(Protocol):

@@ -83,7 +83,8 @@ class PerImagePreprocessor:
         times = [time for own in expansions for time in own.times or [0] * len(own.inputs)]
         follows = [bool(own.times and index) for own in expansions for index in range(len(own.inputs))]
         positions = grid_positions(len(token_ids), placed, times, follows) if self._images.has_mrope else None
-        return PreparedPrompt(token_ids, tuple(placed), rope_positions=positions)
+        size = expansions[-1].size if expansions else None
+        return PreparedPrompt(token_ids, tuple(placed), rope_positions=positions, last_image_size=size)
 
     def keeps_images(self, token_ids: list[int], kept: list[int]) -> bool:
         return all(kept.count(feature) == token_ids.count(feature) for feature in self._feature_ids)
@@ -176,7 +177,7 @@ class PerImagePreprocessor:
             with overhearing() as warnings:
                 picture = picture or decode_image(image, self._settings, data)
             self._check_room(image, text := self._text(image, picture.size, options), context)
-            expansion = Expansion(text, self._images.encoder_inputs(picture, options))
+            expansion = Expansion(text, self._images.encoder_inputs(picture, options), size=picture.size)
             if not warnings:
                 with self._lock:
                     self._recent.put(key, expansion, sum(one.nbytes for one in expansion.inputs))

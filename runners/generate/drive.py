@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from vlm.core.errors import InputError
 from vlm.core.events import Encoding, Event, Finished
@@ -13,6 +14,16 @@ from vlm.frontend.client import JobClient
 
 _TICK_SECONDS = 0.25
 _CHECKERS = 4
+# Work that takes several requests. It yields each, is sent its result, and returns a result row.
+Steps = Generator[Request, RequestOutput, dict[str, Any]]
+
+
+def advance(steps: Steps, result: RequestOutput | None) -> Request | dict[str, Any]:
+    """Returns the next request, or the row. The first call has no result."""
+    try:
+        return next(steps) if result is None else steps.send(result)
+    except StopIteration as end:
+        return dict(end.value)
 
 
 def check_all(client: JobClient, requests: Sequence[Request]) -> None:

@@ -68,7 +68,7 @@ class SettingColumns:
 
     def __init__(self, question: Question, own_fields: Sequence[str]) -> None:
         self._question, self._own_fields = question, own_fields
-        self._used = {*own_fields, *named_fields(question.text), *question.expect}
+        self._used = {*own_fields, *named_fields(question.text), *question.expect, question.by}
         self._inform, self._warn = Notices(partial(logger.info, "%s")).warn_once, Notices().warn_once
         for name in question.settings_from or ():
             if not _setting_named(name):

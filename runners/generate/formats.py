@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -23,9 +24,9 @@ logger = logging.getLogger(__name__)
 
 Rows = Callable[[], Iterable[Result]]  # a table takes two passes: one for its columns, one for its cells
 _COLUMNS = ("id", "text", "finish_reason", "error", "prompt_tokens", "completion_tokens", "cached_tokens", "more")
-_OWN_COLUMNS = ("reasoning", "expected", "correct")
+_OWN_COLUMNS = ("item", "reasoning", "expected", "correct", "wrong_fields", "boxes", "source", "pages", "heading")
 _VECTOR_COLUMNS = ("embedding", "model", "made_with")  # in Parquet, which can hold a vector
-_SPREAD = ("json", "probabilities", "input")  # each of their fields gets a column
+_SPREAD = ("json", "probabilities", "field_probabilities", "input")  # each of their fields gets a column
 _EXCEL_ROWS, _EXCEL_LETTERS = 2**20 - 1, 2**15 - 1
 _ROWS_IN_A_GROUP = 100
 
@@ -35,6 +36,25 @@ def public_row(row: Result) -> Result:
     if "batch" in row:
         return dict(row["batch"])
     return row | {name: _for_json(row[name]) for name in ("input", "expected") if name in row}
+
+
+def item_rows(row: Result, name: str | None) -> list[Result]:
+    """Returns a row for each item of the answer's list of this name. One with no items stays, as a row without any."""
+    answer = row.get("json")
+    items = answer.get(name) if isinstance(answer, dict) else answer if name == "." else None
+    if not name or not isinstance(items, list):
+        return [row]
+    others = {key: value for key, value in answer.items() if key != name} if isinstance(answer, dict) else {}
+    start, shown, rows = ("", "item", []) if name == "." else (f"{name}.", name, [])
+    for index, item in enumerate(items):
+        known, own = row.get("field_probabilities", {}).items(), re.compile(rf"{re.escape(start)}{index}(?=\.|$)")
+        kept = {
+            own.sub(lambda _: shown, path, 1): p for path, p in known if own.match(path) or not path.startswith(start)
+        }
+        rows.append(
+            row | {"item": index + 1, "json": others | {shown: item}} | ({"field_probabilities": kept} if kept else {})
+        )
+    return rows or [row | {"item": None, "json": others}]
 
 
 def _for_json(value: Any) -> Any:
@@ -62,7 +82,8 @@ def _cells(row: Result, own: tuple[str, ...] = _OWN_COLUMNS) -> dict[tuple[str, 
     more = {name: value for name, value in row.items() if name not in (*_COLUMNS, "usage", *own, *_SPREAD)}
     usual |= {"error": (row["error"] or {}).get("message"), "more": _as_text(more) if more else None}
     cells: dict[tuple[str, ...], Any] = {(name,): usual.get(name) for name in _COLUMNS}
-    cells |= dict(_spread(("json",), row.get("json"))) | dict(_spread(("probabilities",), row.get("probabilities")))
+    for name in _SPREAD[:-1]:
+        cells |= dict(_spread((name,), row.get(name)))
     cells |= {(name,): row[name] for name in own if name in row}
     return cells | {("input", name): value for name, value in row.get("input", {}).items()}
 
@@ -77,7 +98,7 @@ def _spread(path: tuple[str, ...], value: Any) -> Iterator[tuple[tuple[str, ...]
 
 def _names(paths: Iterable[tuple[str, ...]]) -> dict[tuple[str, ...], str]:
     """Names the columns. A field of the answer or the input goes by its own name, unless that is taken."""
-    groups = {"json": 1, "probabilities": 2, "input": 4}
+    groups = {"json": 1, "probabilities": 2, "field_probabilities": 2, "input": 4}
     ordered = sorted(paths, key=lambda path: groups.get(path[0], 0 if path[0] in _COLUMNS else 3))
     names, taken = {}, {path[0] for path in ordered if len(path) == 1}
     for path in ordered:

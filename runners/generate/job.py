@@ -18,11 +18,12 @@ from vlm.core.errors import InputError, VlmError
 from vlm.core.events import Event, Finished, Token
 from vlm.core.outputs import RequestOutput, part_thinking, record, require_json, result_row
 from vlm.core.requests import Request
-from vlm.core.sampling import resolve_sampling
+from vlm.core.sampling import resolve_sampling, with_probabilities
 from vlm.devices.host import trim_heap
 from vlm.frontend.client import JobClient
 from vlm.inputs.rows import Row
 from vlm.runners.generate.batch_lines import BatchCall, batch_row
+from vlm.runners.generate.drive import advance
 from vlm.runners.generate.files import Destinations
 from vlm.runners.generate.ledger import Ledger
 from vlm.runners.generate.limits import endings
@@ -80,7 +81,7 @@ class Job:
         self._arrived: dict[int, Task] = {}
         self._held: dict[int, Result | None] = {}
         self._next_to_start = self._next_to_print = 0
-        self._is_stopping = False
+        self._is_stopping, self._steppers = False, ThreadPoolExecutor(_READERS, thread_name_prefix="vlm-steps")
 
     def run(self, rows: Iterator[Row], progress: JobProgress) -> None:
         threading.Thread(target=self._feed, args=(rows,), name="vlm-rows", daemon=True).start()
@@ -98,6 +99,7 @@ class Job:
             self._window.release()
 
     def close(self) -> None:
+        self._steppers.shutdown(wait=False, cancel_futures=True)
         if self._client:
             self._client.close()
         if self._caller:
@@ -146,22 +148,57 @@ class Job:
             self._batch_caller().call(request).add_done_callback(
                 partial(self._later, self._finish_batch, position, task)
             )
+        elif isinstance(request, dict):
+            self._store(position, task, None, request)
         elif self._output is None:
             try:
                 self._engine().check(request)
             except InputError as error:
                 result.error = error
             self._finish(position, task, None, result)
+        elif task.steps:
+            self._take_step(position, task, request)
         else:
             finish = partial(self._later, self._finish, position, task, sidecar, result)
-            self._engine().submit(request, partial(self._listen, result, finish))
+            params = (
+                with_probabilities(request.params, self._settings.sampling) if not request.pooling else request.params
+            )
+            self._engine().submit(replace(request, params=params), partial(self._listen, result, finish))
+
+    def _take_step(self, position: int, task: Task, step: Request | Result | InputError) -> None:
+        if isinstance(step, InputError):
+            self._finish(position, task, None, RequestOutput(task.row.id, error=step))
+        elif isinstance(step, dict):
+            if error := step["error"]:
+                error["message"] = str(self._placed(VlmError(error["message"]), task))
+            self._store(position, task, None, step)
+            self._mention_faster_flag()
+        else:
+            result = RequestOutput(step.id)
+            self._engine().submit(
+                step, partial(self._listen, result, partial(self._later, self._go_on, position, task, result))
+            )
+
+    def _go_on(self, position: int, task: Task, result: RequestOutput) -> None:
+        def next_step() -> Request | Result | InputError:
+            assert task.steps
+            try:
+                return advance(task.steps, result)
+            except InputError as error:
+                return error
+
+        outcome = self._steppers.submit(next_step)
+        outcome.add_done_callback(lambda _: self._later(lambda: self._take_step(position, task, outcome.result())))
+
+    def _wants_json(self, request: Request) -> bool:
+        return not request.pooling and resolve_sampling(request.params, self._settings.sampling, {}).wants_json
 
     def _reuse(self, position: int, task: Task, sidecar: Path | None) -> None:
         if row := self._ledger.reuse(task.row.id, task.fingerprint, task.outline):
             if sidecar and self._output:
                 self._sidecars.write(sidecar, row)
         elif not task.row.is_wanted:
-            self._ledger.show_earlier(task.row.id, task.fingerprint, task.outline, "--pages leaves it out.")
+            self._ledger.show_earlier(task.row.id, task.fingerprint, task.outline, "This run leaves it out.")
         if self._output and not callable(self._output):
             self._output.add(task.row.id, row, False)
         self._leave(position, "done before" if task.row.is_wanted else None, row)
@@ -202,12 +239,15 @@ class Job:
         generated = request and not request.pooling and not result.error
         if request and generated and request.may_think:
             part_thinking(result)
-        if with_json := bool(
-            request and generated and resolve_sampling(request.params, self._settings.sampling, {}).wants_json
-        ):
+        if with_json := bool(request and generated and self._wants_json(request)):
             require_json(result)
         result.error = self._placed(result.error, task)
-        row = batch_row(task.row.id, None, result.error) if task.row.is_batch else result_row(result, with_json)
+        asks_logprobs = bool(request and "logprobs" in self._settings.sampling | request.params.given())
+        row = (
+            batch_row(task.row.id, None, result.error)
+            if task.row.is_batch
+            else result_row(result, with_json, asks_logprobs)
+        )
         if request and request.pooling:
             vector = None if result.pooled is None else result.pooled.tolist()
             row = {"id": row["id"], "embedding": vector, "error": row["error"], "usage": row["usage"]}

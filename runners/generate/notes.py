@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from vlm.runners.generate.scoring import Expected, is_correct
+from vlm.runners.generate.scoring import Expected, score
+from vlm.runners.generate.values import Tolerance
 
 Result = dict[str, Any]
 
@@ -14,6 +15,8 @@ class Notes:
 
     added: dict[str, Any] = field(default_factory=dict)  # further fields, such as `input`
     expected: Expected | None = None
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    group: str | None = None  # its value in the column of --by
     prompt: str | None = None  # for the report, as are the thumbnails
     thumbnails: tuple[bytes, ...] = ()
 
@@ -22,4 +25,4 @@ class Notes:
         if self.expected is None:
             return row | self.added
         shown = self.expected if len(self.expected) > 1 else next(iter(self.expected.values()), None)
-        return row | {"expected": shown, "correct": is_correct(row, self.expected)} | self.added
+        return row | {"expected": shown} | score(row, self.expected, self.tolerance) | self.added

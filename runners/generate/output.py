@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from vlm.core.errors import InputError
 from vlm.runners.generate.files import AFRESH, digest_of, has_content, replacing
@@ -66,10 +66,10 @@ class OutputFile(OwnFile):
     Before each line, the ledger is told the file's digest and that line. So what a crash leaves is known to be ours.
     """
 
-    def __init__(self, path: Path, ledger: Ledger, overwrite: bool, added: dict[str, Any]) -> None:
-        """`added` has fields for every row, and may change until the first."""
+    def __init__(self, path: Path, ledger: Ledger, overwrite: bool, written: Callable[[Result], list[Result]]) -> None:
+        """`written` gives the rows that a result is written as."""
         super().__init__(path, ledger, "output")
-        self._format, self._overwrite, self._added = FORMATS[path.suffix.lower()], overwrite, added
+        self._format, self._overwrite, self._written = FORMATS[path.suffix.lower()], overwrite, written
         self._file: BinaryIO | None = None
         self._hash, self._size, self._pending = hashlib.sha256(), 0, ""
 
@@ -110,7 +110,7 @@ class OutputFile(OwnFile):
 
     def add(self, row_id: str, row: Result | None, is_first: bool) -> None:
         if self._file and self._format.line and row and is_first:
-            self._pending = self._format.line(row | self._added)
+            self._pending = "".join(map(self._format.line, self._written(row)))
             self._note_progress()
             rest = line = _encoded(self._pending)
             while rest:
@@ -120,7 +120,10 @@ class OutputFile(OwnFile):
 
     def finish(self) -> None:
         self.close()
-        self._write(lambda: (notes.on(row) | self._added for row, notes in self._ledger.in_order()), overwrite=False)
+        self._write(
+            lambda: (own for row, notes in self._ledger.in_order() for own in self._written(notes.on(row))),
+            overwrite=False,
+        )
         self._ledger.set_fact("adding", None)
 
     def close(self) -> None:

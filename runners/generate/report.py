@@ -4,7 +4,7 @@ import base64
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
@@ -30,6 +30,11 @@ p { margin: .25rem 0; white-space: pre-wrap; overflow-wrap: anywhere; }
 .failed .answer, .wrong .answer { color: #d93025; }
 .aside { font-size: .9rem; opacity: .7; }
 table { display: block; overflow-x: auto; border-collapse: collapse; }
+.drawn { position: relative; display: table; } .drawn img { display: block; width: auto; max-width: 100%; }
+.drawn span { position: absolute; outline: 2px solid #1a73e8; font-size: .7rem; line-height: 1.2; white-space: nowrap; }
+.drawn span.marked { outline-color: #d93025; } .drawn span.faint { outline: 1px solid #1a73e866; }
+.drawn b { color: #fff; background: #1a73e8; }
+.drawn .marked b { background: #d93025; position: absolute; right: 100%; }
 td, th { padding: .1rem .6rem; text-align: right; }
 </style>
 """
@@ -71,13 +76,27 @@ class ReportFile:
                 keep_copy(self._path)
 
 
-def report_page(
-    about: list[str], table: list[list[str]], rows: Callable[[], Iterable[tuple[Result, Notes]]]
-) -> Iterator[str]:
-    """`about` has the opening paragraphs, and `table` any figures, under a header."""
+def report_opening(about: list[str]) -> Iterator[str]:
     yield f"{_MARK}<!-- sealed -->{_REPORT_HEAD}<h1>vlm report</h1>"
     yield from map(_paragraph, about)
-    if table:
+
+
+def drawn_boxes(image: str, boxes: Iterable[tuple[Sequence[float], str, bool]]) -> str:
+    """Lays boxes over an image's element. Each has its edges as shares, a label, and whether it is a warning."""
+    spans = []
+    for (left, top, right, bottom), label, is_marked in boxes:
+        place = f"left:{left:.1%};top:{top:.1%};width:{right - left:.1%};height:{bottom - top:.1%}"
+        kind = "marked" if is_marked else "" if label else "faint"
+        spans.append(f'<span class="{kind}" style="{place}"><b>{escape(label)}</b></span>')
+    return f'<div class="drawn">{image}{"".join(spans)}</div>'
+
+
+def report_page(
+    about: list[str], tables: list[list[list[str]]], rows: Callable[[], Iterable[tuple[Result, Notes]]]
+) -> Iterator[str]:
+    """`about` has the opening paragraphs, and each table has a header."""
+    yield from report_opening(about)
+    for table in tables:
         tags = ["th", *["td"] * (len(table) - 1)]
         lines = ("".join(f"<{tag}>{escape(c)}</{tag}>" for c in row) for tag, row in zip(tags, table, strict=True))
         yield f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
@@ -94,9 +113,19 @@ def _paragraph(text: str, style: str = "") -> str:
     return f'<p class="{style}">{escape(text)}</p>' if style else f"<p>{escape(text)}</p>"
 
 
+def _with_boxes(image: str, row: Result) -> str:
+    boxes = []
+    for found in row.get("boxes", ()):
+        edges = found.get("box") or found["point"] * 2
+        shares = [edge / size for edge, size in zip(edges, row["image_size"] * 2, strict=True)]
+        boxes.append((shares, found["label"] or " ", False))
+    return drawn_boxes(image, boxes) if boxes else image
+
+
 def _article(row: Result, notes: Notes, kind: str) -> str:
     encoded = (base64.b64encode(thumbnail).decode() for thumbnail in notes.thumbnails)
-    images = "".join(f'<img alt="" src="data:image/jpeg;base64,{image}">' for image in encoded)
+    each = [f'<img alt="" src="data:image/jpeg;base64,{image}">' for image in encoded]
+    images = "".join([*each[:-1], *(_with_boxes(last, row) for last in each[-1:])])
     ending = "" if row["finish_reason"] in ("stop", "error") else f" (ended by {row['finish_reason']})"
     parts = [_paragraph(notes.prompt, "aside")] if notes.prompt else []
     for answer in () if row["error"] else row.get("choices", [row]):
@@ -109,6 +138,10 @@ def _article(row: Result, notes: Notes, kind: str) -> str:
     if shares := row.get("probabilities"):
         best = sorted(shares, key=shares.get, reverse=True)[:5]
         parts.append(_paragraph(", ".join(f"{label} {shares[label]:.0%}" for label in best), "aside"))
+    if unsure := {name: p for name, p in row.get("field_probabilities", {}).items() if p < 0.5}:
+        parts.append(_paragraph("Unsure of " + ", ".join(f"{name} {p:.0%}" for name, p in unsure.items()), "aside"))
+    if wrong := row.get("wrong_fields"):
+        parts.append(_paragraph(f"Wrong: {', '.join(wrong)}", "answer"))
     if row.get("correct") is False:
         wanted = row["expected"]
         text = wanted if isinstance(wanted, str) else json.dumps(wanted, ensure_ascii=False, default=str)

@@ -11,21 +11,31 @@ from typing import Any
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError
 from vlm.core.requests import ChatPrompt, Clip, Media, Message, Prompt, RawPrompt, Request
-from vlm.core.sampling import SPEED_ONLY, SamplingParams
+from vlm.core.sampling import SPEED_ONLY, SamplingParams, resolve_sampling
 from vlm.core.thinking import effort_variables
 from vlm.inputs.cells import CellError
 from vlm.inputs.documents import Page, file_digest
 from vlm.inputs.image_columns import image_sources, is_embedded_image
-from vlm.inputs.messages import check_image_count, read_detail, read_messages, usual_prompt, write_messages
+from vlm.inputs.messages import (
+    check_image_count,
+    document_images,
+    drawn,
+    read_detail,
+    read_messages,
+    usual_prompt,
+    with_schema,
+    write_messages,
+)
 from vlm.inputs.rows import Row
 from vlm.inputs.sources import file_bytes, open_media
 from vlm.inputs.tables import Fields
 from vlm.runners.generate.batch_lines import BatchCall, read_call, with_defaults
+from vlm.runners.generate.drive import Steps
 from vlm.runners.generate.fields import SettingColumns, fill, named_fields, tidied
 from vlm.runners.generate.limits import LIMIT_SETTINGS, Limits
-from vlm.runners.generate.notes import Notes
+from vlm.runners.generate.notes import Notes, Result
 from vlm.runners.generate.question import Question
-from vlm.runners.generate.values import is_label
+from vlm.runners.generate.values import is_label, plain
 
 _OWN_FIELDS = ("id", "prompt", "image", "images", "video", "messages")
 _THUMBNAIL = (240, 240)
@@ -40,6 +50,12 @@ def _outline(fields: Any) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True, default=name).encode()).hexdigest()[:16]
 
 
+def _named_pages(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_named_pages, value))
+    return f"{value.source!s}#page={value.number}" if isinstance(value, Page) else value
+
+
 @dataclass
 class Task:
     """A row, with the request or the error that it was read into."""
@@ -48,7 +64,8 @@ class Task:
     fingerprint: str = ""  # of all that its answer depends on. It is empty if that could not be read
     outline: str = ""  # the same without the content of its files
     limits: Limits = field(default_factory=Limits)
-    request: Request | BatchCall | InputError | None = None  # None if the row is done already
+    request: Request | BatchCall | InputError | Result | None = None  # None if the row is done already
+    steps: Steps | None = None  # if it takes several requests. They may also give its result at once
     image_path: Path | None = None  # of its only image
     notes: Notes = field(default_factory=Notes)
 
@@ -64,7 +81,7 @@ class TaskReader:
         self._columns = SettingColumns(question, _OWN_FIELDS)
 
     def read(self, row: Row, is_done: IsDone) -> Task:
-        task = Task(row)
+        task = Task(row, notes=Notes(dict(row.added)))
         try:
             if isinstance(row.fields, InputError):
                 raise row.fields
@@ -77,12 +94,11 @@ class TaskReader:
     def _note(self, notes: Notes, fields: dict[str, Any]) -> None:
         question, typed = self._question, fields.typed if isinstance(fields, Fields) else fields
         if question.keeps_columns:
-            notes.added["input"] = {
-                k: f"{v.source!s}#page={v.number}" if isinstance(v, Page) else v for k, v in typed.items()
-            }
+            notes.added["input"] = {name: _named_pages(value) for name, value in typed.items()}
         if question.expect:
             given = {name: fields[name] for name in question.expect if name in fields}
             notes.expected = {name: value for name, value in given.items() if is_label(value)}
+            notes.tolerance, notes.group = question.tolerance, question.by and plain(fields.get(question.by))
 
     def _fill(self, task: Task, fields: dict[str, Any], is_done: IsDone) -> None:
         row, question, own = task.row, self._question, self._columns.read(fields, task.row.has_cells)
@@ -91,9 +107,7 @@ class TaskReader:
             raise row.problem
         given = self._given | (SamplingParams(**own).given() if own else {})
         params, task.limits = SamplingParams(**given), self._limits(given)
-        # A page is not rendered until it is known to be needed.
-        page = fields["image"] if isinstance(fields.get("image"), Page) else None
-        prompt = self._prompt(fields, (Media(page, ""),) if page else self._images(fields, row.folder), row.folder)
+        prompt = self._prompt(fields, images := self._images(fields, row.folder), row.folder)
         # Without adapters, a column called "model" is the user's own data.
         adapter = self._adapter(fields.get("model")) if self._settings.lora_modules else None
         own = {name: value for name, value in own.items() if name not in SPEED_ONLY}
@@ -102,16 +116,21 @@ class TaskReader:
         if len(prompt.media) == 1 and isinstance(prompt.media[0].content, Path):
             task.image_path = prompt.media[0].content
         is_needed = not is_done(task.fingerprint, task.limits) and row.is_wanted
-        if row.has_cells and (tidy := tidied(fields, self._named - {"prompt"})):  # stray spaces make no new question
-            prompt = self._prompt(fields | tidy, prompt.media if "messages" not in fields else (), row.folder)
-        if page and (is_needed or self._for_report):
-            prompt = self._prompt(fields, (page.render(self._settings, self._detail),), row.folder)
+        # Stray spaces make no new question, and a page is not drawn until it is known to be needed.
+        tidy = tidied(fields, self._named - {"prompt"}) if row.has_cells else {}
+        has_pages = (is_needed or self._for_report) and any(isinstance(image.content, Page) for image in images)
+        if tidy or has_pages:
+            images = tuple(drawn(image, self._settings) for image in images) if has_pages else images
+            prompt = self._prompt(fields | tidy, images, row.folder)
         self._note_for_report(task.notes, prompt)
         if is_needed:
-            if page and question.drafts_from_text_layer:
-                params.prediction = page.text(self._settings) or None
+            if question.shows_schema:
+                prompt = with_schema(prompt, resolve_sampling(params, self._settings.sampling, {}).schema)
             how = (question.frames, question.pooling, question.truncate, adapter)
-            task.request = Request(row.id, prompt, params, *how, may_think=not question.raw)
+            self._ask(task, Request(row.id, prompt, params, *how, may_think=not question.raw))
+
+    def _ask(self, task: Task, request: Request) -> None:
+        task.request = request
 
     def _adapter(self, model: object) -> str | None:
         return None if model in (None, "", self._settings.model) else str(model)
@@ -161,7 +180,18 @@ class TaskReader:
         if video := fields.get("video"):
             kinds.append((video, True))
         check_image_count(len(kinds), self._settings)
-        return tuple(open_media(source, self._settings, self._detail, None, folder, video) for source, video in kinds)
+        images: list[Media] = []
+        for source, is_video in kinds:
+            if isinstance(source, Page):
+                images.append(Media(source, source.name, self._detail))
+                continue
+            whole, choice = (
+                open_media(source, self._settings, self._detail, None, folder, is_video),
+                self._question.pages,
+            )
+            images += document_images(whole, choice, self._settings) if choice else [whole]
+        check_image_count(len(images), self._settings)
+        return tuple(images)
 
     def _prompt(self, fields: dict[str, Any], images: tuple[Media, ...], folder: Path) -> Prompt:
         question = self._question

@@ -5,9 +5,11 @@ import math
 import re
 import unicodedata
 from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from vlm.core.errors import InputError
 from vlm.core.notices import warn_once
 from vlm.core.numbers import ungrouped
 from vlm.inputs.cells import CellError, Shown
@@ -26,6 +28,23 @@ _DATES = ("%Y %m %d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y", "%Y %b %d"
 _NUMBERED_DATE = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4})")
 
 
+@dataclass(frozen=True)
+class Tolerance:
+    """How far an amount may be from the expected one: by so much, or by a share of it."""
+
+    amount: Decimal = Decimal()
+    is_share: bool = False
+
+    @classmethod
+    def of(cls, text: str) -> "Tolerance":
+        if not (found := re.fullmatch(r" *(\d*[.,]?\d+) *(%?) *", text)):
+            raise InputError(f"--tolerance '{text}' should be a number or a share, such as 0.01 or 2%.")
+        return cls(Decimal(found[1].replace(",", ".")) / (100 if found[2] else 1), bool(found[2]))
+
+    def allows(self, answer: Decimal, expected: Decimal) -> bool:
+        return abs(answer - expected) <= self.amount * (abs(expected) if self.is_share else 1)
+
+
 def plain(value: Any) -> str:
     """Returns a value as text, in one Unicode form and with single spaces."""
     return " ".join(unicodedata.normalize("NFC", "" if value is None else str(value)).split())
@@ -39,14 +58,22 @@ def is_label(value: Any) -> bool:
     return bool(plain(value)) and value not in ([], "[]") and not is_nan and not isinstance(value, CellError)
 
 
-def is_same_value(answer: Any, expected: Any) -> bool:
-    if isinstance(expected, Shown) and is_same_value(answer, expected.value):
+def likeness(answer: Any, expected: Any) -> float:
+    """Returns one less the normalised edit distance, or 0 if that is half or more, as ANLS counts it."""
+    from rapidfuzz.distance import Levenshtein
+
+    score = Levenshtein.normalized_similarity(plain(answer).lower(), plain(expected).lower())
+    return score if score > 0.5 else 0
+
+
+def is_same_value(answer: Any, expected: Any, tolerance: Tolerance = Tolerance()) -> bool:
+    if isinstance(expected, Shown) and is_same_value(answer, expected.value, tolerance):
         return True
     ours, theirs = _folded(answer), _folded(expected)
     if ours == theirs:
         return True
     if (one := _amount(ours)) and (other := _amount(theirs)):
-        return _is_same_amount(*one, *other) or _is_same_amount(*other, *one)
+        return _is_same_amount(*one, *other, tolerance)
     dates, due = _dates(ours), _dates(theirs)
     if dates & due and len(dates) != len(due):
         unclear = ours if len(dates) > 1 else theirs
@@ -70,10 +97,11 @@ def _amount(text: str) -> tuple[Decimal, set[str]] | None:
     return value.copy_negate() if is_negative else value, _UNITS.get(found["after"] or found["before"], set())
 
 
-def _is_same_amount(value: Decimal, units: set[str], other: Decimal, other_units: set[str]) -> bool:
-    if units and other_units:
-        return value == other and bool(units & other_units)
-    return value == other or (units == {"%"} and value / 100 == other)
+def _is_same_amount(value: Decimal, units: set[str], due: Decimal, due_units: set[str], tolerance: Tolerance) -> bool:
+    if units and due_units:
+        return tolerance.allows(value, due) and bool(units & due_units)
+    as_shares = (amount / 100 if own == {"%"} else amount for amount, own in ((value, units), (due, due_units)))
+    return tolerance.allows(value, due) or tolerance.allows(*as_shares)
 
 
 def _dates(text: str) -> set[datetime.date]:

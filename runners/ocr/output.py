@@ -4,22 +4,25 @@ import hashlib
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import eq
 from pathlib import Path
 
 from vlm.core.errors import InputError
 from vlm.inputs.documents import file_digest
 from vlm.inputs.rows import Row
-from vlm.runners.generate.files import AFRESH, digest_of, has_content, ledger_path, why_read_only
+from vlm.runners.generate.files import AFRESH, Destinations, digest_of, has_content, ledger_path, why_read_only
 from vlm.runners.generate.ledger import Ledger
 from vlm.runners.generate.notes import Result
 from vlm.runners.generate.output import OwnFile
 from vlm.runners.generate.recipe import Recipe, difference, updated
+from vlm.runners.ocr.blocks import ReadPage
 from vlm.runners.ocr.documents import Document, rows_of
-from vlm.runners.ocr.writing import ENDINGS, read_page, write_document
+from vlm.runners.ocr.figures import Sheets, embedded_figures, saved_figures
+from vlm.runners.ocr.reading import Sheet, page_of
+from vlm.runners.ocr.writing import ENDINGS, OcrResult
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +46,12 @@ class Place:
     def file_of(self, document: Document) -> Path | None:
         return self.path and (self.path if self.is_file else self.path / (document.stem + ENDINGS[self.to]))
 
-    def check(self, documents: Sequence[Document]) -> None:
+    def check(self, documents: Sequence[Document], report: Path | None) -> None:
+        files = (path.resolve() for one in documents for path in (one.source, self.file_of(one)) if path and report)
+        if report and report.resolve() in files:
+            raise InputError("--report must be a file of its own.")
+        if report and not (self.path and report.parent.resolve() == self.path.resolve()):
+            Destinations(report=report).check(())
         if not self.path or not self.ledger:
             return
         if self.is_file and len(documents) > 1:
@@ -76,7 +84,7 @@ class DocumentFile(OwnFile):
         if not self.digests:
             raise InputError(f"{self.path} exists, and vlm ocr did not write it. {AFRESH}")
         about, source = self._ledger.fact(self._about), self._document.source
-        if about and (any(map(eq, about["paths"], self._paths)) or about["digest"] == self._source_digest()):
+        if about and (any(map(eq, about["paths"], self._paths)) or about["digest"] == self.source_digest()):
             return
         if not about and any(map(is_answered, self._document.pages.values())):  # version 1 kept no source
             answers = {n: self._ledger.answers(self._document.row_id(n)) for n in self._document.pages}
@@ -114,9 +122,9 @@ class DocumentFile(OwnFile):
         return [n for n, quality in earlier if quality > qualities.get(n, 0) and (n in pages or not is_readable)]
 
     def _describe(self, qualities: dict[int, int]) -> None:
-        self._ledger.set_fact(self._about, {"paths": self._paths, "digest": self._source_digest(), "pages": qualities})
+        self._ledger.set_fact(self._about, {"paths": self._paths, "digest": self.source_digest(), "pages": qualities})
 
-    def _source_digest(self) -> str | None:
+    def source_digest(self) -> str | None:
         with suppress(OSError):
             return file_digest(self._document.source)
         return None
@@ -149,11 +157,12 @@ class DocumentWriter:
         self,
         documents: Sequence[Document],
         place: Place,
-        answer_format: str,
+        markup: str,
         ledger: Ledger,
+        sheet: Callable[[Row], Sheet],
         show: Callable[[str], None],
     ) -> None:
-        self._place, self._format, self._show = place, answer_format, show
+        self._place, self._markup, self._ledger, self._sheet, self._show = place, markup, ledger, sheet, show
         paths = ((document, place.file_of(document)) for document in documents)
         self.files = {document.stem: DocumentFile(document, path, place, ledger) for document, path in paths if path}
         # A page that --pages leaves out stays in the file if it has been read before.
@@ -162,7 +171,7 @@ class DocumentWriter:
         self._left = Counter(self._owners[row.id][0].stem for row in self.rows)
         self._results: dict[str, dict[int, Result]] = defaultdict(dict)
         self._unshown = list(reversed(documents))
-        self.problems = 0
+        self.problems, self.doubtful = 0, set[str]()  # the ids of pages
 
     def add(self, row_id: str, row: Result | None, is_first: bool) -> None:
         document, number = self._owners[row_id]
@@ -181,10 +190,33 @@ class DocumentWriter:
             text = self._text(document, dict(sorted(self._results.pop(document.stem).items())))
             self._show(text + "\n" if self._unshown and self._place.to != "json" else text)
 
+    def doubtful_first(self) -> Iterator[tuple[str, ReadPage, Sheets]]:
+        """Yields this run's pages, each with its document's name."""
+        for is_wanted in (True, False):
+            for row, _ in self._ledger.in_order():
+                if row["id"] in self._owners and is_wanted == (row["id"] in self.doubtful or _quality(row) < 2):
+                    document, number = self._owners[row["id"]]
+                    yield str(document.name), self._page(document, number, row), self._sheets(document)
+
+    def _sheets(self, document: Document) -> Sheets:
+        return lambda number: self._sheet(document.pages[number])
+
+    def _page(self, document: Document, number: int, row: Result) -> ReadPage:
+        sheet = None
+        with suppress(InputError):
+            sheet = None if row["error"] or "page" in row else self._sheets(document)(number)
+        return page_of(number, row, self._markup, sheet)
+
     def _text(self, document: Document, rows: dict[int, Result]) -> str:
-        pages = [read_page(number, row, self._format) for number, row in rows.items()]
-        for page in (page for page in pages if page.problem and document.pages[page.number].is_wanted):
-            self.problems += 1
-            if not rows[page.number]["error"]:  # the job has named those
+        pages, file = [self._page(document, number, row) for number, row in rows.items()], self.files.get(document.stem)
+        for page in (page for page in pages if document.pages[page.number].is_wanted):
+            self.problems += bool(page.problem)
+            self.doubtful |= {document.row_id(page.number)} if page.is_doubtful else set()
+            if page.problem and not rows[page.number]["error"]:  # the job has named those
                 logger.error("%s: %s", document.name, page.problem)
-        return write_document(str(document.name), pages, self._place.to)
+        result, sheets = OcrResult(str(document.name), pages), self._sheets(document)
+        if self._place.to == "html":
+            result = replace(result, figures=embedded_figures(pages, sheets))
+        elif file and self._place.to != "text":
+            result = replace(result, figures=saved_figures(pages, sheets, file.path, file.source_digest() or ""))
+        return str(getattr(result, self._place.to)())

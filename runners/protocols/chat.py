@@ -131,7 +131,10 @@ class Chat:
 
     def response(self, results: Sequence[RequestOutput]) -> Json:
         (result,) = results
-        choices = [_choice(output, result.prompt, self._body, self._tools) for output in result.outputs]
+        choices = [
+            _choice(output, result.prompt, self._body, self._tools) | _boxes(result, output.index)
+            for output in result.outputs
+        ]
         answer: Json = {"choices": choices, "usage": self.usage(results)}
         if result.prompt_logprobs is not None:
             answer["prompt_logprobs"] = logprobs.for_prompt(result.prompt_logprobs)
@@ -143,7 +146,7 @@ class Chat:
         for _, event in events:
             if isinstance(event, Token):
                 if event.finish_reason or event.logprobs or not self._parsers[event.index].is_plain:
-                    chunks += self._token_chunks(event)
+                    chunks += self._token_chunks(event, results[0])
                 elif event.text:  # most tokens
                     chunks.append({"choices": [_TextChoice(event.index, {"content": event.text})]})
             elif isinstance(event, Accepted):
@@ -163,7 +166,7 @@ class Chat:
     def finish_reason(self, engines: str | None, parser: ReplyParser) -> str | None:
         return self._tools.finish_reason(engines, parser)
 
-    def _token_chunks(self, token: Token) -> list[Json]:
+    def _token_chunks(self, token: Token, result: RequestOutput) -> list[Json]:
         parser, scores = self._parsers[token.index], None
         thinking, text, calls = _sorted(parser.feed(token.text, is_last=token.finish_reason is not None))
         delta = thinking | ({"content": text} if text else {}) | self._tools.fields(calls, streaming=True)
@@ -172,7 +175,7 @@ class Chat:
         chunks = [_chunk(token.index, delta, logprobs=scores)] if delta or scores else []
         if reason := self._tools.finish_reason(token.finish_reason, parser):
             chunks.append(_chunk(token.index, {}, finish_reason=reason, stop_reason=token.stop_reason))
-            chunks[-1]["choices"][0] |= probabilities_of(token)
+            chunks[-1]["choices"][0] |= probabilities_of(token) | _boxes(result, token.index)
         return chunks
 
 
@@ -201,3 +204,8 @@ def _choice(output: CompletionOutput, prompt: str | None, body: ChatBody, tools:
         "finish_reason": tools.finish_reason(output.finish_reason, parser),
         "stop_reason": output.stop_reason,
     } | probabilities_of(output)
+
+
+def _boxes(result: RequestOutput, index: int) -> Json:
+    boxes = result.outputs[index].boxes
+    return {"boxes": boxes, "image_size": result.view.size} if boxes and result.view else {}

@@ -8,6 +8,7 @@ from vlm.runners.serve import (
     anthropic_routes,
     batch_routes,
     fastchat_routes,
+    ocr_routes,
     ollama_routes,
     openai_routes,
     operations,
@@ -21,7 +22,7 @@ from vlm.runners.serve.service import Hub
 
 async def create_app(hub: Hub, batches: Batches) -> ASGIApp:
     apis = (openai_routes, responses_routes, batch_routes, anthropic_routes, ollama_routes, fastchat_routes)
-    app, gated = gated_app([module.router for module in (*apis, remote_jobs, operations)], hub.options)
+    app, gated = gated_app([module.router for module in (*apis, ocr_routes, remote_jobs, operations)], hub.options)
     app.state.hub, app.state.batches = hub, batches
     # FastAPI builds its routes at the first request, which would then stall the loop.
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://vlm") as client:

@@ -72,6 +72,8 @@ class FileStore:
         with replacing(path) as draft, draft.open("wb") as file:
             file.writelines(pieces)
         record = {"id": path.name, "object": "file", "bytes": path.stat().st_size, "created_at": int(time.time())}
+        if purpose == "ocr":  # Mistral's client needs these
+            record |= {"sample_type": "ocr_input", "source": "upload"}
         self.save(record := record | {"filename": name, "purpose": purpose, "status": "processed"})
         return record
 

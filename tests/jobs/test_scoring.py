@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from vlm.runners.generate.scoring import is_correct
+from vlm.runners.generate.scoring import score
+from vlm.runners.generate.values import Tolerance
 
 
 def test_labels_get_a_confusion_table_and_a_correction_needs_no_new_answer(job):
@@ -104,7 +105,7 @@ def test_no_labels_never_pass_a_guard(job):
     ],
 )
 def test_one_column_may_hold_the_whole_answer(answer, expected, is_right):
-    assert is_correct({"json": answer, "error": None}, {"truth": expected}) is is_right
+    assert score({"json": answer, "error": None}, {"truth": expected}, Tolerance())["correct"] is is_right
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def test_one_column_may_hold_the_whole_answer(answer, expected, is_right):
     ],
 )
 def test_values_are_compared_as_values(answer, expected, is_right):
-    assert is_correct({"text": answer, "error": None}, {"label": expected}) is is_right
+    assert score({"text": answer, "error": None}, {"label": expected}, Tolerance())["correct"] is is_right
 
 
 def test_an_empty_or_nan_label_is_none(job):

@@ -1,4 +1,4 @@
-// The chat itself. A turn is {text, files, answer, thought, figures}, and a file is {name, url}.
+// The chat itself. A turn is {text, files, answer, thought, figures, drawn}, and a file is {name, url}.
 
 const $ = (id) => document.getElementById(id);
 const SETTINGS = ["system", "schema", "detail", "temperature", "max-tokens"];
@@ -56,6 +56,17 @@ async function attach(files) {
   showAttached();
 }
 
+// Draws the boxes and points that an answer names on a copy of the picture that they are about.
+function showBoxes({boxes, size, url}, parent) {
+  const frame = element("div", {className: "drawn"}, parent), share = (edge, axis) => `${100 * edge / size[axis]}%`;
+  element("img", {src: url, alt: "The answer's boxes", onerror: () => frame.remove()}, frame);
+  for (const {label, box, point} of boxes) {
+    const [left, top, right, bottom] = box ?? [...point, ...point], drawn = element("span", {className: box ? "box" : "box point"}, frame);
+    Object.assign(drawn.style, {left: share(left, 0), top: share(top, 1), width: share(right - left, 0), height: share(bottom - top, 1)});
+    element("b", {textContent: label}, drawn);
+  }
+}
+
 // Returns a function that shows the turn's latest answer, and one that takes the turn away.
 function showTurn(turn) {
   const log = $("log"), asked = element("div", {className: "turn user"}, log);
@@ -66,11 +77,17 @@ function showTurn(turn) {
   const update = () => {
     const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
     [thought.textContent, text.textContent, figures.textContent] = [turn.thought, turn.answer.trimStart(), turn.figures];
+    if (turn.drawn && !answered.querySelector(".drawn")) showBoxes({...turn.drawn, url: lastPicture(turn)}, answered);
     if (follows) log.scrollTop = log.scrollHeight;
   };
   update();
   log.scrollTop = log.scrollHeight;
   return [update, () => { asked.remove(); answered.remove(); }];
+}
+
+function lastPicture(turn) {
+  const upTo = turns.includes(turn) ? turns.slice(0, turns.indexOf(turn)) : turns;
+  return [...upTo, turn].flatMap(({files}) => files).at(-1)?.url;
 }
 
 function requestBody(latest) {
@@ -109,6 +126,7 @@ async function streamAnswer(turn, update, signal) {
         turn.answer += choice.delta.content ?? "";
         turn.thought += choice.delta.reasoning ?? "";
       }
+      if (choice?.boxes) turn.drawn = {boxes: choice.boxes, size: choice.image_size};
       if (choice?.finish_reason === "length") notes.push("cut off at the token limit");
       if (chunk.usage) {
         tokens = chunk.usage.completion_tokens;

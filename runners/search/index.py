@@ -1,19 +1,17 @@
-"""Ranks the rows of an index, which `vlm embed` wrote, by their likeness to one vector."""
+"""Reads an index, which `vlm embed` wrote, and says how a query must be embedded to match it."""
 
-import heapq
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from vlm.core.errors import InputError
 from vlm.inputs.rows import read_records
 from vlm.inputs.tables import TableOptions
 from vlm.runners.generate.recipe import Recipe, difference
 
+_OF_A_CHUNK = ("source", "pages", "heading", "text")
 _FOR_TEXT = ("model", "tokenizer", "lora")
 _FOR_IMAGES = ("chat_template", "prompt_format", "mm_processor_kwargs")
 _ROUNDING = ("quantization", "dtype", "compute_dtype", "kv_cache_dtype")
@@ -23,7 +21,7 @@ _ROUNDING = ("quantization", "dtype", "compute_dtype", "kv_cache_dtype")
 class Entry:
     """One row of an index."""
 
-    id: str
+    fields: dict[str, Any]  # its id, and for a chunk of text, that text and where it is from
     where: str
     embedding: Any
     model: str | None
@@ -38,11 +36,15 @@ def read_index(path: Path) -> Iterator[Entry]:
             raise InputError(f"{where}: {fields}")
         try:
             fields |= json.loads(fields.get("more") or "{}")  # where a spreadsheet has the vector
+            fields |= {"pages": json.loads(pages)} if isinstance(pages := fields.get("pages"), str) and pages else {}
             made_with = json.loads(text) if isinstance(text := fields.get("made_with"), str) else text  # as in Parquet
         except (ValueError, TypeError):
             raise InputError(f"{where}: Its column 'more' or 'made_with' is not a JSON object.") from None
         if "embedding" in fields and fields["embedding"] is not None:
-            yield Entry(str(fields.get("id", line)), where, fields["embedding"], fields.get("model"), made_with)
+            own = {name: fields[name] for name in _OF_A_CHUNK if fields.get("text") and name in fields}
+            yield Entry(
+                {"id": str(fields.get("id", line))} | own, where, fields["embedding"], fields.get("model"), made_with
+            )
         elif not fields.get("error"):
             raise InputError(f"{where} has no embedding. An index is the output of vlm embed.")
 
@@ -59,27 +61,10 @@ def engine_keywords(recipe: Recipe) -> dict[str, Any]:
     return names | given | ({"quantization": "fp8"} if given.get("quantization") == "checkpoint" else {})
 
 
-def _unlike(entry: Entry, first: Entry) -> str | None:
+def unlike(entry: Entry, first: Entry) -> str | None:
     if not (entry.made_with and first.made_with):
         return difference({"model": first.model}, {"model": entry.model})
     ours, theirs = (
         query_recipe(each, False) | {"pooling": each.get("pooling")} for each in (first.made_with, entry.made_with)
     )
     return difference(ours, theirs)
-
-
-def nearest(entries: Iterator[Entry], query: Any, top: int, first: Entry) -> list[tuple[str, float]]:
-    """Returns the best ids with their cosines, best first. Every row must have been made like the first."""
-    unit = query / np.linalg.norm(query)
-
-    def scored(entry: Entry) -> tuple[str, float]:
-        if (entry.model, entry.made_with) != (first.model, first.made_with) and (change := _unlike(entry, first)):
-            raise InputError(f"{entry.where} is unlike the first row, which was made with {change}. Embed all alike.")
-        try:
-            vector = np.asarray(entry.embedding, np.float32).reshape(len(unit))
-        except (ValueError, TypeError):
-            problem = f"Its embedding is not {len(unit)} numbers, as the model's are"
-            raise InputError(f"{entry.where}: {problem}. Name the --model that made the index.") from None
-        return entry.id, float(vector @ unit / (np.linalg.norm(vector) or 1))
-
-    return heapq.nlargest(top, map(scored, entries), key=lambda pair: pair[1])

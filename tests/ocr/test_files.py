@@ -1,18 +1,14 @@
 import json
+import re
 import runpy
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.support.files import one_page
 from tests.support.helpers import ROOT, VLM, noise, run_process, wait_until
-from vlm.configs.settings import Settings
-from vlm.inputs.documents import PageChoice, pages_of
-from vlm.runners.ocr.writing import read_page, write_document
 
 EXAMPLE = runpy.run_path(str(ROOT / "examples/make_report_pdf.py"))
-AT = "<loc_10><loc_10><loc_90><loc_20>"
 
 
 @pytest.fixture
@@ -28,8 +24,13 @@ def ocr(cli, tiny_qwen, tmp_path, monkeypatch):
     return lambda *more: cli("ocr", "-m", tiny_qwen, *flags, *more)
 
 
+def bare(text):
+    """Leaves out the page markers, and the doubts about a random model's words."""
+    return re.sub(r"\A<!--.*?-->\n\n|(\n\n|\\n\\n)?<!--.*?-->", "", text)
+
+
 def written(folder):
-    return {path.relative_to(folder).as_posix(): path.read_text() for path in Path(folder).rglob("[!.]*.*")}
+    return {path.relative_to(folder).as_posix(): bare(path.read_text()) for path in Path(folder).rglob("[!.]*.*")}
 
 
 def test_a_file_for_each_document_and_another_format_without_the_model(ocr):
@@ -45,7 +46,7 @@ def test_a_file_for_each_document_and_another_format_without_the_model(ocr):
         "old/b.md": 1,
         "b.md": 1,
     }
-    assert ocr("scans/a.pdf", "b.jpg").out == f"{files['a.pdf.md']}\n{files['b.md']}"
+    assert bare(ocr("scans/a.pdf", "b.jpg").out) == f"{files['a.pdf.md']}\n{files['b.md']}"
     assert "5 done before" in ocr("scans", "b.jpg", "-o", "out", "--to", "json", "--no-text-layer").err
     assert [page["markdown"] for page in json.loads(written("out")["a.pdf.json"])["pages"]] == files["a.pdf.md"].split()
     assert ocr("scans/*/*.png", "-o", "one.html").code == 0
@@ -84,58 +85,6 @@ def test_what_is_refused(ocr, flags, cause):
     assert (done.code, cause in done.err) == (2, True)
 
 
-def as_file(answer, to, answer_format="doctags"):
-    return write_document(
-        "a", [read_page(1, {"text": answer, "error": None, "finish_reason": "stop"}, answer_format)], to
-    )
-
-
-@pytest.mark.parametrize(
-    ("answer", "text"),
-    [
-        (f"<doctag><text>{AT}If a < b and c > d, use <b>.</text></doctag>", "If a < b and c > d, use <b>."),
-        (f"<doctag><text>{AT}One.</text><text>{AT}Cut sho</te", "One.\n\nCut sho"),
-        (f"<otsl>{AT}<ched>a<ched>b<nl><fcel>1 < 2<ecel><nl><fcel>3<fcel>4", "a\tb\n1 < 2\t\n3\t4"),
-        (f"<unordered_list><list_item>{AT}One</list_item><list_item>{AT}Tw", "One\n\nTw"),
-        (f"<page_header>{AT}Running</page_header><text>{AT}Body</text>", "Body"),
-        ("Just words.", "Just words."),
-        ("<doctag></doctag>", ""),
-    ],
-)
-def test_doctags_lose_no_text(answer, text):
-    assert as_file(answer, "text") == text + "\n"
-
-
-def test_headings_side_by_side_go_to_their_columns():
-    blocks = [("section_header_level_1", 10, 10, "A"), ("section_header_level_1", 260, 10, "B")]
-    blocks += [("text", 10, 40, "left"), ("text", 260, 40, "right")]
-    tags = "".join(
-        f"<{kind}><loc_{x}><loc_{y}><loc_{x + 200}><loc_{y + 20}>{text}</{kind}>" for kind, x, y, text in blocks
-    )
-    assert as_file(tags, "markdown").split() == ["##", "A", "left", "##", "B", "right"]
-
-
-@pytest.mark.parametrize("answer_format", ["doctags", "markdown", "text"])
-def test_a_pages_text_stays_text_in_html(answer_format):
-    page = as_file("<script>x</script> <img src=x onerror=y>", "html", answer_format)
-    assert ("<script" in page, "<img" in page, "&lt;img src=x" in page) == (False, False, True)
-
-
-def test_markdown_answers_keep_their_tables():
-    answer = (
-        '```markdown\n# T\n\n| a | b |\n|---|---|\n| 1 | 2 |\n\n<table><tr><td colspan="2">3</td></tr></table>\n```'
-    )
-    assert as_file(answer, "markdown", "markdown").startswith("# T")
-    assert all(part in as_file(answer, "html", "markdown") for part in ("<td>2</td>", '<td colspan="2">3</td>'))
-    assert [line for line in as_file(answer, "text", "markdown").split("\n") if line] == ["T", "a\tb", "1\t2", "3"]
-
-
-def test_the_text_layer_has_whole_words():
-    pdf = one_page("BT /F 11 Tf 20 50 Td (It kept its time-) Tj 0 -14 Td (table all year.) Tj ET")
-    (page,) = pages_of(pdf, "a.pdf", PageChoice(), Settings())
-    assert page.text(Settings()) == "It kept its timetable all year."
-
-
 @pytest.mark.full
 def test_the_example_on_real_weights_killed_and_rerun(tmp_path):
     (tmp_path / "report.pdf").write_bytes(EXAMPLE["pdf"](EXAMPLE["PAGES"]))
@@ -146,7 +95,7 @@ def test_the_example_on_real_weights_killed_and_rerun(tmp_path):
     process.wait()
     done = run_process(*command, cwd=tmp_path)
     assert (done.returncode, "done before" in done.stderr, "succeeded" in done.stderr) == (0, True, True)
-    *blocks, table = (text := (tmp_path / "out/report.md").read_text()).strip().split("\n\n")
+    *blocks, table = bare(text := (tmp_path / "out/report.md").read_text()).strip().split("\n\n")
     left, right = ([f"## {title}", body] for title, body in (EXAMPLE["LEFT"], EXAMPLE["RIGHT"]))
     assert blocks[:-2] == ["## Harbour report", *EXAMPLE["PROSE"], *left, *right]
     header, _, *rows = (tuple(map(str.strip, line.split("|")[1:-1])) for line in table.splitlines())

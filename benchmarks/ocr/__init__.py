@@ -1,0 +1,1 @@
+"""How well `vlm ocr` reads, and whether it doubts the right blocks."""

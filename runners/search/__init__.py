@@ -1,0 +1,1 @@
+"""`vlm search`: an index, its hits, and an answer from them."""
