@@ -99,6 +99,18 @@ class Ink:
         is_uneven = np.ptp(inner, axis=0) > _CONTRAST  # for each column
         return bool(is_uneven.mean() > 0.3 or (inner.shape[1] < 12 and np.ptp(grey) > _CONTRAST))
 
+    def is_ticked(self, box: Box) -> bool | None:
+        """Looks into the square at the start of a line. It is None if there is no such square."""
+        grey = self._grey[self._slices((box[0] - 0.04, box[1] - 0.005, box[0] + 0.04, box[3] + 0.005))]
+        dark: Any = grey < np.median(grey) - _CONTRAST if grey.size else grey
+        for left, right in zip(*_runs(dark.any(0)), strict=True):
+            rows = dark[:, left:right].any(1).nonzero()[0]
+            square, side = dark[rows[0] : rows[-1] + 1, left:right], right - left
+            edges = (part[:3].any(0).mean() for part in (square, square[::-1], square.T, square.T[::-1]))
+            if side >= 12 and abs(len(square) - side) <= side / 5 and min(edges) > 0.9:
+                return bool(square[side // 4 : -side // 4, side // 4 : -side // 4].mean() > 0.05)
+        return None
+
     def guess(self) -> Guess:
         """Finds the pose from the shapes of the lines. Latin letters tell up from down, since more rise than hang."""
         marks = _without_rules(self.mask)
@@ -115,7 +127,7 @@ class Ink:
             return None
         low, high = np.searchsorted(counts.cumsum(), np.array([0.25, 0.75]) * counts.sum())
         starts, ends = _runs(counts[low:high] <= counts[rows].mean() / 50)
-        return (low + (starts + ends)[np.argmax(ends - starts)] / 2) / len(counts) if len(starts) else None
+        return float(low + (starts + ends)[np.argmax(ends - starts)] / 2) / len(counts) if len(starts) else None
 
     def outside(self, boxes: list[Box]) -> list[Box]:
         """Returns the stretches of writing that none of these boxes covers."""

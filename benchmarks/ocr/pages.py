@@ -85,8 +85,10 @@ def form(rng: random.Random) -> Drawn:
         drawn += line(name, 72, y, font="Bold") + line(value, 170, y) + f"0.5 w 166 {y - 4} m 380 {y - 4} l S\n"
         parts, y = [*parts, name, value], y - 28
     for name in ("Goods were counted", "Seals were unbroken", "A copy was left"):
-        drawn += f"72 {y - 1} 10 10 re S\n" + f"74 {y + 4} m 76 {y + 1} l 81 {y + 8} l S\n" * (rng.random() < 0.5)
-        drawn, parts, y = drawn + line(name, 90, y), [*parts, name], y - 22
+        drawn += f"72 {y - 1} 10 10 re S\n" + f"74 {y + 4} m 76 {y + 1} l 81 {y + 8} l S\n" * (
+            tick := rng.random() < 0.5
+        )
+        drawn, parts, y = drawn + line(name, 90, y), [*parts, "ticked" * tick + name], y - 22
     for text in textwrap.wrap(remark := _paragraph(rng, 2), 88):
         drawn, y = drawn + line(text, 72, y - 10), y - 15
     return drawn, list(map(Part, [*parts, remark]))

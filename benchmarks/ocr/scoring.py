@@ -28,13 +28,21 @@ class Part:
 
 def words(text: str) -> list[str]:
     """Numbers keep their signs and marks. Other punctuation, and letter case, do not count."""
-    return _WORD.findall(re.sub(r"(?<=\w)-", " ", unicodedata.normalize("NFKC", text).replace("−", "-").casefold()))
+    text = unicodedata.normalize("NFKC", text).replace("−", "-").casefold()
+    return _WORD.findall(re.sub(r"(?<=\w)-|sm590000", " ", text))  # one truth has a bullet's name in its place
+
+
+def _spelt(text: str, kind: str) -> str:
+    """A tick counts as a part of the first word. In LaTeX, spaces mean nothing."""
+    if kind == "checkbox_selected":
+        return f"ticked{text}"
+    return re.sub(r"(?<=[\d+-]) (?=\d)", "", text) if kind == "formula" else text
 
 
 def our_parts(page: dict[str, Any]) -> list[Part]:
     """Reads a page of `vlm ocr --to json`."""
     blocks = (block for block in page["blocks"] if block["type"] not in _FURNITURE)
-    return [Part(block["text"], block.get("rows"), bool(block["doubts"])) for block in blocks]
+    return [Part(_spelt(block["text"], block["type"]), block.get("rows"), bool(block["doubts"])) for block in blocks]
 
 
 def docling_parts(document: dict[str, Any], number: int, node: dict[str, Any] | None = None) -> Iterator[Part]:
@@ -49,7 +57,8 @@ def docling_parts(document: dict[str, Any], number: int, node: dict[str, Any] | 
         if places and kind == "tables":
             yield Part.table([[cell["text"] for cell in row] for row in item["data"]["grid"]])
         elif places and kind == "texts" and item["label"] not in _FURNITURE:
-            text = item["text"] or item["orig"]
+            text, marker = _spelt(item["text"] or item["orig"], item["label"]), item.get("marker", "")
+            text = f"{marker} {text}" if marker[:1].isdecimal() else text
             yield Part(" ".join(text[slice(*one["charspan"])] for one in places) if len(item["prov"]) > 1 else text)
 
 

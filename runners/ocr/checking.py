@@ -1,12 +1,9 @@
 """Checks a page's blocks against the PDF's own words, or else against its ink and the model's probabilities."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
-from rapidfuzz import fuzz
 
 from vlm.core.errors import shorten
 from vlm.inputs.ink import Box, Ink
@@ -28,14 +25,15 @@ from vlm.runners.ocr.matching import (
     similarity,
     text_of,
 )
+from vlm.runners.ocr.owning import SAME_TEXT, ordered, share_out
 from vlm.runners.ocr.table_check import check_table
 
-_MARGIN = 0.007  # by which a model's box may be off
-_SAME_TEXT = 0.6  # with less in common, a block is not a reading of those words
+_REPAIRABLE = 0.75  # how much of a block must agree, for the rest to be a misreading
 _UNSURE, _UNSURE_DIGIT = 0.5, 0.8
+_MOST_ADDED = 3  # words at a block's start or end. More may be another block
 _EDGE = 0.09  # of the page's height, where running headers and footers stand
 _MOST_LABELS = 60  # a picture with more words than this is probably a table or a text
-_BULLET = re.compile(rf"[•◦▪■□☐☑☒●○►–*·{UNKNOWN}-]")
+_BULLET = re.compile(rf"[a-z•◦▪■□☐☑☒●○►–*·{UNKNOWN}-]")
 _NUMBER = re.compile(r"\(?\w{1,3}[.)]")
 _MATH = re.compile(r"\\[a-zA-Z]|\$(?![_^]\{)[^$]*[_^][^$]*\$")
 
@@ -46,20 +44,20 @@ def check_page(blocks: list[Block], words: Sequence[Word], is_printed: bool, ink
     Only printed words repair anything. A scanner's can only raise a doubt. Words that leave no ink are ignored.
     """
     words = _shown(blocks, [word for word in words if ink.has_strokes(word.box)])
-    owned, spare = _share_out(blocks, words)
+    owned, spare = share_out(blocks, words)
     # A font may map its letters to the wrong characters, and then hardly a block agrees.
     scores = [
         (len(block.content), similarity(block.content, own)) for block, own in zip(blocks, owned, strict=True) if own
     ]
     agreement = sum(size * score for size, score in scores) / (sum(size for size, _ in scores) or 1)
-    is_true = is_printed and (agreement >= _SAME_TEXT or not any(size for size, _ in scores))
+    is_true = is_printed and (agreement >= SAME_TEXT or not any(size for size, _ in scores))
     for block, own in zip(blocks, owned, strict=True):
         probability = block.confidence
         if block.type in PICTURES and not block.content:
             if len(own) > _MOST_LABELS:
                 block.doubt("missed", f'It has {len(own)} words, which were not read: "{shorten(text_of(own))}".')
         elif own and block.cells:
-            check_table(block, own, is_true)
+            spare += check_table(block, own, is_true)
         elif own:
             spare += _check_text(block, own, is_true)
         elif block.box and block.content and not ink.within(block.box).any():
@@ -67,10 +65,12 @@ def check_page(blocks: list[Block], words: Sequence[Word], is_printed: bool, ink
         elif is_true and block.content and words:
             block.doubt("invented", "The PDF has no such text. It may be a picture of text.")
         if not (own and is_true):
-            block.confidence = min(
-                filter(lambda value: value is not None, (probability, block.confidence)), default=None
-            )  # type: ignore[type-var]
+            known = [one for one in (probability, block.confidence) if one is not None]
+            block.confidence = min(known, default=None)
             _doubt_unsure(block, {flat_key(word.text) for word in own})
+        is_ticked = ink.is_ticked(block.box) if block.type.startswith("checkbox") and block.box else None
+        if is_ticked not in (None, block.type == "checkbox_selected"):
+            block.doubt("differs", f"Its box looks {'ticked' if is_ticked else 'empty'} on the page.")
         block.unsure = []
     for paragraph in _paragraphs(spare):
         _insert(blocks, _missed(paragraph, is_true))
@@ -99,59 +99,9 @@ def _shown(blocks: list[Block], words: list[Word]) -> list[Word]:
     return kept
 
 
-def _ordered(text: str, words: list[Word]) -> list[Word]:
-    """Returns the words in the file's order or in the page's, whichever is more like the text."""
-    return max(words, [word for line in lines_of(words) for word in line], key=lambda own: similarity(text, own))
-
-
-def _share_out(blocks: list[Block], words: Sequence[Word]) -> tuple[list[list[Word]], list[Word]]:
-    """Gives each word to the block that read it, or else to the one that it lies in. Also returns the rest."""
-    owners: dict[Word, int] = {}
-    for index, block in enumerate(blocks):
-        if block.box and block.text and not block.cells:
-            near = _ordered(
-                block.text, [word for word in words if holds(block.box, word, _MARGIN) and word not in owners]
-            )
-            owners |= dict.fromkeys(compare(block.text, near)[1], index)
-    boxed = sorted(
-        (index for index, block in enumerate(blocks) if block.box), key=lambda index: blocks[index].type in PICTURES
-    )
-    for margin in (0, _MARGIN):
-        for index in boxed:
-            owners |= {word: index for word in words if word not in owners and holds(blocks[index].box, word, margin)}  # type: ignore[arg-type]
-    for index, block in enumerate(blocks):
-        own = [word for word in words if owners.get(word) == index]
-        # It has no box, or the wrong one.
-        if block.content and block.type != "formula" and _overlap(block.content, own) < _SAME_TEXT:
-            free = [word for word in words if owners.get(word, index) == index or blocks[owners[word]].type in PICTURES]
-            if found := _search(block.content, free):
-                owners = {word: owner for word, owner in owners.items() if owner != index} | dict.fromkeys(found, index)
-                block.box = around([word.box for word in found])
-    owned = [[word for word in words if owners.get(word) == index] for index in range(len(blocks))]
-    return owned, [word for word in words if word not in owners]
-
-
-def _overlap(text: str, words: list[Word]) -> float:
-    """Returns the share of the text's pairs of letters that the words have, in any order."""
-    ours, theirs = (
-        Counter(zip(own, own[1:] + " ", strict=False))
-        for own in (flat_key(text), "".join(flat_key(w.text) for w in words))
-    )
-    return (ours & theirs).total() / max(1, ours.total())
-
-
-def _search(text: str, words: list[Word]) -> list[Word]:
-    keys, wanted = [flat_key(word.text) for word in words], flat_key(text)
-    found = fuzz.partial_ratio_alignment(wanted, "".join(keys), score_cutoff=80 if len(wanted) > 12 else 100)
-    if not found or found.dest_end - found.dest_start < _SAME_TEXT * len(wanted):
-        return []
-    middles = (end - len(own) / 2 for own, end in zip(keys, accumulate(map(len, keys)), strict=True))
-    return [word for word, middle in zip(words, middles, strict=True) if found.dest_start <= middle < found.dest_end]
-
-
 def _check_text(block: Block, words: list[Word], may_repair: bool) -> list[Word]:
     """Repairs or doubts each difference. Returns any words that turn out to be no part of the block."""
-    text, words = block.text, _ordered(block.text, words)
+    text, words = block.text, ordered(block.text, words)
     if block.type == "formula":
         if sorted(digits(text)) != sorted("".join(digits(word.text) for word in words)):
             block.doubt("differs", f'Its digits are not those of the PDF, which has "{shorten(text_of(words))}".')
@@ -159,20 +109,16 @@ def _check_text(block: Block, words: list[Word], may_repair: bool) -> list[Word]
     if len(words) > 1 and block.type in ("list_item", "checkbox_selected", "checkbox_unselected", "list"):
         words = _without_marker(block, words)
     differences, agreed = compare(text, words)
-    is_same_text = similarity(text, words) >= _SAME_TEXT or sum(len(word.text) for word in agreed) >= _SAME_TEXT * len(
-        flat_key(text)
-    )
+    is_same_text = similarity(text, words) >= _REPAIRABLE or sum(
+        len(word.text) for word in agreed
+    ) >= _REPAIRABLE * len(flat_key(text))
     doubted, spare = 0, list[Word]()
     for difference in reversed(differences):
         read, printed = text[difference.start : difference.end], text_of(difference.words)
         if _is_trivial(read, printed):
             continue
-        if (
-            not read
-            and difference.is_at_edge
-            and block.box
-            and not any(holds(block.box, word) for word in difference.words)
-        ):
+        is_beside = block.box and not any(holds(block.box, word) for word in difference.words)
+        if not read and difference.is_at_edge and (is_beside or len(difference.words) > _MOST_ADDED):
             spare += difference.words
         elif (
             may_repair and is_same_text and _is_certain(read, difference) and _replace(block, difference, read, printed)
@@ -190,8 +136,10 @@ def _without_marker(block: Block, words: list[Word]) -> list[Word]:
     """Leaves out an item's bullet or number, which the model need not write. The PDF's number is the true one."""
     first = words[0].text
     if block.type == "list":
-        return [word for word in words if not (_BULLET.fullmatch(word.text) or re.fullmatch(r"\d+[.)]", word.text))]
-    if flat_key(block.text).startswith(flat_key(first)) or not (_BULLET.fullmatch(first) or _NUMBER.fullmatch(first)):
+        return [word for word in words if not re.fullmatch(r"\d+[.)]|[–*·-]", word.text)]
+    if flat_key(block.text).startswith(flat_key(first + words[1].text)[:4]) or not (
+        _BULLET.fullmatch(first) or _NUMBER.fullmatch(first)
+    ):
         return words
     if block.type == "list_item" and first[:-1].isdecimal():
         block.marker = first[:-1]
@@ -200,6 +148,8 @@ def _without_marker(block: Block, words: list[Word]) -> list[Word]:
 
 def _is_trivial(read: str, printed: str) -> bool:
     """Says whether the two differ only in punctuation that changes no number, or in the markup of a formula."""
+    if "⁄" in printed and flat_key(read) == flat_key(printed):
+        return True
     if _MATH.search(read):
         return digits(read) == digits(printed) and len(printed) < len(read)
     ours, theirs = (re.sub(rf"[^\w{RAISED}]|_", "", key(text)) for text in (read, printed))
@@ -255,7 +205,7 @@ def _doubt_unsure(block: Block, confirmed: set[str]) -> None:
 
 
 def _paragraphs(words: list[Word]) -> list[list[Word]]:
-    """Gathers words that stand together."""
+    """Gathers words that stand together. Lone Latin letters are bullets in a font of symbols."""
     paragraphs: list[list[Word]] = []
     for line in lines_of(words):
         for phrase in phrases_of(line, 2 * line_height(line)):
@@ -267,7 +217,7 @@ def _paragraphs(words: list[Word]) -> list[list[Word]]:
                 above += phrase
             else:
                 paragraphs.append(phrase)
-    return [own for own in paragraphs if any(letter.isalnum() for word in own for letter in word.text)]
+    return [own for own in paragraphs if any(re.search(r"\d|\w\w|[^\W\0-\u024f]", word.text) for word in own)]
 
 
 def _missed(words: list[Word], is_true: bool) -> Block:

@@ -138,6 +138,9 @@ def _element(kind: str, box: Box | None, answer: str, start: int, end: int) -> I
         block.text, block.marker = body[language.end() :].strip("\n"), language[1].lower().replace("unknown", "")
     else:
         block.text = body.strip()
+    # The model may call a ticked box empty, and then draw its tick.
+    if kind.startswith("checkbox") and (drawn := re.match(r"(?:([☑☒✓✔✗✘])|[☐□])\s*", block.text)):
+        block.type, block.text = "checkbox_selected" if drawn[1] else kind, block.text[drawn.end() :]
     if kind.startswith("section_header"):
         block.type, block.level = "section_header", int(kind[-1]) if kind[-1].isdigit() else 1
     # A table's caption stands above it, unless the boxes say otherwise.

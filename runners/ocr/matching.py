@@ -13,7 +13,7 @@ from rapidfuzz.distance import Levenshtein
 from vlm.inputs.ink import Box
 from vlm.inputs.pdf_words import RAISED, UNKNOWN, Word
 
-_ALIKE = str.maketrans("‘’‚′`´“”„″‐‑‒–—―−", "''''''\"\"\"\"-------", "\xad")
+_ALIKE = str.maketrans("‘’‚′`´“”„″‐‑‒–—―−", "''''''\"\"\"\"-------", "\xad•◦▪■●○►◀▸" + UNKNOWN)
 _SCRIPT = re.compile(r"\$([_^])\{([^{}$]*)\}\$")
 _PIECE = re.compile(
     r"(?:\$[_^]\{[^{}$]*\}\$|\$[^$]*\\[^$]*\$|[^\s\u3000-\u9fff])+|\S"
@@ -39,6 +39,7 @@ def digits(text: str) -> str:
 def text_of(words: Sequence[Word]) -> str:
     """Joins words as the model would write them."""
     text = "".join(word.text + " " * (not word.goes_on) for word in words).strip()
+    text = re.sub(rf"((?:{RAISED}\d)+) ?⁄ ?", lambda found: found[1].replace(RAISED, "") + "⁄", text)
     text = re.sub(rf" ?((?:{RAISED}. ?)*{RAISED}.)", lambda found: f"$^{{{found[1].replace(RAISED, '')}}}$", text)
     text = re.sub(r"(?<=[\u3000-\u9fff]) (?=[\u3000-\u9fff])", "", text)
     return re.sub("[ﬀ-ﬆ]", lambda found: unicodedata.normalize("NFKC", found[0]), text)

@@ -10,6 +10,7 @@ from vlm.runners.ocr.blocks import Block, Cell, Repair
 from vlm.runners.ocr.matching import (
     around,
     centre,
+    digits,
     flat_key,
     is_clean,
     line_height,
@@ -22,8 +23,8 @@ from vlm.runners.ocr.matching import (
 Places = dict[int, list[Word]]  # the words of each cell that has been found, by its index
 
 
-def check_table(block: Block, words: Sequence[Word], may_repair: bool) -> None:
-    """`words` are those in the table's box."""
+def check_table(block: Block, words: Sequence[Word], may_repair: bool) -> list[Word]:
+    """`words` are those in the table's box. Returns any that lie outside its rows, as a caption does."""
     cells, lines, may_repair = block.cells, lines_of(words), may_repair and is_clean(words)
     places = _locate(cells, lines)
     exact, spare = len(places), [word for word in words if not any(word in own for own in places.values())]
@@ -39,7 +40,15 @@ def check_table(block: Block, words: Sequence[Word], may_repair: bool) -> None:
     if (lost or spare or stray) and may_repair and is_simple and (grid := _grid(lines)):
         was, block.cells, block.confidence = _shown(block), grid, 1
         block.repairs.append(Repair(was, _shown(block)))
-        return
+        return []
+    for text in [text for text in lost if not digits(text)]:  # such as a header that stands on end
+        found = [next((word for word in spare if _key(word.text) == _key(part)), None) for part in text.split()]
+        if all(found):
+            lost.remove(text)
+            spare = [word for word in spare if word not in found]
+    _, top, _, bottom = around([word.box for own in places.values() for word in own] or [(0, 0, 1, 1)])
+    outside = [] if lost else [word for word in spare if not top <= centre(word.box, 1) <= bottom]
+    spare = [word for word in spare if word not in outside]
     for index, own in changed.items():
         if may_repair and not (stray or lost):
             block.repairs.append(Repair(cells[index].text, text_of(own)))
@@ -54,8 +63,9 @@ def check_table(block: Block, words: Sequence[Word], may_repair: bool) -> None:
         block.doubt("invented", f'These cells are not in the PDF: "{shorten(" | ".join(lost), 200)}".')
     if spare:
         block.doubt("missed", f'The table lacks: "{shorten(text_of(spare), 200)}".')
-    if block.repairs and not block.doubts:
+    if not block.doubts:
         block.confidence = 1
+    return outside
 
 
 def _key(text: str) -> str:
@@ -110,6 +120,7 @@ def _locate(cells: list[Cell], lines: list[list[Word]]) -> Places:
                 free,
                 key=lambda own: (
                     _distance(around([w.box for w in own]), bands),
+                    len(lines_of(own)),
                     (own[0] not in starts) + (own[-1] not in ends),
                 ),
             )

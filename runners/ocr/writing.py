@@ -100,7 +100,9 @@ class OcrResult:
 
     def _block(self, page: ReadPage, block: Block) -> dict[str, Any]:
         box = block.box and Pose(page.turn, page.skew).backward(block.box, page.size)
-        text = as_text(block) if block.cells or block.type in ("code", "formula") else plain_text(block.text)
+        text = (
+            as_text(block) if block.cells or block.type in ("code", "formula", "list_item") else plain_text(block.text)
+        )
         fields: dict[str, Any] = {"type": block.type, "box": box and [round(edge, 3) for edge in box], "text": text}
         fields |= {"rows": [list(map(plain_text, row)) for row in block.grid()]} if block.cells else {}
         fields |= {"image": figure} if (figure := self.figures(block)) else {}

@@ -2,6 +2,8 @@
 
 import math
 
+import msgspec
+
 from benchmarks.ocr.pages import EXAMPLE
 from vlm import SamplingParams
 from vlm.configs.settings import Settings
@@ -47,4 +49,4 @@ def read(content, *answers, markup="doctags", unsure=()):
         for piece in (*filter(None, pieces), ""):
             score = Logprob(math.log(0.3 if piece.strip() in unsure else 0.999), 1, piece, piece.encode())
             record(result, Token(0, 0, piece, {0: score}, None if piece else ending))
-    return OcrResult("a.pdf", [page_of(1, step, markup)]), shown
+    return OcrResult("a.pdf", [page_of(1, msgspec.json.decode(msgspec.json.encode(step)), markup)]), shown

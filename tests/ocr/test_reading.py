@@ -132,3 +132,29 @@ def test_a_scan_is_doubted_by_its_probabilities_and_by_ink_that_was_not_read():
 def test_an_answer_in_markdown_is_checked_too():
     result, _ = read(PAGE, SENTENCE.replace("1,204", "**1,264**"), markup="markdown")
     assert SENTENCE.replace("1,204", "**1,204**") in result.markdown()
+
+
+def test_boxes_that_are_a_line_off_cause_no_false_repair():
+    items = ["Yes, at the national level", "Yes, at the regional level", "Yes, at the local level", "No"]
+    page = pdf("".join(line(text, 72, 760 - 14 * n) for n, text in enumerate(items)))
+    result, _ = read(
+        page, "".join(tag("text", text, top=756 - 14 * n, bottom=744 - 14 * n) for n, text in enumerate(items))
+    )
+    assert [(block["text"], block["doubts"], block["repairs"]) for block in blocks(result)] == [
+        (one, [], []) for one in items
+    ]
+
+
+def test_a_wrong_number_is_not_confirmed_by_its_like_elsewhere():
+    page = pdf(line("4,180", 72, 760) + line("4,130", 72, 730))
+    result, _ = read(page, tag("text", "4,130") + tag("text", "4,180", top=742, bottom=725))
+    assert [block["text"] for block in blocks(result)] == ["4,180", "4,130"]
+
+
+@pytest.mark.parametrize("tick", ["", "74 764 m 76 761 l 81 768 l S "])
+@pytest.mark.parametrize("kind", ["checkbox_selected", "checkbox_unselected"])
+def test_a_tick_is_checked_against_the_ink(tick, kind):
+    scan = made.scan(pdf(f"72 759 10 10 re S {tick}" + line("Paid in full", 90, 760)), random.Random(0))
+    assert kinds(read(scan, tag(kind, "Paid in full"))[0]) == ["differs"] * (
+        bool(tick) != (kind == "checkbox_selected")
+    )

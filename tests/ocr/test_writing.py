@@ -28,6 +28,7 @@ def document(*answers, markup="doctags", is_whole=True):
         (f"<ordered_list><list_item>{AT}One</list_item><list_item>{AT}Tw", "1. One\n\n2. Tw"),
         (f"<page_header>{AT}Running</page_header><paragraph>{AT}Body</paragraph>", "Body"),
         (f"<checkbox_selected>{AT}A</checkbox_selected><checkbox_unselected>{AT}B", "[x] A\n\n[ ] B"),
+        (f"<checkbox_unselected>{AT}☑ A</checkbox_unselected><checkbox_unselected>{AT}☐ B", "[x] A\n\n[ ] B"),
         (f"<key_0>{AT}K<link_2></key_0><key_1>{AT}L</key_1><value_2>{AT}V</value_2>", "K\n\nV\n\nL"),
         (f"<document_index>{AT}<fcel>Pruning<fcel>3<nl></document_index>", "Pruning\t3"),
         (f"<picture>{AT}<logo><caption>{AT}A pear</caption></picture>", "[Figure]\n\nA pear"),
