@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard devices/cpu/n
 LINKS := build/links
 FOLDERS := cli configs core devices engine frontend inputs launch models runners
 
-.PHONY: install demo test test-full test-sweep test-device test-neon bench gpu-report gpu-wheels lint format docs clean
+.PHONY: install wheel demo test test-full test-sweep test-device test-neon bench gpu-report gpu-wheels lint format docs clean
 
 install:
 	@$(INSTALL)
@@ -24,6 +24,10 @@ $(VENV)/.developing: $(BUILD_INPUTS)
 	@$(INSTALL) --dev
 	@touch $(VENV)/.installed $@
 
+wheel: $(VENV)/.installed
+	REQUIRE_KERNELS=1 $(BIN)/uv build --quiet --wheel --no-build-isolation --python $(BIN)/python
+	@ls dist/*.whl
+
 demo: $(VENV)/.installed
 	$(BIN)/vlm generate "Describe this photo in one sentence." --image inputs/photos/cat.jpg --detail low
 
@@ -34,6 +38,10 @@ test: lint
 build/fastchat/.installed:
 	$(PYTHON) -m venv build/fastchat
 	build/fastchat/bin/pip install --quiet fschat==0.2.36 pydantic-settings tiktoken
+	@touch $@
+
+build/clients/.installed:
+	npm install --silent --prefix build/clients @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
 	@touch $@
 
 build/agents/.installed:
@@ -49,7 +57,7 @@ build/sweep/.installed: $(BUILD_INPUTS)
 		sentence-transformers bitsandbytes
 	@touch $@
 
-test-full: test-sweep $(VENV)/.developing build/fastchat/.installed build/agents/.installed
+test-full: test-sweep $(VENV)/.developing build/fastchat/.installed build/agents/.installed build/clients/.installed
 	$(BIN)/pytest -m full $(TESTS)
 
 test-sweep: build/sweep/.installed

@@ -1,38 +1,51 @@
 """Builds the CPU kernels. Everything else about the package is in pyproject.toml."""
 
+import hashlib
+import os
+import platform
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("devices/cpu/native")
+USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+CACHE = Path(os.environ.get("KERNEL_CACHE_DIR") or USER_CACHE / "vlm/kernels")
 
 
 class BuildKernels(build_ext):
-    """Compiles the instruction sets side by side."""
+    """Compiles the instruction sets side by side, unless the cache has them from the same source and compiler."""
 
     def build_extensions(self) -> None:
-        compile_files = self.compiler.compile
+        compiler, compile_files = self.compiler, self.compiler.compile
+        about = subprocess.getoutput(subprocess.list2cmdline([compiler.compiler_cxx[0], "--version"]))
+        commands = [getattr(compiler, name, None) for name in ("compiler_so", "compiler_so_cxx")]
+        content = [path.read_bytes() for path in sorted(SOURCES.iterdir())]
 
-        def compile_one(source: str, options: dict) -> list[str]:
+        def compile_one(source: str, options: dict) -> str:
             # With this pass, GCC keeps some of AVX2's sums in memory.
-            more = ["-fno-tree-ter"] if Path(source).stem == "avx2" and self._is_gcc() else []
-            return compile_files([source], **options | {"extra_postargs": options["extra_postargs"] + more})
+            is_spoilt = Path(source).stem == "avx2" and "Free Software Foundation" in about
+            flags = options["extra_postargs"] + ["-fno-tree-ter"] * is_spoilt
+            identity = repr((source, content, about, commands, flags, options["include_dirs"], platform.machine()))
+            cached = CACHE / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.o"
+            if cached.is_file():
+                return str(cached)
+            (made,) = compile_files([source], **options | {"extra_postargs": flags})
+            with suppress(OSError):
+                CACHE.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(made, cached.with_suffix(f".{os.getpid()}")).replace(cached)
+            return made
 
         def compile_all(sources: list[str], **options: object) -> list[str]:
             with ThreadPoolExecutor() as pool:
-                return [
-                    path for paths in pool.map(lambda source: compile_one(source, options), sources) for path in paths
-                ]
+                return list(pool.map(lambda source: compile_one(source, options), sources))
 
-        self.compiler.compile = compile_all
+        compiler.compile = compile_all
         super().build_extensions()
-
-    def _is_gcc(self) -> bool:
-        said = subprocess.getoutput(subprocess.list2cmdline([self.compiler.compiler_cxx[0], "--version"]))
-        return "Free Software Foundation" in said
 
 
 setup(
@@ -44,7 +57,8 @@ setup(
             # Only the multiply-adds that the source spells out are fused, so rounding is the same in every tile shape.
             extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"],
             py_limited_api=True,
-            optional=True,  # without a compiler the install still succeeds, on the reference kernels
+            # Without a compiler an install still succeeds, on the reference kernels. A wheel for others must not.
+            optional=not os.environ.get("REQUIRE_KERNELS"),
         )
     ],
     cmdclass={"build_ext": BuildKernels},

@@ -68,26 +68,18 @@ def answer(question: Question, given: Attached, target: Target, as_json: bool) -
     settings = target.settings
     if settings.lora_modules:
         logger.warning("lora_modules has no effect on one prompt, which cannot pick an adapter. Use --lora.")
-    try:
-        # Whatever can be refused without torch is, and whatever can be refused without the weights comes next.
-        sampling, prompt = (
-            resolve_sampling(question.params, settings.sampling, {}),
-            _read_prompt(question, given, settings),
-        )
-        prompt = with_schema(prompt, sampling.schema if question.shows_schema else None)
-        request = Request(_ROW_ID, prompt, question.params, target.frames, may_think=not question.raw)
-        if target.is_own and request.prompt.media:
-            from vlm.inputs.decode import decode_image
+    # Whatever can be refused without torch is, and whatever can be refused without the weights comes next.
+    schema = resolve_sampling(question.params, settings.sampling, {}).schema
+    prompt = with_schema(_read_prompt(question, given, settings), schema if question.shows_schema else None)
+    request = Request(_ROW_ID, prompt, question.params, target.frames, may_think=not question.raw)
+    if target.is_own and request.prompt.media:
+        from vlm.inputs.decode import decode_image
 
-            for image in request.prompt.media:
-                decode_image(image, settings)
-        client = target.connect()
-        if target.is_own:
-            client.check(request)
-    except InputError as error:
-        if as_json:
-            write_json(result_row(RequestOutput(_ROW_ID, error=error)))
-        raise
+        for image in request.prompt.media:
+            decode_image(image, settings)
+    client = target.connect()
+    if target.is_own:
+        client.check(request)
     client.start()
     try:
         hint = "" if question.detail == "low" or given.videos else "(--detail low is much faster)"
@@ -168,7 +160,7 @@ def _decoded(content: bytes, is_raw: bool, encoding: str | None) -> str | None:
 
 def print_answer(client: JobClient, request: Request, settings: Settings, as_json: bool, hint: str) -> RequestOutput:
     """Runs a request, and prints its answer as it comes, or its result row."""
-    result, writer = RequestOutput(request.id), _TextWriter()
+    result, writer = RequestOutput(request.id, model=settings.model), _TextWriter()
     sampling = resolve_sampling(request.params, settings.sampling, {})
     request = replace(request, params=with_probabilities(request.params, settings.sampling)) if as_json else request
     start = first_token = time.perf_counter()

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from datetime import UTC, datetime
 
 import typer
 
@@ -17,16 +18,30 @@ logger = logging.getLogger("vlm")
 
 
 class _ToStderr(logging.Handler):
+    style = "plain"
+
     def emit(self, record: logging.LogRecord) -> None:
-        label = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        print(label + self.format(record), file=sys.stderr, flush=True)
+        level, message = record.levelname.lower(), self.format(record)
+        line = message if record.levelno == logging.INFO else f"{level}: {message}"
+        if self.style != "plain":
+            time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+            fields = {"time": time, "level": level, "message": message} | getattr(record, "fields", {})
+            line = json.dumps(fields) if self.style == "json" else f"{time} {line}"
+        print(line, file=sys.stderr, flush=True)
 
 
 _HANDLER = _ToStderr()
-_results = sys.stdout
+_results, _has_written = sys.stdout, False
+
+
+def log_as_server(as_json: bool) -> None:
+    _HANDLER.style = "json" if as_json else "timed"
+    logging.getLogger("uvicorn").addHandler(_HANDLER)
 
 
 def set_up_output(debug: bool, quiet: bool) -> None:
+    global _results, _has_written
+    _results, _has_written, _HANDLER.style = sys.stdout, False, "plain"
     logger.addHandler(_HANDLER)
     logger.setLevel(logging.DEBUG if debug else logging.WARNING if quiet else logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -38,8 +53,6 @@ def set_up_output(debug: bool, quiet: bool) -> None:
 @contextmanager
 def results_only() -> Iterator[None]:
     """Keeps stdout for results, whatever a library prints, as Ray does when it loses a node."""
-    global _results
-    _results = sys.stdout
     with redirect_stdout(sys.stderr):
         yield
 
@@ -52,7 +65,13 @@ def complain(message: str) -> None:
     logger.error("%s", message)
 
 
+def has_written() -> bool:
+    return _has_written
+
+
 def write(text: str) -> None:
+    global _has_written
+    _has_written = True
     try:
         _results.write(text)
         _results.flush()

@@ -79,7 +79,9 @@ def run_job(
     total = None if is_piped else _count_rows(read_rows(inputs, reading), question)
     with naming_write_errors(to.output):
         rows = _sample(read_rows(inputs, reading), flags.limit, total)
-        counts, tally = _run(inputs, rows, total and min(total, flags.limit or total), question, target, to, dry_run)
+        counts, tally = _run(
+            inputs, reading, rows, total and min(total, flags.limit or total), question, target, to, dry_run
+        )
     if question.pooling and to.output and not dry_run:
         _prepare_search(to.output)
     if reading.skipped:
@@ -177,6 +179,7 @@ def run_rows(job: Job, rows: Iterator[Row], total: int | None, title: str) -> No
 
 def _run(
     inputs: Sequence[str],
+    reading: Reading,
     rows: Iterator[Row],
     total: int | None,
     question: Question,
@@ -232,6 +235,7 @@ def _run(
             about = [summary(job.counts, False, tally), f"Model: {settings.model}"]
             about += [f"System: {question.system}"] if question.system else []
             about.append(f"Prompt: {question.text or settings.prompt}")
+            about += [reading.skipped_text()] if reading.skipped else []
             report.write(report_page(about, tally.tables(question.by) if tally else [], ledger.in_order))
         return job.counts, tally
 

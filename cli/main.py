@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from types import FrameType
 from typing import Annotated, Any
@@ -13,15 +14,15 @@ from typing import Annotated, Any
 import typer
 
 import vlm
-from vlm.cli.console import complain, is_debugging, set_up_output
+from vlm.cli.console import complain, has_written, is_debugging, set_up_output, write_json
 from vlm.cli.options import SectionedCommand
 from vlm.configs.flags import respell
-from vlm.core.errors import VlmError, summary
+from vlm.core.errors import SettingsError, VlmError, summary
 
 _HELP = ["-h", "--help"]
 _COMMANDS = (
     *("generate", "ocr", "chat", "serve", "embed", "search", "compare"),
-    *("devices", "doctor", "models", "pull", "verify", "bench", "stop"),
+    *("devices", "doctor", "models", "pull", "verify", "bench", "ps", "stop"),
 )
 _YOUNG_OBJECTS = 50_000  # between collections, of which start-up needs none
 
@@ -70,16 +71,25 @@ def run(arguments: Sequence[str]) -> int:
             arguments = [name, *respell(rest, _function(name).declarations, flags)]
         return root.main(list(arguments), prog_name="vlm", standalone_mode=False) or 0
     except typer.TyperException as error:
-        complain(f"{error.format_message()} See `vlm {name + ' ' if name in _COMMANDS else ''}--help`.")
-        return error.exit_code
+        message = f"{error.format_message()} See `vlm {name + ' ' if name in _COMMANDS else ''}--help`."
+        failure: VlmError = SettingsError(message) if error.exit_code == SettingsError.exit_code else VlmError(message)
     except Exception as error:
         if is_debugging():
             sys.excepthook(type(error), error, error.__traceback__)
-        if isinstance(error, VlmError):
-            complain(str(error))
-            return error.exit_code
-        complain(f"{type(error).__name__}: {summary(error)}. Run again with --debug for the traceback.")
-        return 1
+        message = f"{type(error).__name__}: {summary(error)}. Run again with --debug for the traceback."
+        failure = error if isinstance(error, VlmError) else VlmError(message)
+    complain(str(failure))
+    if "--json" in rest and not has_written():
+        _write_error_row(name, failure)
+    return failure.exit_code
+
+
+def _write_error_row(name: str, error: VlmError) -> None:
+    from vlm.core.outputs import RequestOutput, result_row
+
+    row = result_row(RequestOutput("1", error=error))
+    with suppress(VlmError, typer.Exit):  # stdout may be what has failed
+        write_json(row if name == "generate" else {"error": row["error"]})
 
 
 def main() -> None:

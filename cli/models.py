@@ -1,12 +1,14 @@
 """`vlm models`"""
 
-from typing import Annotated
+import math
+from typing import Annotated, Any
 
 import typer
 
 from vlm.cli.console import write, write_json, write_table
 from vlm.cli.options import command
 from vlm.configs.settings import Settings
+from vlm.configs.sizes import PARAMETERS, usual_memory
 
 
 @command()
@@ -14,7 +16,7 @@ def models(
     name: Annotated[str | None, typer.Argument(metavar="NAME", help="A shipped config or a YAML file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """List the shipped model configs, or show one in full."""
+    """List the shipped model configs with their sizes, or show one in full."""
     import yaml
 
     from vlm.configs.loader import as_config, load_settings
@@ -29,8 +31,22 @@ def models(
             write(yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
         return
     configs = {name: load_config(path, Settings.max_nesting) for name, path in shipped_configs().items()}
-    rows = [[name, config.engine["model"], config.description] for name, config in configs.items()]
+    rows: list[dict[str, Any]] = [
+        {"name": name, "model": config.engine["model"], "description": config.description}
+        | {"parameters": PARAMETERS[name], "memory_bytes": usual_memory(PARAMETERS[name])}
+        for name, config in configs.items()
+    ]
     if as_json:
-        write_json([dict(zip(("name", "model", "description"), row, strict=True)) for row in rows], indent=2)
-    else:
-        write_table(["Name", "Model", "Description"], rows)
+        write_json(rows, indent=2)
+        return
+    cells = [
+        [
+            row["name"],
+            row["model"],
+            f"{row['parameters'] / 1e9:.2g}B",
+            f"{math.ceil(row['memory_bytes'] / 2**30)} GiB",
+            row["description"],
+        ]
+        for row in rows
+    ]
+    write_table(["Name", "Model", "Size", "Memory", "Description"], cells)

@@ -23,7 +23,10 @@ logger = logging.getLogger(__name__)
 _USUAL_MODEL = "granite-docling"
 
 
-@command(SamplingParams, Settings)
+@command(
+    SamplingParams, Settings, model=_USUAL_MODEL, temperature="0", repetition_penalty="1", loop_guard="on",
+    skip_special_tokens="on, and off for DocTags", encoder_cache_size="4MiB",
+)  # fmt: skip
 def ocr(
     engine: dict[str, Any],
     sampling: dict[str, Any],
@@ -48,7 +51,7 @@ def ocr(
     ] = False,
     detail: Detail = "auto",
     pages: Pages = None,
-    dpi: Annotated[int | None, job_option(min=10, max=1200, metavar="N", help="Default: the config's.")] = None,
+    dpi: Annotated[int | None, job_option(min=10, max=1200, metavar="N", help="Default: the config's, or 150.")] = None,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
     remote: RemoteFlags,
@@ -111,7 +114,12 @@ def ocr(
             )
             closing_line = _summary(job.counts, dry_run, len(writer.doubtful))
             if page_file and not dry_run:
-                page_file.write(report_page([closing_line, f"Model: {settings.model}"], writer.doubtful_first()))
+                about = [
+                    closing_line,
+                    f"Model: {settings.model}",
+                    *([reading.skipped_text()] if reading.skipped else []),
+                ]
+                page_file.write(report_page(about, writer.doubtful_first()))
     if reading.skipped:
         logger.warning("%s", reading.skipped_text())
     if job.counts["length"] + job.counts["repetition"] and output:

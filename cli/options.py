@@ -21,20 +21,43 @@ from vlm.core.values import SIZE
 
 Command = Callable[..., None]
 _PANELS = {Settings: "Engine", SamplingParams: "Sampling", ServerSettings: "Server"}
+_COMMON = """model devices max_tokens temperature schema choice
+host port api_key api_key_file served_model_name log_format""".split()  # noqa: SIM905
+_RARE = """raw no_schema_prompt settings_from encoding sheet image_columns tolerance by rows_from min_accuracy
+keep_columns debug""".split()  # noqa: SIM905
 _ARGUMENTS = {Settings: "engine", SamplingParams: "sampling", ServerSettings: "server"}
 
 
 class SectionedCommand(TyperCommand):
-    """A command whose help lists its flags in sections."""
+    """A command whose help lists its flags in sections. --help leaves the rarer ones to --help-all."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
+        common = set(_COMMON) - ({"schema", "choice"} if self.name == "ocr" else set())
+        is_short, left_out = not ctx.meta.get("help_all"), dict[str, None]()
         for parameter in self.get_params(ctx):
-            if row := parameter.get_help_record(ctx):
-                sections.setdefault(getattr(parameter, "rich_help_panel", None) or "Options", []).append(row)
+            title = getattr(parameter, "rich_help_panel", None) or "Options"
+            if not (row := parameter.get_help_record(ctx)) or (is_short and parameter.name == "help_all"):
+                continue
+            if is_short and (parameter.name in _RARE or (title in _PANELS.values() and parameter.name not in common)):
+                left_out[title.lower()] = None
+            else:
+                sections.setdefault("Options" if is_short and title in _PANELS.values() else title, []).append(row)
         for title, rows in sections.items():
             with formatter.section(title):
-                formatter.write_dl(rows)
+                formatter.write_dl(rows, col_max=24)
+        if left_out:
+            formatter.write_paragraph()
+            formatter.write_text(
+                f"--help-all has every flag, with those for {', '.join(one for one in left_out if one != 'options')}."
+            )
+
+
+def _show_all_help(context: typer.Context, is_given: bool) -> None:
+    if is_given:
+        context.meta["help_all"] = True
+        print(context.get_help())
+        raise typer.Exit
 
 
 def default_text(declared: Option) -> str:
@@ -50,8 +73,13 @@ def _parameter(name: str, kind: Any, *spellings: str, default: object = None, **
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _declared_parameter(name: str, declared: Option, panel: str) -> inspect.Parameter:
-    text = declared.help + (f" Default: {default}." if (default := default_text(declared)) else "")
+def _declared_parameter(name: str, declared: Option, panel: str, own_default: str | None) -> inspect.Parameter:
+    text, default = (
+        (declared.help.partition(" Unset: ")[0], own_default)
+        if own_default
+        else (declared.help, default_text(declared))
+    )
+    text += f" Default: {default}." if default else ""
     details = {"help": text, "rich_help_panel": panel, "show_default": False}
     if declared.is_switch:
         return _parameter(name, bool | None, f"{flag(name)}/{flag(negation(name))}", **details)
@@ -60,10 +88,11 @@ def _declared_parameter(name: str, declared: Option, panel: str) -> inspect.Para
     return _parameter(name, kind, flag(name), *filter(None, [declared.short]), metavar=declared.type.metavar, **details)
 
 
-def command(*declarations: type) -> Callable[[Command], Command]:
+def command(*declarations: type, **defaults: str) -> Callable[[Command], Command]:
     """Gives a command the declarations' flags, and passes it a dict for each. The first to declare a name keeps it.
 
-    A parameter whose type is a dataclass stands for a flag for each field.
+    A parameter whose type is a dataclass stands for a flag for each field. `defaults` has, for the help, those that
+    the command sets in its own way.
     """
 
     def decorate(function: Command) -> Command:
@@ -79,14 +108,18 @@ def command(*declarations: type) -> Callable[[Command], Command]:
             for name, declared in options_of(declaration).items():
                 if name not in owners:
                     owners[name] = _ARGUMENTS[declaration]
-                    parameters.append(_declared_parameter(name, declared, _PANELS[declaration]))
+                    parameters.append(_declared_parameter(name, declared, _PANELS[declaration], defaults.get(name)))
         if Settings in declarations:
+            details = {"is_eager": True, "callback": _show_all_help, "help": "Show every flag."}
+            parameters.append(_parameter("help_all", bool, "--help-all", default=False, **details))
             parameters.append(_parameter("foreign", list[str] | None, FOREIGN_FLAG, hidden=True))
         parameters.append(_parameter("quiet", bool, "--quiet", "-q", default=False, help="Only warnings and errors."))
         parameters.append(_parameter("debug", bool, "--debug", default=False, help="Show tracebacks."))
 
         @wraps(function)
-        def run(quiet: bool, debug: bool, foreign: list[str] | None = None, **values: Any) -> None:
+        def run(
+            quiet: bool, debug: bool, foreign: list[str] | None = None, help_all: bool = False, **values: Any
+        ) -> None:
             set_up_output(debug, quiet)
             groups: dict[str, dict[str, Any]] = {_ARGUMENTS[declaration]: {} for declaration in declarations}
             for name, owner in owners.items():

@@ -25,7 +25,7 @@ _USUAL_TOP, _PASSAGES, _RERANKED, _SHOWN_LETTERS = 10, 3, 50, 200
 _answer_option = partial(typer.Option, rich_help_panel="Documents")
 
 
-@command(Settings)
+@command(Settings, model="the index's")
 def search(
     engine: dict[str, Any],
     *,

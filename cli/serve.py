@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from vlm.cli.console import log_as_server
 from vlm.cli.options import command
 from vlm.cli.startup import heavy_imports
 from vlm.configs.server import ServerSettings
@@ -33,6 +34,7 @@ def serve(
 ) -> None:
     """Serve models to OpenAI, Anthropic, Ollama, vLLM and FastChat clients."""
     from vlm.configs.loader import load_settings
+    from vlm.runners.serve.keys import read_keys
     from vlm.runners.serve.listening import check_settings, listening_socket
 
     first, others = (names[0], names[1:]) if names else (None, [])
@@ -42,8 +44,9 @@ def serve(
     each = [load_settings(engine, server_keywords=server), *(load_settings(shared | {"model": one}) for one in others)]
     options = ServerSettings(**each[0].server)
     check_settings(options)
-    served_names = _served_names(names or [], each, options)
+    served_names, keys = _served_names(names or [], each, options), read_keys(options)
     with listening_socket(options) as listener:
+        log_as_server(options.log_format == "json")
         with heavy_imports():
             from vlm.frontend.client import open_client
             from vlm.runners.serve.server import run_server
@@ -51,8 +54,7 @@ def serve(
 
             clients = [open_client(settings, will_start=settings is each[0]) for settings in each]
         if listener:
-            clients[0].start()
-            run_server(list(map(Served, clients, each, served_names)), options, listener)
+            run_server(list(map(Served, clients, each, served_names)), options, keys, listener)
         for client in clients:
             if not listener:
                 client.start()

@@ -8,12 +8,20 @@ import typer
 from vlm.cli.console import write, write_json, write_table
 from vlm.cli.options import command
 from vlm.configs.settings import Settings
+from vlm.core.errors import SettingsError
 from vlm.core.text import pairs
 
 
 @command(Settings)
 def verify(
     engine: dict[str, Any],
+    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+    shapes_only: Annotated[
+        bool,
+        typer.Option(
+            "--shapes-only", help="Check only the config, tensor names, tokenizer and template. No weights are read."
+        ),
+    ] = False,
     tolerance: Annotated[
         float | None,
         typer.Option(min=0, metavar="X", help="The largest log-probability gap that passes. Default: by dtype."),
@@ -22,14 +30,30 @@ def verify(
 ) -> None:
     """Compare this model on this device with plain transformers in float32."""
     from vlm.configs.loader import load_settings
-    from vlm.runners import verify as runner
 
+    if name is not None and engine.setdefault("model", name) != name:
+        raise SettingsError("The model is given twice, as an argument and as --model.")
+    if shapes_only and tolerance is not None:
+        raise SettingsError("--tolerance cannot be used with --shapes-only, which computes nothing.")
     settings = replace(load_settings(engine), sampling={})
     if settings.devices != "auto" and "cpu_fallback" not in engine:
         settings = replace(settings, cpu_fallback=False)  # a pass on the CPU says nothing about the device asked for
-    report = runner.verify(settings, tolerance)
+    if shapes_only:
+        from vlm.runners.verify_shapes import verify_shapes
+
+        report = verify_shapes(settings)
+    else:
+        from vlm.runners import verify as runner
+
+        report = runner.verify(settings, tolerance)
     if as_json:
         write_json(report, indent=2)
+    elif shapes_only:
+        write(
+            "".join(
+                f"{'ok' if row['passed'] else 'FAILED':7}{row['name']:10} {row['detail']}\n" for row in report["checks"]
+            )
+        )
     else:
         _show(report)
     if not report["passed"]:

@@ -29,6 +29,7 @@ _MAY_BE_PATHS = (
     "weight_cache_dir",
     "allowed_local_media_path",
     "batch_dir",
+    "api_key_file",
     "ssl_certfile",
     "ssl_keyfile",
 )

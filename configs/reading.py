@@ -76,6 +76,8 @@ def read_environment(environment: Mapping[str, str]) -> tuple[dict[str, Any], di
             strangers.append(variable)  # it may be another program's
     if strangers:
         logger.warning("Not a setting of vlm, so not used: %s.", ", ".join(strangers))
+    if environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
+        server.setdefault("allow_runtime_lora_updating", True)
     if key := environment.get("VLLM_API_KEY"):
         server.setdefault("api_key", (key,))  # a server that was locked under vLLM must not come up open
     return engine, server

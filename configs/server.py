@@ -30,7 +30,8 @@ class ServerSettings:
     root_path: str | None = option(TEXT, None, "The path prefix that a proxy in front strips.")
     ssl_certfile: str | None = option(TEXT, None, "Serve HTTPS with this certificate.")
     ssl_keyfile: str | None = option(TEXT, None, "The certificate's key.")
-    api_key: tuple[str, ...] = option(_KEYS, (), "Ask for this bearer key, except on /health and the page. Repeatable.")
+    api_key: tuple[str, ...] = option(_KEYS, (), "Ask for this bearer key, except on probes and the page. Repeatable.")
+    api_key_file: str | None = option(TEXT, None, "A YAML file of named keys, each with its rate limits.")
     share_files_between_keys: bool = option(
         BOOLEAN, False, "Let every key see all files, batches and stored responses."
     )
@@ -42,6 +43,7 @@ class ServerSettings:
         NAMES, (), "Fetch images only from these hosts, private ones too. Unset: any public address."
     )
     trust_request_chat_template: bool = option(BOOLEAN, False, "Let a request bring its own chat template.")
+    allow_runtime_lora_updating: bool = option(BOOLEAN, False, "Let requests load and unload adapters.")
     default_chat_template_kwargs: dict[str, Any] | None = option(
         MAPPING, None, "Variables for the chat template, unless a request sets them."
     )
@@ -62,6 +64,8 @@ class ServerSettings:
     unload_timer: float | None = option(
         number(0, exclusive=True), None, "Free the model after this many idle seconds. The next request loads it."
     )
+    shutdown_timeout: float = option(number(0), 60.0, "After SIGTERM, requests have this many seconds to finish.")
+    log_format: str = option(choice("text", "json"), "text", "text, or json for an object on each line.")
     preload: bool = option(BOOLEAN, False, "Download and load the model, then exit.")
     log_level: str = option(
         choice("debug", "info", "warning", "error", trace="debug", critical="error"),

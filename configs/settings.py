@@ -127,6 +127,9 @@ class Settings:
     threads: int | None = option(
         integer(1, 1024), None, "CPU threads for each device. Unset: the cores that it may use."
     )
+    stall_timeout: float = option(
+        number(0, exclusive=True), 90.0, "Restart an engine that has work and makes no progress for this many seconds."
+    )
     seed: int | None = option(integer(), None, "Makes a run repeatable: it seeds the requests that have no seed.")
 
     max_seqs_per_batch: int | None = option(

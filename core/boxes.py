@@ -24,9 +24,10 @@ _KEYS = ("bbox_2d", "box_2d", "bbox", "point_2d", "point")
 _LABELS = ("label", "name", "text_content", "text")
 _OBJECT = re.compile(r"\{[^{}]*\}")
 _CORNERS = re.compile(rf"\(\s*{_NUMBER}\s*,\s*{_NUMBER}\s*\)\s*,\s*\(\s*{_NUMBER}\s*,\s*{_NUMBER}\s*\)")
-_LISTS = re.compile(rf"\[\s*{_FOUR}(?:\s*,\s*{_FOUR})*\s*\]|(?<=_box\|>){_FOUR}|(?<=<box>){_FOUR}")
+_LISTS = re.compile(rf"\[\s*{_FOUR}(?:\s*,\s*{_FOUR})*\s*\]|{_FOUR}")
 _POINTS = re.compile(r"<points?\b([^<>]*)>([^<>]*)")
 _DOCTAG = re.compile(r"(?:<(\w+)>)?((?:<loc_\d+>){4})")
+_LEAST_SIDE = 5  # [1, 2, 3, 4] is only a list
 _SLACK = 1.02  # models overshoot an edge a little
 
 
@@ -81,7 +82,8 @@ def _shapes(text: str, convention: Convention) -> Iterator[tuple[str, list[float
             found.end(),
             _numbers(found[0]),
         )
-        yield from ((label, numbers[first : first + 4]) for first in range(0, len(numbers), 4))
+        if len(numbers) > 4 or min(numbers[2] - numbers[0], numbers[3] - numbers[1]) >= _LEAST_SIDE:
+            yield from ((label, numbers[first : first + 4]) for first in range(0, len(numbers), 4))
 
 
 def _label_before(text: str) -> str:

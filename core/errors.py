@@ -25,6 +25,8 @@ class InputError(VlmError, ValueError):
 class ContextLengthError(InputError):
     """A prompt that is too long for the context."""
 
+    lengths: tuple[int, int] | None = None  # the prompt's, and the most that fits
+
 
 class SettingsError(VlmError, ValueError):
     """A flag, config or model that cannot be used."""

@@ -48,6 +48,7 @@ class Prefilled(Struct, frozen=True, tag=True):
     cached_tokens: int
     prompt_logprobs: list[TokenLogprobs | None] | None
     seconds: float  # since it left the queue
+    device: str | None = None
 
 
 class Pooled(Struct, frozen=True, tag=True):
@@ -92,6 +93,9 @@ class ModelFacts:
     adapters: tuple[str, ...] = ()  # the names that a request may pick
     calls_in_json: bool = False  # its tool calls are JSON in <tool_call> tags
     scores_pairs: bool = False  # it is a cross-encoder
+    generates: bool = True
+    thinks: bool = False
+    model_type: str = ""
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,7 @@ class EngineFacts:
     context: int
     sequences: int  # the most in a step
     relative_speed: float
+    device: str = ""  # as --devices names it
     faster_flag: str | None = None  # what would trade a little accuracy for speed on this device
 
 

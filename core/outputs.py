@@ -74,6 +74,8 @@ class RequestOutput:
     finished: bool = False
     num_cached_tokens: int = 0
     error: VlmError | None = None
+    model: str | None = field(default=None, repr=False, compare=False)
+    device: str | None = field(default=None, repr=False, compare=False)
     view: View | None = field(default=None, repr=False, compare=False)
     pooled: Any = field(default=None, repr=False, compare=False)
 
@@ -113,6 +115,7 @@ def record(result: RequestOutput, event: Event) -> None:
             result.outputs = [CompletionOutput(index) for index in range(event.n)]
         case Prefilled():
             result.num_cached_tokens, result.prompt_logprobs = event.cached_tokens, event.prompt_logprobs
+            result.device = event.device
         case Pooled():
             result.pooled, result.outputs[0].finish_reason = event.states, "stop"
         case Finished():
@@ -164,6 +167,8 @@ def result_row(result: RequestOutput, with_json: bool = False, with_logprobs: bo
     row |= answers[0] | ({"text": None, "finish_reason": "error"} if error else {})
     row["error"] = error and {"type": error.type, "message": str(error)}
     row["usage"] = vars(usage).copy()
+    if result.device and not error:
+        row |= {"model": result.model, "device": result.device}
     if result.view and any(output.boxes for output in result.outputs):
         row["image_size"] = list(result.view.size)
     if len(answers) > 1 and not error:

@@ -35,7 +35,7 @@ from vlm.devices.layers import (
     Stacked,
     Table,
 )
-from vlm.devices.linear import JoinedLinear, PlainLinear, QuantisedLinear, ScaledLinear
+from vlm.devices.linear import JoinedLinear, PlainLinear, QuantisedLinear, ScaledLinear, SplitTable
 from vlm.devices.matmul import (
     GroupedMatmul,
     Matrices,
@@ -58,6 +58,8 @@ OPERATIONS = (
     *("quantised_linear", "scale_rows", "scaled_linear", "routing", "grouped_matmul", "expert_sum"),
     *("delta_rule", "top_p", *GRAPHS),
 )
+
+_LARGEST_TABLE = 2**31 - 1  # elements in one tensor
 
 
 @dataclass
@@ -205,7 +207,10 @@ class Kernels:
 
     def table(self, weight: Tensor) -> Table:
         """Places an embedding, which may also be the output layer."""
-        return PlainLinear(self.place(weight), activated=self.activated)
+        if weight.numel() <= _LARGEST_TABLE:
+            return PlainLinear(self.place(weight), activated=self.activated)
+        strips = weight.split(_LARGEST_TABLE // len(weight), dim=1)
+        return SplitTable(tuple(self.place(strip.contiguous()) for strip in strips), activated=self.activated)
 
     def stacked(self, matrices: Iterable[Sequence[Weight]], gated: bool = False, bits: int | None = None) -> Stacked:
         """Places matrices of one shape. Each comes as one weight, or if gated as its gate and its up projection."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -45,6 +46,24 @@ class PlainLinear(TensorLinear):
 
     def matmul(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class SplitTable(TensorLinear):
+    """An embedding in strips of columns. Before torch 2.14, MPS reads zeros past a tensor's 2**31st element."""
+
+    strips: tuple[Tensor, ...]
+
+    @property
+    def outputs(self) -> int:
+        return len(self.strips[0])
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return torch.cat([functional.embedding(indices, strip) for strip in self.strips], dim=-1)
+
+    def matmul(self, x: Tensor) -> Tensor:
+        parts = x.split([strip.shape[1] for strip in self.strips], dim=-1)
+        return reduce(torch.add, map(functional.linear, parts, self.strips))
 
 
 def with_padding(up: PlainLinear, down: PlainLinear) -> tuple[PlainLinear, PlainLinear]:

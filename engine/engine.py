@@ -93,6 +93,7 @@ class Engine:
             context=shape.context,
             sequences=shape.sequences,
             relative_speed=devices[0].relative_speed * ranks.size,
+            device="+".join(map(str, devices)),
             faster_flag=next(iter(devices[0].faster_arithmetic()), None) if kernels.arithmetic == "float32" else None,
         )
 

@@ -11,6 +11,7 @@ from vlm.core.errors import InputError, SettingsError, shorten, summary
 from vlm.core.notices import warn_once
 from vlm.core.requests import ChatPrompt, Message
 from vlm.core.text import decode_text
+from vlm.core.thinking import MARKS
 from vlm.frontend.fitting import ImageMarker, TemplateFit
 from vlm.frontend.rewording import tools_as_text, with_tools_listed
 from vlm.frontend.template import render_template
@@ -81,6 +82,10 @@ class ChatFormat:
     def calls_in_json(self) -> bool:
         template = self._template or ""
         return "<tool_call>" in template and "<function=" not in template and "<arg_key>" not in template
+
+    @property
+    def has_thinking(self) -> bool:
+        return any(mark in (self._template or "") for mark in (*MARKS, "enable_thinking"))
 
     def carries_videos(self, prompt: ChatPrompt) -> bool:
         return "video" in (prompt.template or self._template or "")

@@ -47,6 +47,9 @@ class EngineClient(JobClient, Protocol):
 
     def token_names(self, token_ids: Sequence[int]) -> list[str]: ...
 
+    def is_responsive(self) -> bool:
+        """Says whether some replica would take up a request now."""
+
     def reset_prefix_cache(self) -> None: ...
 
     def describe(self) -> str:

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from vlm.configs.settings import MIB
 from vlm.core.errors import VlmError, summary
 from vlm.core.events import Accepted, EngineFacts, Event, Finished, Listener, Prefilled
@@ -61,6 +63,7 @@ class Dispatcher:
         self._ahead: set[_Entry] = set()
         self._unplaced = self._images_preparing = self._pixel_bytes = 0
         self._router: Router[Replica] = Router()
+        self._devices: dict[Replica, str] = {}
         self._restarting: set[Replica] = set()
         self._ending: Finished | None = None
 
@@ -109,6 +112,7 @@ class Dispatcher:
         for sequence_id, event in output.events:
             if (known := sequences.get(sequence_id)) and (passed := known[1].passed_on(sequence_id, event, output)):
                 if isinstance(passed, Prefilled):
+                    passed = structs.replace(passed, device=self._devices[replica])
                     with self._lock:
                         self._leave_window(known[0])
                 self._tell(known[0], passed)
@@ -150,6 +154,7 @@ class Dispatcher:
     def _on_ready(self, replica: Replica, facts: EngineFacts) -> None:
         with self._lock:
             self._restarting.discard(replica)
+            self._devices[replica] = facts.device
             self._router.add(replica, facts.relative_speed)
             self._place_stranded()
 

@@ -33,6 +33,7 @@ class _Form:
 
     takes_parts: bool
     shows_images: bool
+    takes_text: bool
 
 
 class TemplateFit:
@@ -77,7 +78,9 @@ class TemplateFit:
                 parts.append({"type": "text", "text": self._marker.raw})
             else:
                 parts.append({"type": "video" if part.video_format else "image"})
-        is_text = not form.takes_parts and all("text" in part for part in parts)
+        # To a template such as Gemma 4's, a list with an empty text is content, which would end the model's turn.
+        is_empty = form.takes_text and message.parts == ("",)
+        is_text = is_empty or (not form.takes_parts and all("text" in part for part in parts))
         content = "".join(part["text"] for part in parts) if is_text else parts
         return {**safe(message.extra), "role": message.role, "content": content}
 
@@ -88,7 +91,7 @@ class TemplateFit:
             takes_parts = self._sees if works[self._sees] or not works[not self._sees] else not self._sees
             with_image = [{"type": "image"}, text]
             shows_images = takes_parts and (not self._marker or self._shows(role, with_image, self._marker.token))
-            self._forms[role] = _Form(takes_parts, shows_images)
+            self._forms[role] = _Form(takes_parts, shows_images, works[False])
         return self._forms[role]
 
     def _shows(self, role: str, content: Any, mark: str) -> bool:

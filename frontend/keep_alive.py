@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -59,14 +59,42 @@ def attach(settings: Settings, keep_alive: float) -> Connection:
     raise VlmError(f"The keep-alive daemon did not start. Its log is {link.with_suffix('.log')}.")
 
 
-def stop_all() -> int:
-    """Stops this user's daemons. Returns how many there were, once they are gone."""
+def kept_engines() -> list[dict[str, Any]]:
+    """Describes this user's daemons. One that does not answer has no model."""
+    import httpx
+    import psutil
+
+    engines = []
+    for path in sorted(filter(_is_listening, socket_folder().glob("*.daemon"))):
+        about: dict[str, Any] = {
+            "pid": int(path.stem),
+            "model": None,
+            "devices": [],
+            "commands": 0,
+            "seconds_left": None,
+        }
+        with suppress(psutil.Error):
+            family = [process := psutil.Process(int(path.stem)), *process.children()]
+            about["memory_bytes"] = sum(member.memory_info().rss for member in family)
+            with suppress(httpx.HTTPError), httpx.Client(transport=httpx.HTTPTransport(uds=str(path))) as client:
+                about |= client.get("http://vlm/vlm/status").raise_for_status().json()
+            engines.append(about)
+    return engines
+
+
+def stop_engines(pids: Container[int] | None) -> int:
+    """Stops these of this user's daemons, or all. Returns how many there were, once they are gone."""
     with _turn(folder := socket_folder()):
-        for path in (running := list(filter(_is_listening, folder.glob("*.daemon")))):
+        chosen = [path for path in folder.glob("*.daemon") if pids is None or int(path.stem) in pids]
+        for path in (running := list(filter(_is_listening, chosen))):
             os.kill(int(path.stem), signal.SIGKILL)  # it holds nothing worth saving
         while any(map(_is_listening, running)):
             time.sleep(0.02)
-        for path in folder.iterdir():
+        for path in [
+            path
+            for path in folder.iterdir()
+            if not _is_listening(path.with_suffix(".sock") if path.suffix == ".log" else path)
+        ]:
             path.unlink()
     return len(running)
 

@@ -80,6 +80,9 @@ class LocalClient:
     def failure(self) -> VlmError | None:
         return self._dispatcher.failure() if self._dispatcher else None
 
+    def is_responsive(self) -> bool:
+        return any(replica.is_responsive for replica in self._replicas)
+
     def submit(self, request: Request, listener: Listener) -> None:
         self._started().submit(request, listener)
 

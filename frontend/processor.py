@@ -36,6 +36,7 @@ _LETTERS_AN_ITEM, _LETTERS_A_TOKEN = 64, 8
 # Some models have special tokens for the marks around their thinking and their tool calls.
 _REPLY_MARKS = """<think> </think> [THINK] [/THINK] <|channel> <channel|> <tool_call> </tool_call> <|tool_call>
 <tool_call|> <|"|> <|tool_call_start|> <|tool_call_end|> [TOOL_CALLS] [CALL_ID] [ARGS]""".split()  # noqa: SIM905
+_GLM_WRAPPER = ("<|begin_of_box|>", "<|end_of_box|>", "<answer>", "</answer>")  # which its files do not call special
 
 
 class Processor:
@@ -65,14 +66,25 @@ class Processor:
         self._warn_once = Notices().warn_once
         self.grammars = GrammarCompiler(tokenizer, architecture)
         marks = {tokenizer.special_id(mark) for mark in _REPLY_MARKS if mark in tokenizer.added}
+        wrapper = _GLM_WRAPPER if all(mark in tokenizer.added for mark in _GLM_WRAPPER[:2]) else ()
         self._special_but_marks = tokenizer.special_ids - marks
+        self._special_but_marks |= {tokenizer.special_id(mark) for mark in wrapper if mark in tokenizer.added}
 
     def facts(self) -> ModelFacts:
         has_format = self._chat.has_template or bool(self._settings.prompt_format)
         marker, adapters = self.vision.raw_marker if self.vision else None, tuple(self._settings.named_adapters)
         chat, scores_pairs = self._chat, self._architecture.scores_pairs
         return ModelFacts(
-            self.context, marker, has_format, chat.carries_tools, adapters, chat.calls_in_json, scores_pairs
+            self.context,
+            marker,
+            has_format,
+            chat.carries_tools,
+            adapters,
+            chat.calls_in_json,
+            scores_pairs,
+            generates=self._architecture.generates,
+            thinks=chat.has_thinking,
+            model_type=self._architecture.model_type,
         )
 
     def tokenize(self, request: Request) -> list[int]:

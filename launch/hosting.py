@@ -1,6 +1,8 @@
 """The far side of a link to a replica, inside a worker or a Ray actor."""
 
 import logging
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,8 +10,9 @@ from vlm.core.errors import VlmError, summary
 from vlm.engine.grammar.compiler import GrammarCompiler
 from vlm.engine.output import StepOutput
 from vlm.engine.request import PreparedRequest
-from vlm.launch.messages import Add, Log, Lost, Order, Report
+from vlm.launch.messages import Add, Log, Lost, Order, Pulse, Report
 from vlm.launch.replica import OnReport, Replica
+from vlm.launch.watchdog import tick_seconds
 
 logger = logging.getLogger("vlm")
 
@@ -18,14 +21,24 @@ def host_replica(
     start: Callable[[OnReport], tuple[GrammarCompiler, Replica]],
     receive: Callable[[], Order],
     report: Callable[[Report], None],
+    stall_timeout: float,
 ) -> None:
     """Starts a replica, hands it the orders, and passes on its reports and this process's log. Returns on failure."""
     handler = logging.Handler()
     handler.emit = lambda record: report(Log(record.levelno, handler.format(record)))  # type: ignore[method-assign]
     logger.addHandler(handler)
+    started: list[Replica] = []
+
+    def beat() -> None:
+        while True:
+            report(Pulse(all(replica.is_responsive for replica in started)))
+            time.sleep(tick_seconds(stall_timeout))
+
+    threading.Thread(target=beat, name="vlm-pulse", daemon=True).start()
     try:
         grammars, replica = start(lambda _, made: report(made))
         replica.ready.result()
+        started.append(replica)
         while True:
             _handle(receive(), grammars, replica, report)
     except BaseException as error:

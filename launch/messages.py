@@ -48,6 +48,12 @@ class Log(Struct, frozen=True):
     text: str
 
 
+class Pulse(Struct, frozen=True):
+    """Reports that a process is alive, and whether its engine is getting on."""
+
+    is_responsive: bool
+
+
 class Waiting(Struct, frozen=True):
     """Reports that a replica has waited so long for room that requests should not count on it."""
 
@@ -61,4 +67,4 @@ class Lost(Struct, frozen=True):
     comes_back: bool = False
 
 
-Report = Ready | StepOutput | Log | Waiting | Lost
+Report = Ready | StepOutput | Log | Pulse | Waiting | Lost

@@ -104,7 +104,7 @@ class OnThisMachine(Placement):
             return build_engine(loader, grammars, self.settings, group, Ranks(), on_output)
 
         if self.in_process:
-            return EngineThread(build, on_report)
+            return EngineThread(build, on_report, self.settings.stall_timeout, restarts=True)
         # A worker that restarts days later must load these very files, wherever this process has moved.
         folders = {"model": loader.files.folder, "tokenizer": loader.files.tokenizer_folder(self.settings)}
         pinned: dict[str, Any] = {name: str(folder.absolute()) for name, folder in folders.items()}
@@ -113,7 +113,10 @@ class OnThisMachine(Placement):
         settings = replace(self._given.for_device(group[0].kind), **pinned, revision=None, chat_template=None)
         settings = settings.with_adapters_at(lambda path: str(AdapterFiles(path).folder.absolute()))
         return SupervisedReplica(
-            partial(WorkerLink, settings, self._by_rank(group), self._early), on_report, self._warned
+            partial(WorkerLink, settings, self._by_rank(group), self._early),
+            on_report,
+            settings.stall_timeout,
+            self._warned,
         )
 
     def release(self) -> None:

@@ -1,6 +1,6 @@
 """What the loader needs from either kind of model: a native one, or one of transformers'."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -23,6 +23,9 @@ class ModelSource(Protocol):
     implementation: str  # whose code computes the image features, for the disk cache
 
     def weight_counts(self) -> WeightCounts: ...
+
+    def expected_tensors(self) -> tuple[dict[str, Sequence[int]], Callable[[str], str]]:
+        """Returns the shape of each tensor that is read, and what gives a stored tensor's name among them."""
 
     def shapes(self, block_size: int, ranks: Ranks) -> Shapes:
         """Returns the shapes at which the device's operations must be checked."""

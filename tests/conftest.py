@@ -2,6 +2,7 @@ import io
 import logging
 import os
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -59,6 +60,8 @@ def own_folders(tmp_path_factory):
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
     os.environ["VLM_WEIGHT_CACHE_DIR"] = str(tmp_path_factory.mktemp("rounded"))
     os.environ["HF_HOME"] = constants.HF_HOME  # which would follow the next one
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    os.environ.setdefault("KERNEL_CACHE_DIR", str(usual / "vlm/kernels"))  # or the wheel's test would compile again
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 

@@ -50,7 +50,8 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(sources, tmp_path, tin
     assert done.returncode == 0, done.stderr
     (wheel,) = (sources / "dist").glob("*.whl")
     assert wanted - set(zipfile.ZipFile(wheel).namelist()) == set()
-    assert f"{(*compiled_versions(), 'reference')[0]} kernels" in install_and_run(wheel, tmp_path, tiny_qwen)
+    log = install_and_run(wheel, tmp_path, tiny_qwen, CC="false", CXX="false")
+    assert ("-cp311-abi3-" in wheel.name, f"{(*compiled_versions(), 'reference')[0]} kernels" in log) == (True, True)
 
 
 def test_a_git_url_installs_even_without_a_compiler(sources, tmp_path, tiny_qwen):

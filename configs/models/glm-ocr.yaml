@@ -8,3 +8,4 @@ ocr:
   prompt: "Text Recognition:"
   format: markdown
   dpi: 200
+sampling: {repetition_penalty: 1.1}

@@ -27,7 +27,7 @@ class Actor:
     def start(self, settings: Settings) -> None:
         from vlm.launch.hosting import host_replica
 
-        arguments = (partial(_start, settings), self._orders.get, self._reports.put)
+        arguments = (partial(_start, settings), self._orders.get, self._reports.put, settings.stall_timeout)
         threading.Thread(target=host_replica, args=arguments, name="vlm-host", daemon=True).start()
 
     def handle(self, orders: Sequence[Order]) -> None:

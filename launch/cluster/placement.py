@@ -51,7 +51,11 @@ class OnRay(Placement):
             threads=share.amount // ranks if self._kind == "cpu" else given.threads,
         )
         return SupervisedReplica(
-            partial(RayLink, settings, share), on_report, self._warned, "It restarts when a node has room."
+            partial(RayLink, settings, share),
+            on_report,
+            settings.stall_timeout,
+            self._warned,
+            "It restarts when a node has room.",
         )
 
     def release(self) -> None:

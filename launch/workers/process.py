@@ -1,9 +1,11 @@
 """Starts a worker's process. This imports no torch, so a worker can start while its parent still does."""
 
 import json
+import math
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import weakref
@@ -27,6 +29,10 @@ class WorkerProcess:
             inputs = create_segment(settings.input_shm_size * MIB)
             outputs = None if inputs is None else create_segment(settings.output_shm_size * MIB)
         ours, theirs = socket.socketpair()
+        # A worker may freeze in the middle of a message.
+        ours.setsockopt(
+            socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", math.ceil(min(settings.stall_timeout, 1e6)), 0)
+        )
         self.channel = Channel(
             ours,
             None if inputs is None else Segment(inputs, "input_shm_size"),
@@ -49,7 +55,8 @@ class WorkerProcess:
     def cause_of_death(self) -> VlmError:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(5)
-        code = self.process.returncode or 0
+        if (code := self.process.returncode) is None:
+            return VlmError(f"The worker on {self.device} has stopped answering.")
         cause = f"signal {-code}" if code < 0 else f"exit code {code}"
         hint = " That is how the system ends a process when memory runs out." if code == -signal.SIGKILL else ""
         return VlmError(f"The worker on {self.device} ended with {cause}.{hint}")

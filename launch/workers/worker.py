@@ -41,11 +41,12 @@ def work(channel: Channel, links: list[int]) -> None:
         with suppress(OSError):  # the parent is gone, and this process is about to notice
             channel.send(made)
 
-    host_replica(partial(_start, channel, list(map(Connection, links))), channel.receive, report)
-
-
-def _start(channel: Channel, links: list[Connection], on_report: OnReport) -> tuple[GrammarCompiler, Replica]:
     assignment: Assignment = channel.receive()
+    start = partial(_start, assignment, list(map(Connection, links)))
+    host_replica(start, channel.receive, report, assignment.settings.stall_timeout)
+
+
+def _start(assignment: Assignment, links: list[Connection], on_report: OnReport) -> tuple[GrammarCompiler, Replica]:
     logging.getLogger("vlm").setLevel(assignment.log_level)
     settings, device = assignment.settings, assignment.devices[0]
     loader = ModelLoader(settings)
@@ -60,4 +61,4 @@ def _start(channel: Channel, links: list[Connection], on_report: OnReport) -> tu
         device.activate(settings.threads)
         return build_engine(loader, grammars, settings, assignment.devices, join() if links else Ranks(), on_output)
 
-    return grammars, EngineThread(build, on_report)
+    return grammars, EngineThread(build, on_report, settings.stall_timeout, restarts=False)

@@ -76,6 +76,13 @@ def read_config(files: ModelFiles, settings: Settings) -> TransformersConfig:
             config = florence.converted_config(stored, files.folder)
         else:
             config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=is_remote)
+        if stored.get("model_type") == "glm4v" and "text_config" not in stored:  # transformers drops its flat keys
+            flat = {
+                name: value
+                for name, value in stored.items()
+                if name not in ("model_type", "architectures", "vision_config")
+            }
+            config.text_config = type(config.text_config)(**flat)
     except Exception as error:
         advice = missing_package(error) or _instead_of(files, stored)
         raise SettingsError(

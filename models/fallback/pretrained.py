@@ -130,6 +130,8 @@ def current_names(model: Any) -> Callable[[str], str]:
     modules, prefix = dict(model.named_modules()), model.base_model_prefix
 
     def is_known(name: str) -> bool:
+        if "." not in name:
+            return hasattr(model, name)
         return re.sub(r"(?<=\.experts)\.\d+\..*|\.?[^.]*$", "", name) in modules
 
     def rename(stored: str) -> str:

@@ -72,6 +72,11 @@ class TransformersSource:
         total = int(self._skeleton.num_parameters())
         return WeightCounts(total, sum(map(Tensor.numel, weights)), sum(map(Tensor.numel, matrices)))
 
+    def expected_tensors(self) -> tuple[dict[str, Sequence[int]], Callable[[str], str]]:
+        tied, tensors = self._skeleton.all_tied_weights_keys, self._skeleton.state_dict().items()
+        needed = ((name, x) for name, x in tensors if self.architecture.generates or "pooler" not in name)
+        return {name: x.shape for name, x in needed if name not in tied}, current_names(self._skeleton)
+
     def shapes(self, block_size: int, ranks: Ranks) -> Shapes:
         is_packed = bool(self._config.scheme)
         if self.decoder:

@@ -9,6 +9,7 @@ from vlm.core.errors import SettingsError, summary
 from vlm.models.fallback import florence
 from vlm.models.fallback.packages import missing_package
 from vlm.models.loading.files import read_json
+from vlm.models.prompts.tokenizer_files import has_wrong_pattern
 
 
 def load_transformers_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
@@ -16,7 +17,8 @@ def load_transformers_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         if florence.is_original(read_json(folder / "config.json")):
             tokenizer = florence.load_tokenizer(folder)
         else:
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            mending = {"fix_mistral_regex": True} if has_wrong_pattern(folder) else {}
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **mending)
     except Exception as error:
         raise SettingsError(
             f"Cannot load the tokenizer in {folder}. {missing_package(error) or summary(error) + '.'}"

@@ -81,7 +81,8 @@ class WholePromptPreprocessor:
             else {}
         )
         self._known |= dict.fromkeys(("min_pixels", "max_pixels"), _PIXELS) if self._counts_pixels else {}
-        self._defaults = default_options(settings, self._known)
+        self._fixed = {name: value for name, value in vars(images).items() if value is not None}
+        self._defaults = default_options(settings, self._known, self._fixed)
         marker = getattr(processor, "image_token", None)
         self.marker: str | None = marker and str(marker)
 
@@ -120,7 +121,7 @@ class WholePromptPreprocessor:
         ]
 
     def checked(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        return checked_options(options, self._known)
+        return checked_options(options, self._known, self._fixed)
 
     def options(self, image: Media, overrides: Mapping[str, Any]) -> dict[str, Any]:
         options = self._defaults | self.checked(overrides)

@@ -17,6 +17,7 @@ from vlm.core.errors import SettingsError, VlmError, summary
 from vlm.core.text import decode_text
 from vlm.models.loading.hubs import Repository, repository
 from vlm.models.loading.originals import replacement
+from vlm.models.loading.tensor_file import TensorFile
 
 logger = logging.getLogger(__name__)
 
@@ -138,6 +139,21 @@ class ModelFiles:
             with nullcontext() if sys.stderr.isatty() else self._source.without_bars():
                 self._source.download(name)
         return [self.folder / name for name in names]
+
+    def tensor_shapes(self) -> dict[str, list[int]]:
+        """Reads the weight files' headers. Of a file that is not here yet, only that is fetched."""
+        names, shapes = _weight_names(self.folder, self._names(self.folder), _WEIGHT_FILES[:1]), dict[str, list[int]]()
+        if not names:
+            raise SettingsError(f"'{self.name}' has no {_WEIGHT_FILES[0]}, and only such a file has a header.")
+        for path in (self.folder / name for name in names):
+            if not (self.is_local or path.is_file()):
+                shapes |= self._source.tensor_shapes(path.name)
+                continue
+            try:
+                shapes |= {name: entry.shape for name, entry in TensorFile(path).entries.items()}
+            except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+                raise SettingsError(f"Cannot read the header of {path}: {summary(error)}.") from None
+        return shapes
 
     def with_pooling_files(self) -> Path:
         """Returns the folder, after fetching the files that say how to pool: transformers' downloads omit them."""

@@ -26,6 +26,9 @@ class Repository(Protocol):
 
     def download(self, file: str) -> Path: ...
 
+    def tensor_shapes(self, file: str) -> dict[str, list[int]]:
+        """Fetches only the header of a safetensors file."""
+
     def without_bars(self) -> AbstractContextManager[Any]:
         """Hides the client's progress bars. That holds for the whole process, so enter it on one thread only."""
 
@@ -75,6 +78,11 @@ class _HuggingFace:
         self.revision = path.parents[file.count("/")].name
         return path
 
+    def tensor_shapes(self, file: str) -> dict[str, list[int]]:
+        with self._errors():
+            header = huggingface_hub.parse_safetensors_file_metadata(self._name, file, revision=self.revision)
+        return {name: tensor.shape for name, tensor in header.tensors.items()}
+
     @contextmanager
     def _errors(self) -> Iterator[None]:
         from huggingface_hub import errors
@@ -117,6 +125,9 @@ class _ModelScope:
             listed = self._files[file]
             checks = {"expected_sha256": listed.sha256 or None, "file_size": listed.size or None}
             return Path(self._api.download_file(self._name, "model", file, revision=self.revision, **checks))
+
+    def tensor_shapes(self, file: str) -> dict[str, list[int]]:
+        raise SettingsError(f"ModelScope's client fetches only whole files. Run vlm pull {self._name} first.")
 
     @cached_property
     def _api(self) -> Any:

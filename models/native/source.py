@@ -31,6 +31,7 @@ from vlm.models.native.token_head import TokenHead
 from vlm.models.native.vit import Tower
 from vlm.models.native.weights import Weights
 from vlm.models.native.working_memory import TowerSize
+from vlm.models.prompts.options import checked_options
 from vlm.models.prompts.per_image import PerImagePreprocessor
 from vlm.models.prompts.preprocessor import Preprocessor
 from vlm.models.prompts.tokenizer import Tokenizer
@@ -82,6 +83,10 @@ class NativeSource:
 
     def weight_counts(self) -> WeightCounts:
         return self._parts.decoder.weight_counts(elsewhere=self._tower_weights)
+
+    def expected_tensors(self) -> tuple[dict[str, Sequence[int]], Callable[[str], str]]:
+        decoder = self._parts.decoder
+        return decoder.in_layers.shapes | decoder.in_ends.shapes | self._tower_shapes, self._parts.rename
 
     def shapes(self, block_size: int, ranks: Ranks) -> Shapes:
         shapes = self._parts.decoder.shapes(block_size, ranks, self._vision_head_size)
@@ -149,7 +154,7 @@ class NativeSource:
     def _tower_size(self, kernels: Kernels) -> TowerSize:
         images, options = self._parts.images, self._settings.mm_processor_kwargs or {}
         assert images
-        checked = {name: kind.parse(options[name]) for name, kind in images.known_options.items() if name in options}
+        checked = checked_options(options, images.accepted_options(), images.fixed_options())
         most_tokens = min(self.architecture.context, images.most_tokens(checked))
         return TowerSize.of(
             self._tower_shapes.values(), kernels.dtype.itemsize, self._parts.patches_per_token, most_tokens

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import PIL.Image
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from vlm.core.requests import Clip, Detail
 from vlm.core.values import BOOLEAN, ValueType, integer, number
@@ -128,6 +128,10 @@ class ImagePreprocessor(ABC):
 
     def accepted_options(self) -> dict[str, ValueType]:
         return self.known_options
+
+    def fixed_options(self) -> dict[str, Any]:
+        given = (*structs.asdict(self._config).items(), *self.stored.items())
+        return {name: value for name, value in given if value is not None}
 
     @abstractmethod
     def markers(self, tokenizer: Tokenizer) -> Markers: ...

@@ -28,9 +28,11 @@ class LengthLimit:
         if tokens > self.room:
             need = f"{qualifier}{tokens:,} tokens{'' if self.request.pooling else ' and one for the answer'}"
             remedy = "Shorten it, or use fewer images or detail low." if self.request.prompt.media else "Shorten it."
-            raise ContextLengthError(
+            error = ContextLengthError(
                 f"The prompt needs {need}, but the context holds {self.context:,} (max_model_len). {remedy}"
             )
+            error.lengths = tokens, self.room
+            raise error
 
     def worth_tokenising(self, text: str, may_cut: bool) -> str:
         """Returns the text, or as much of a huge one as truncation could keep."""

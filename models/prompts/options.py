@@ -5,10 +5,17 @@ from typing import Any
 
 from vlm.configs.settings import Settings
 from vlm.core.errors import InputError, SettingsError, suggestion
+from vlm.core.notices import warn_once
 from vlm.core.values import MAPPING, ValueType, integer
 
 Options = dict[str, Any]
 _FIELD = "mm_processor_kwargs"
+# These say only in what form transformers returns the same pixels.
+_NO_EFFECT = """return_tensors data_format input_data_format device disable_grouping use_fast padding padding_side
+return_row_col_info return_mm_token_type_ids return_attention_mask""".split()  # noqa: SIM905
+_ALWAYS_ON = ("do_resize", "do_convert_rgb")
+_OF_SOME_FAMILY = """min_pixels max_pixels do_image_splitting crop_to_patches min_patches max_patches max_dynamic_patch
+do_pan_and_scan max_soft_tokens max_slice_nums max_crops num_crops max_tiles""".split()  # noqa: SIM905
 
 
 def per_channel(element: ValueType) -> ValueType:
@@ -30,25 +37,34 @@ def edges(*names: str, most: int | None = None) -> ValueType:
     return ValueType.of_function("JSON", f"an object with a positive {' or '.join(names)}{bound}", convert)
 
 
-def checked_options(options: Mapping[str, Any], known: Mapping[str, ValueType]) -> Options:
-    """Parses the options, or raises an InputError."""
-    checked = {}
-    for name, value in options.items():
-        if name not in known:
+def checked_options(
+    options: Mapping[str, Any], known: Mapping[str, ValueType], fixed: Mapping[str, Any] = {}
+) -> Options:
+    """Parses the options, or raises an InputError. `fixed` has the processor's own settings, which may be repeated."""
+    checked, nested = {}, options.get("images_kwargs")
+    for name, value in ({**options, **nested, "images_kwargs": None} if isinstance(nested, dict) else options).items():
+        if value is None or name in _NO_EFFECT:
+            continue
+        if name in known:
+            try:
+                checked[name] = known[name].parse(value)
+            except ValueError as error:
+                raise InputError(f"The processor setting {name} {error}.", _FIELD) from None
+        elif name in fixed or name in _ALWAYS_ON:
+            if value != (own := fixed.get(name, True)):
+                raise InputError(f"For this model, the processor setting {name} can only be {own}.", _FIELD)
+        elif name in _OF_SOME_FAMILY and known:  # transformers ignores these too
+            warn_once(f"The processor setting {name} has no effect on this model, which takes {', '.join(known)}.")
+        else:
             ending = f"{suggestion(str(name), known)} This model takes {', '.join(known) or 'none'}."
             raise InputError(f"Unknown processor setting '{name}'{ending}", _FIELD)
-        try:
-            if value is not None:
-                checked[name] = known[name].parse(value)
-        except ValueError as error:
-            raise InputError(f"The processor setting {name} {error}.", _FIELD) from None
     return checked
 
 
-def default_options(settings: Settings, known: Mapping[str, ValueType]) -> Options:
+def default_options(settings: Settings, known: Mapping[str, ValueType], fixed: Mapping[str, Any]) -> Options:
     """Parses the engine's own processor settings, or raises a SettingsError."""
     try:
-        return checked_options(settings.mm_processor_kwargs or {}, known)
+        return checked_options(settings.mm_processor_kwargs or {}, known, fixed)
     except InputError as error:
         raise SettingsError(str(error)) from None
 

@@ -48,7 +48,7 @@ class PerImagePreprocessor:
         self._placeholders = re.compile("|".join(map(re.escape, (*framed, *placeholders))))
         self._feature_runs = re.compile(f"({'|'.join(map(re.escape, self._features))})\\1*")
         self._known = images.accepted_options()
-        self._defaults = default_options(settings, self._known)
+        self._defaults = default_options(settings, self._known, images.fixed_options())
         remembers, recent_bytes = settings.enable_encoder_cache, min(_RECENT_PIXELS, settings.encoder_cache_size // 4)
         self._recent: ByteCache[Expansion] = ByteCache(recent_bytes if remembers else 0)
         self._sizes: ByteCache[tuple[int, int]] = ByteCache(_RECENT_SIZES if remembers else 0)
@@ -59,7 +59,7 @@ class PerImagePreprocessor:
         return [self._markers.image, *self._markers.others, *self._features]
 
     def checked(self, options: Mapping[str, Any]) -> Options:
-        return checked_options(options, self._known)
+        return checked_options(options, self._known, self._images.fixed_options())
 
     def options(self, image: Media, overrides: Mapping[str, Any]) -> Options:
         return self._images.with_detail(self._defaults | self.checked(overrides), image.detail)

@@ -97,7 +97,7 @@ def read_tokenizer(folder: Path, class_name: str | None = None) -> Tokenizer | N
         backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception:  # it is missing or damaged, and transformers knows other files and better messages
         return None
-    if not isinstance(backend.model, tokenizers.models.BPE):
+    if not isinstance(backend.model, tokenizers.models.BPE) or has_wrong_pattern(folder):
         return None
     if "added_tokens_decoder" not in config:  # then the older files count too
         config |= read_json(folder / "special_tokens_map.json")
@@ -110,6 +110,16 @@ def read_tokenizer(folder: Path, class_name: str | None = None) -> Tokenizer | N
     return Tokenizer(
         backend, named, {t["name"]: t["template"] for t in template} if type(template) is list else template
     )
+
+
+def has_wrong_pattern(folder: Path) -> bool:
+    """Says whether this is a Mistral that was published with another model's rule for splitting words."""
+    config = read_json(folder / "config.json")
+    is_old = str(config.get("transformers_version") or "4.").startswith("4.")
+    if not (is_old and config.get("model_type") in ("mistral", "mistral3", "pixtral")):
+        return False
+    steps = (read_json(folder / "tokenizer.json").get("pre_tokenizer") or {}).get("pretokenizers") or [{}]
+    return "'s|'t" in steps[0].get("pattern", {}).get("Regex", "")
 
 
 def stored_template(folder: Path) -> str | None:

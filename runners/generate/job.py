@@ -174,7 +174,7 @@ class Job:
             self._store(position, task, None, step)
             self._mention_faster_flag()
         else:
-            result = RequestOutput(step.id)
+            result = RequestOutput(step.id, model=self._settings.model)
             self._engine().submit(
                 step, partial(self._listen, result, partial(self._later, self._go_on, position, task, result))
             )
@@ -242,6 +242,7 @@ class Job:
         if with_json := bool(request and generated and self._wants_json(request)):
             require_json(result)
         result.error = self._placed(result.error, task)
+        result.model = (request and request.adapter) or self._settings.model
         asks_logprobs = bool(request and "logprobs" in self._settings.sampling | request.params.given())
         row = (
             batch_row(task.row.id, None, result.error)
@@ -251,6 +252,7 @@ class Job:
         if request and request.pooling:
             vector = None if result.pooled is None else result.pooled.tolist()
             row = {"id": row["id"], "embedding": vector, "error": row["error"], "usage": row["usage"]}
+            row |= {"device": result.device} if result.device else {}
         self._store(position, task, sidecar, row)
         if task.image_path and generated:
             self._mention_faster_flag()

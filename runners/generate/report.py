@@ -22,7 +22,7 @@ _REPORT_HEAD = """
 <style>
 :root { color-scheme: light dark; }
 body { max-width: 60rem; margin: 1rem auto; padding: 0 1rem; font: 16px/1.5 system-ui, sans-serif; }
-article { display: flex; gap: 1rem; padding: .75rem 0; border-top: 1px solid #8885; content-visibility: auto; }
+article { display: flex; gap: 1rem; padding: .75rem 0; border-top: 1px solid #8885; }
 article > div:first-child:not(:only-child) { flex: none; width: 240px; max-width: 35%; }
 img { width: 100%; max-height: 240px; object-fit: contain; object-position: top; }
 h2 { margin: 0; font-size: .9rem; opacity: .7; overflow-wrap: anywhere; }

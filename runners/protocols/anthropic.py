@@ -1,5 +1,6 @@
 """Anthropic's Messages API."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
@@ -10,6 +11,8 @@ from vlm.runners.protocols.replies import Piece, Thought
 from vlm.runners.protocols.schemas import Body, ChatBody, Json, Part
 
 _ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
+# Claude Code's line for Anthropic's accounts. It changes, so no prompt after it would ever be found in the cache.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _STOP_REASONS: dict[str | None, str] = {"length": "max_tokens", "tool_calls": "tool_use"}
 
 
@@ -50,6 +53,19 @@ class Thinking(Part):
     thinking: str
 
 
+class RedactedThinking(Part):
+    """Thinking that only Anthropic's servers can read."""
+
+    type: Literal["redacted_thinking"]
+
+
+class ToolReference(Part):
+    """A tool that a search has found. Its definition is among the request's."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
 class ToolUse(Part):
     """An earlier call."""
 
@@ -64,11 +80,11 @@ class ToolResult(Part):
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[Text | File, Field(discriminator="type")]] = ""
+    content: str | list[Annotated[Text | File | ToolReference, Field(discriminator="type")]] = ""
     is_error: bool = False
 
 
-Block = Annotated[Text | File | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
+Block = Annotated[Text | File | Thinking | RedactedThinking | ToolUse | ToolResult, Field(discriminator="type")]
 
 
 class Turn(Part):
@@ -85,6 +101,7 @@ class CustomTool(Part):
     name: str
     description: str | None = None
     input_schema: Json | None = None
+    defer_loading: bool = False
 
 
 class ToolChoice(Part):
@@ -137,10 +154,17 @@ class MessagesBody(Body):
         return [*super().unused_fields(), *(f"thinking.{name}" for name in nested or ())]
 
     def as_chat(self) -> ChatBody:
-        turns = [Turn(role="system", content=self.system)] if self.system else []  # type: ignore[arg-type]
+        texts = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
+        system = "\n\n".join(filter(None, (_BILLING.sub("", text) for text in texts)))
+        turns = [Turn(role="system", content=system)] if system else []
         choice, form = self.tool_choice, self.output_config.format or self.output_format
         named = {"type": "function", "function": {"name": choice.name}}
-        functions = [{"name": t.name, "description": t.description, "parameters": t.input_schema} for t in self.tools]
+        blocks = (block for turn in self.messages for block in turn.content if isinstance(block, ToolResult))
+        found = {part.tool_name for block in blocks for part in block.content if isinstance(part, ToolReference)}
+        # A deferred tool is shown once it has been found, or at once if no tool could find it.
+        can_search = any("search" in tool.name.lower() and not tool.defer_loading for tool in self.tools)
+        tools = (t for t in self.tools if not (t.defer_loading and can_search) or t.name in (*found, choice.name))
+        functions = [{"name": t.name, "description": t.description, "parameters": t.input_schema} for t in tools]
         return chat_body(
             self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
             | {
@@ -157,7 +181,9 @@ class MessagesBody(Body):
         )
 
 
-def _parts(block: Text | File) -> list[Json | str]:
+def _parts(block: Text | File | ToolReference) -> list[Json | str]:
+    if isinstance(block, ToolReference):
+        return [f"The tool {block.tool_name} is available.\n"]
     if isinstance(block, Text):
         return [block.text]
     source, notes = block.source, [note for note in (block.title, block.context) if note]
@@ -184,7 +210,9 @@ def _messages(turn: Turn) -> Iterator[Json]:
         }
 
 
-def error_of(status: int, message: str) -> Json:
+def error_of(status: int, message: str, lengths: tuple[int, int] | None) -> Json:
+    if lengths:  # Claude Code compacts its conversation on these very words
+        message = "prompt is too long: {} tokens > {} maximum".format(*lengths)
     kind = _ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 

@@ -71,7 +71,7 @@ class Completion:
             is_whole = result.prompt is not None and body.truncate_prompt_tokens is None
             echoed = blank | {"text": result.prompt if is_whole else detokenize(ids)}
             if body.logprobs is not None and result.prompt_logprobs:
-                echoed["logprobs"] = scorer.add(ids, result.prompt_logprobs, detokenize(ids[:1]))
+                echoed["logprobs"] = scorer.add(ids, result.prompt_logprobs, str(echoed["text"]))
             pieces.append(echoed | {"finish_reason": "length" if self._echo_only else None})
         if not self._echo_only:
             scores = scorer.add(part.token_ids, part.logprobs) if body.logprobs is not None and part.logprobs else None

@@ -29,18 +29,27 @@ class CompletionLogprobs:
         self._offset = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a character may take several tokens
 
-    def add(self, token_ids: Sequence[int], logprobs: Sequence[TokenLogprobs | None], first_token: str = "") -> Json:
-        """Returns the columns for these tokens. `first_token` is the prompt's first, which has no log-probability."""
+    def add(self, token_ids: Sequence[int], logprobs: Sequence[TokenLogprobs | None], echo: str = "") -> Json:
+        """Returns the columns for these tokens. A prompt's come with its text, and the first has no log-probability."""
+        pieces = [
+            entries[token_id].token_bytes if entries else b""
+            for token_id, entries in zip(token_ids, logprobs, strict=True)
+        ]
+        if logprobs and not logprobs[0]:  # its bytes are those of the text that the others leave over
+            whole, rest = echo.encode(errors="replace"), b"".join(pieces)
+            pieces[0] = whole[: max(0, len(whole) - len(rest))]
+            self._offset -= rest == b" " + whole  # SentencePiece's first space
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token_id, entries in zip(token_ids, logprobs, strict=True):
-            text = entries[token_id].decoded_token if entries else first_token
-            columns["tokens"].append(text)
+        for token_id, entries, piece in zip(token_ids, logprobs, pieces, strict=True):
+            columns["tokens"].append(piece.decode(errors="replace"))
             columns["token_logprobs"].append(entries and entries[token_id].logprob)
             # Parts of characters all read the same, and then the likeliest stays.
             best = {e.decoded_token: e.logprob for e in reversed(_best(entries, -1))} if entries else None
             columns["top_logprobs"].append(best)
-            columns["text_offset"].append(self._offset)
-            self._offset += len(self._decoder.decode(entries[token_id].token_bytes) if entries else text)
+            if piece and not 0x80 <= piece[0] < 0xC0:  # a character that was left open ends before it
+                self._offset += len(self._decoder.decode(b"", final=True))
+            columns["text_offset"].append(max(0, self._offset))
+            self._offset += len(self._decoder.decode(piece))
         return columns
 
 

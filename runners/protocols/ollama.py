@@ -1,7 +1,7 @@
 """Ollama's chat, generate and embed."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -95,16 +95,22 @@ class GenerateBody(AnswerBody):
     system: str = ""
     images: list[str] = []
     raw: bool = False
+    context: list[int] = []  # of an earlier reply, which this one follows
     # Each of these would change the prompt, so it is refused unless it is empty.
     suffix: Literal[""] = ""
     template: Literal[""] = ""
-    context: tuple[()] = ()
 
-    def as_chat(self) -> ChatBody | None:
+    def question(self) -> OllamaMessage:
+        return OllamaMessage(role="user", content=self.prompt, images=self.images)
+
+    def as_chat(self, earlier: Sequence[Json] = ()) -> ChatBody | None:
         """None stands for a request that only asks to load the model."""
         system = [OllamaMessage(role="system", content=self.system)] if self.system else []
-        question = OllamaMessage(role="user", content=self.prompt, images=self.images)
-        return self._chat([*system, question], []) if self.prompt or self.images else None
+        return (
+            self._chat([*system, *map(OllamaMessage.model_validate, earlier), self.question()], [])
+            if self.prompt or self.images
+            else None
+        )
 
 
 class EmbedBody(Body):
@@ -113,6 +119,12 @@ class EmbedBody(Body):
     input: str | list[str] = []
     truncate: bool = True
     dimensions: int | None = None
+
+
+class OneEmbeddingBody(Body):
+    """The body of /api/embeddings."""
+
+    prompt: str = ""
 
 
 class ShowBody(Body):
@@ -128,13 +140,15 @@ class LineWriter:
 
     streams_calls = False
 
-    def __init__(self, model: str, is_chat: bool) -> None:
-        self._model, self._is_chat = model, is_chat
+    def __init__(self, model: str, is_chat: bool, keep: Callable[[str], list[int]] | None = None) -> None:
+        """`keep` stores the answer, and returns the `context` by which a later request goes on from it."""
+        self._model, self._is_chat, self._keep, self._accepted = model, is_chat, keep, 0
         self._pieces: list[Piece] = []
         self._started, self._first_piece = time.monotonic_ns(), 0
         self.whole = self._line([]) | {"done": True, "done_reason": "load"}
 
     def start(self, prompt_tokens: int) -> Iterator[Json]:
+        self._accepted = time.monotonic_ns()
         return iter(())
 
     def add(self, piece: Piece) -> Iterator[Json]:
@@ -145,16 +159,19 @@ class LineWriter:
     def finish(self, ending: Ending) -> Iterator[Json]:
         now, counts = time.monotonic_ns(), ending.result.usage
         first = self._first_piece or now
-        last = {
+        last: Json = {
             "done": True,
             "done_reason": "length" if ending.reason == "length" else "stop",
             "total_duration": now - self._started,
+            "load_duration": self._accepted - self._started,
             "prompt_eval_count": counts.prompt_tokens,
-            "prompt_eval_duration": first - self._started,
+            "prompt_eval_duration": first - self._accepted,
             "eval_count": counts.completion_tokens,
             "eval_duration": now - first,
         }
-        self.whole = self._line(self._pieces) | last
+        whole = self._line(self._pieces)
+        last |= {"context": self._keep(whole["response"])} if self._keep else {}
+        self.whole = whole | last
         yield self._line([]) | last
 
     def _line(self, pieces: list[Piece]) -> Json:

@@ -5,7 +5,16 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from vlm.runners.protocols.other_apis import chat_body, function_call
-from vlm.runners.protocols.schemas import Body, ChatBody, Function, Json, Part
+from vlm.runners.protocols.responses_tools import (
+    CustomTool,
+    FlatTool,
+    FunctionTool,
+    HostedTool,
+    Tool,
+    flat_name,
+    flat_tools,
+)
+from vlm.runners.protocols.schemas import Body, ChatBody, Json, Part
 
 
 class MessageItem(Part):
@@ -22,13 +31,24 @@ class CallItem(Part):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
+
+
+class CustomCallItem(Part):
+    """An earlier call of a tool that takes text."""
+
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
 
 
 class ResultItem(Part):
     """What a call returned."""
 
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: str | list[Json]
 
@@ -47,7 +67,7 @@ class ReasoningItem(Part):
     summary: list[ReasoningText] = []
 
 
-Item = Annotated[MessageItem | CallItem | ResultItem | ReasoningItem, Field(discriminator="type")]
+Item = Annotated[MessageItem | CallItem | CustomCallItem | ResultItem | ReasoningItem, Field(discriminator="type")]
 
 
 class Items(Part):
@@ -79,34 +99,30 @@ class Items(Part):
         return messages
 
 
-def _extend(reply: Json, item: MessageItem | CallItem | ReasoningItem) -> None:
+def _extend(reply: Json, item: MessageItem | CallItem | CustomCallItem | ReasoningItem) -> None:
     if isinstance(item, MessageItem):
         reply["content"] += [item.content] if isinstance(item.content, str) else item.content
-    elif isinstance(item, CallItem):
-        reply["tool_calls"].append(function_call(item.call_id, item.name, item.arguments))
+    elif isinstance(item, CallItem | CustomCallItem):
+        arguments = item.arguments if isinstance(item, CallItem) else {"input": item.input}
+        reply["tool_calls"].append(function_call(item.call_id, flat_name(item.name, item.namespace), arguments))
     else:
         thought = "".join(part.text for part in item.content or item.summary)
         reply["reasoning_content"] = reply.get("reasoning_content", "") + thought
 
 
-class FunctionTool(Function):
-    """A tool that the client runs. The server has none of its own."""
-
-    type: Literal["function"]
-
-    def as_chat(self) -> Json:
-        return {"function": self.model_dump(include={"name", "description", "parameters"})}
-
-
-class AllowedFunctions(Part):
+class AllowedTools(Part):
     """A choice that keeps the model to some of the tools."""
 
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[FunctionTool]
+    tools: list[Tool]
 
     def as_chat(self) -> Json:
-        return {"type": self.type, self.type: {"mode": self.mode, "tools": [tool.as_chat() for tool in self.tools]}}
+        return {"type": self.type, self.type: {"mode": self.mode, "tools": _as_chat(self.tools)}}
+
+
+def _as_chat(tools: list[Tool]) -> list[Json]:
+    return [tool.as_chat() for tool in flat_tools(tools)]
 
 
 class TextFormat(Part):
@@ -138,8 +154,8 @@ class ResponsesBody(Body, Items):
     max_output_tokens: int | None = Field(None, ge=1)
     temperature: float | None = None
     top_p: float | None = None
-    tools: list[FunctionTool] = []
-    tool_choice: Literal["none", "auto", "required"] | FunctionTool | AllowedFunctions = "auto"
+    tools: list[Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | FunctionTool | CustomTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -152,11 +168,13 @@ class ResponsesBody(Body, Items):
     def unused_fields(self) -> list[str]:
         nested = {"text": self.text, "reasoning": self.reasoning}
         inner = [f"{name}.{field}" for name, part in nested.items() for field in part.model_extra or ()]
-        return [*super().unused_fields(), *inner]
+        hosted = [f"tools[type={tool.type}]" for tool in self.tools if isinstance(tool, HostedTool)]
+        return [*super().unused_fields(), *inner, *hosted]
 
     def as_chat(self, messages: list[Json]) -> ChatBody:
         """`messages` are those of earlier responses, and then this body's own."""
-        choice, form = self.tool_choice, self.text.format
+        form, given = self.text.format, self.tool_choice
+        choice = FlatTool(given) if isinstance(given, FunctionTool | CustomTool) else given
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         schema = None if form.definition is None else {"schema": form.definition}
         return chat_body(
@@ -165,7 +183,7 @@ class ResponsesBody(Body, Items):
                 "messages": system + messages,
                 "add_generation_prompt": True,
                 "max_tokens": self.max_output_tokens,
-                "tools": [tool.as_chat() for tool in self.tools],
+                "tools": _as_chat(self.tools),
                 "tool_choice": choice if isinstance(choice, str) else choice.as_chat(),
                 "response_format": {"type": form.type, "json_schema": schema},
                 "reasoning_effort": self.reasoning.effort,

@@ -1,52 +1,19 @@
-"""The replies of OpenAI's Responses API, and the store that lets a later request go on from one."""
+"""The replies of OpenAI's Responses API."""
 
 import itertools
+import json
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import Any
 
 from vlm.runners.protocols.other_apis import Ending
 from vlm.runners.protocols.replies import Piece, Thought
 from vlm.runners.protocols.responses_body import ResponsesBody
+from vlm.runners.protocols.responses_tools import flat_tools
 from vlm.runners.protocols.schemas import Json
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A response, and the conversation up to its end."""
-
-    response: Json
-    messages: list[Json]
-    size: int  # in bytes, with every earlier turn
-    owner: str | None = None
-
-
-class ResponseStore:
-    """Keeps the most recently used responses that fit in a number of bytes."""
-
-    def __init__(self, capacity: int) -> None:
-        self._room = self._capacity = capacity
-        self._stored: dict[str, Stored] = {}
-
-    def add(self, stored: Stored) -> None:
-        if stored.size <= self._capacity:
-            while self._room < stored.size:
-                self.pop(next(iter(self._stored)))
-            self._stored[stored.response["id"]] = stored
-            self._room -= stored.size
-
-    def pop(self, response_id: str) -> Stored | None:
-        if stored := self._stored.pop(response_id, None):
-            self._room += stored.size
-        return stored
-
-    def get(self, response_id: str) -> Stored | None:
-        if stored := self.pop(response_id):
-            self.add(stored)
-        return stored
 
 
 def _new_id(prefix: str) -> str:
@@ -62,6 +29,7 @@ class ResponseWriter:
     def __init__(self, body: ResponsesBody, model: str, on_finish: Callable[[Json], None]) -> None:
         self._items: list[Json] = []
         self._numbers, self._on_finish = itertools.count(), on_finish
+        self._tools = {tool.name: tool for tool in flat_tools(body.tools)}
         echoed = body.model_dump(by_alias=True, exclude={"input", "stream", *(body.model_extra or ())})
         self.whole: Json = echoed | {"id": _new_id("resp"), "object": "response", "created_at": int(time.time())}
         self.whole |= {"model": model, "status": "in_progress", "output": self._items}
@@ -74,9 +42,11 @@ class ResponseWriter:
     def add(self, piece: Piece) -> Iterator[Json]:
         if not isinstance(piece, str | Thought):
             if not piece.continues:
-                yield from self._open("fc", type="function_call", call_id=piece.id, name=piece.name, arguments="")
-            self._items[-1]["arguments"] += piece.arguments
-            yield self._in_item("function_call_arguments.delta", delta=piece.arguments)
+                yield from self._open("fc", call_id=piece.id, **self._tools[piece.name].call_fields())
+            item = self._items[-1]
+            item["arguments"] = item.get("arguments", "") + piece.arguments
+            if item["type"] == "function_call":
+                yield self._in_item("function_call_arguments.delta", delta=piece.arguments)
             return
         kind, text = ("message", piece) if isinstance(piece, str) else ("reasoning", piece.text)
         if not self._items or self._items[-1]["type"] != kind:
@@ -101,7 +71,7 @@ class ResponseWriter:
         self.whole["incomplete_details"] = {"reason": "max_output_tokens"} if status == "incomplete" else None
         self.whole["usage"] = {
             "input_tokens": counts.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": counts.cached_tokens},
+            "input_tokens_details": {"cached_tokens": counts.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": counts.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": 0},  # not counted apart
             "total_tokens": counts.prompt_tokens + counts.completion_tokens,
@@ -118,6 +88,11 @@ class ResponseWriter:
         for item in self._items[-1:]:
             if item["type"] == "function_call":
                 yield self._in_item("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
+            elif item["type"] == "custom_tool_call":  # the model has written its text as JSON
+                with suppress(ValueError):  # it was cut short
+                    item["input"] = json.loads(item.pop("arguments"))["input"]
+                yield self._in_item("custom_tool_call_input.delta", delta=item["input"])
+                yield self._in_item("custom_tool_call_input.done", input=item["input"])
             for part in item.get("content", ()):
                 yield self._in_item(f"{part['type']}.done", content_index=0, text=part["text"], logprobs=[])
                 yield self._in_item("content_part.done", content_index=0, part=part)

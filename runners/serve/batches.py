@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
+import sqlite3
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from contextvars import copy_context
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 from vlm.core.errors import InputError, VlmError, shorten, summary
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 _UNFINISHED = ("validating", "in_progress", "cancelling")
 _STAGES = ("in_progress", "finalizing", "completed", "failed", "expires", "expired", "cancelling", "cancelled")
 _MOST_ERRORS = 100
-_BUSY_SECONDS = 1.0
+_BUSY_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 10
 
 
 class Batches:
@@ -69,7 +70,8 @@ class Batches:
         if batch["status"] not in (*_UNFINISHED, "cancelled"):
             raise ApiError(409, f"The batch is {batch['status']} already.")
         if batch_id in self._running and batch["status"] != "cancelling":
-            self._enter(batch, "cancelling")
+            with suppress(OSError):  # it is saved again as it ends
+                self._enter(batch, "cancelling")
             for line in self._lines.get(batch_id, ()):
                 line.cancel()
         return batch
@@ -91,25 +93,49 @@ class Batches:
             return
         try:
             with closing(ledger):
-                if errors := await self._hub.off_loop(self._check, batch):
-                    batch["errors"] = {"object": "list", "data": errors}
-                else:
-                    digests = None
-                    while digests != (digests := self._digests()):  # a model that was loaded anew may be another
-                        await self._answer_all(batch, ledger)
-                    await self._hub.off_loop(self._write_results, batch, ledger)
-            self._enter(batch, "failed" if errors else "cancelled" if batch["status"] == "cancelling" else "completed")
+                await self._finish(batch, ledger)
             path.unlink()
         except Exception as error:
             logger.error("%s has stopped, and will go on after a restart: %s.", batch["id"], summary(error))
+            batch["errors"] = _errors(
+                [(None, f"It goes on after the server's restart: {summary(error)}.")], "server_error"
+            )
+            with suppress(OSError):
+                self._files.save(batch)
         finally:
             del self._running[batch["id"]]
+
+    async def _finish(self, batch: Json, ledger: Ledger) -> None:
+        """Goes on for as long as writes fail, since a disk that is full gets cleared. `errors` says so meanwhile."""
+        status = batch["status"]
+        for tries in count():
+            try:
+                return await self._attempt(batch, ledger)
+            except (OSError, sqlite3.Error) as error:
+                if not tries:
+                    logger.error("%s cannot be written, and is being tried again: %s.", batch["id"], summary(error))
+                batch["errors"] = _errors(
+                    [(None, f"A write has failed, and is being tried again: {summary(error)}.")], "server_error"
+                )
+                if batch["status"] not in _UNFINISHED:  # its end could not be saved
+                    batch["status"] = "cancelling" if batch["status"] == "cancelled" else status
+                await asyncio.sleep(min(1 + tries, _LONGEST_PAUSE_SECONDS))
+        return None
+
+    async def _attempt(self, batch: Json, ledger: Ledger) -> None:
+        if not (problems := await self._hub.off_loop(self._check, batch)):
+            digests = None
+            while digests != (digests := self._digests()):  # a model that was loaded anew may be another
+                await self._answer_all(batch, ledger)
+            await self._hub.off_loop(self._write_results, batch, ledger)
+        batch["errors"] = _errors(problems, "invalid_request") if problems else None
+        self._enter(batch, "failed" if problems else "cancelled" if batch["status"] == "cancelling" else "completed")
 
     def _read(self, batch: Json) -> Iterator[Record]:
         with self._files.path(batch["input_file_id"]).open("rb") as file:
             yield from read_table(file, "The file", ".jsonl")
 
-    def _check(self, batch: Json) -> list[Json]:
+    def _check(self, batch: Json) -> list[tuple[int | None, str]]:
         """Returns what is wrong with the file's lines. As at OpenAI, one that cannot be read fails the whole batch."""
         errors: list[tuple[int | None, str]] = []
         ids: set[str] = set()
@@ -119,9 +145,8 @@ class Batches:
                     errors.append((line, problem))
         except InputError as error:
             errors.append((None, str(error)))
-        batch["request_counts"] = {"total": len(ids), "completed": 0, "failed": 0}
-        errors = errors if ids or errors else [(None, "The file has no lines.")]
-        return [{"code": "invalid_request", "line": line, "message": text, "param": None} for line, text in errors]
+        batch["request_counts"]["total"] = len(ids)
+        return errors if ids or errors else [(None, "The file has no lines.")]
 
     async def _answer_all(self, batch: Json, ledger: Ledger) -> None:
         while self._turn.locked() and batch["status"] != "cancelling":
@@ -130,6 +155,7 @@ class Batches:
             return
         async with self._turn:
             batch["request_counts"] |= {"completed": 0, "failed": 0}
+            batch["errors"] = None
             self._enter(batch, "in_progress")
             running, lines = self._lines.setdefault(batch["id"], set()), self._read(batch)
             places = max(1, sum(engine.sequences for engine in self._hub.services[0].host.engines) // 2)
@@ -144,7 +170,7 @@ class Batches:
 
     async def _answer(self, batch: Json, fields: Any, ledger: Ledger) -> None:
         custom_id, service = str(fields["custom_id"]), self._service(fields)
-        if not service.digest:
+        if not service.digest():
             with suppress(VlmError):  # the line's own call then fails with the cause
                 await service.host.load()
         if (row := self._result(fields, ledger)) is None:
@@ -158,19 +184,21 @@ class Batches:
                 if self._hub.has_failed():
                     raise
                 row = batch_row(custom_id, None, error)
-            ledger.store(row | {"id": ascii(custom_id)}, service.digest)
+            ledger.store(row | {"id": ascii(custom_id)}, self._digest(fields))
         batch["request_counts"]["failed" if row["error"] else "completed"] += 1
 
     def _service(self, fields: Json) -> Service:
-        model = fields["body"].get("model") if isinstance(fields["body"], dict) else None
-        return self._hub.names.get(str(model), self._hub.services[0])
+        return self._hub.names.get(_model_of(fields), self._hub.services[0])
+
+    def _digest(self, fields: Json) -> str:
+        return self._service(fields).digest(_model_of(fields))
 
     def _digests(self) -> list[str]:
-        return [service.digest for service in self._hub.services]
+        return [service.digest(name) for name, service in self._hub.listed()]
 
     def _result(self, fields: Json, ledger: Ledger) -> Json | None:
         """Returns a line's result from the model that the server has now. Version 1 did not note the model."""
-        row_id, digest = ascii(str(fields["custom_id"])), self._service(fields).digest
+        row_id, digest = ascii(str(fields["custom_id"])), self._digest(fields)
         ledger.adopt(row_id, digest)
         return ledger.result(row_id, digest)
 
@@ -213,6 +241,13 @@ class Batches:
         return [row] if row and bool(row["error"]) == (kind == "error") else []
 
 
+def _errors(problems: list[tuple[int | None, str]], code: str) -> Json:
+    return {
+        "object": "list",
+        "data": [{"code": code, "line": line, "message": text, "param": None} for line, text in problems],
+    }
+
+
 def _problem(fields: dict[str, Any] | InputError, endpoint: str, ids: set[str]) -> str | None:
     if isinstance(fields, InputError):
         return str(fields)
@@ -222,6 +257,10 @@ def _problem(fields: dict[str, Any] | InputError, endpoint: str, ids: set[str]) 
         return f"An earlier line has the custom_id '{shorten(custom_id)}'."
     ids.add(custom_id)
     return None if fields.get("url") == endpoint else f"Its url must be the batch's endpoint, {endpoint}."
+
+
+def _model_of(fields: Json) -> str:
+    return str(fields["body"].get("model") if isinstance(fields["body"], dict) else None)
 
 
 async def _until_fewer(tasks: set[asyncio.Task[None]], limit: int) -> None:

@@ -25,7 +25,7 @@ from vlm.models.loading.identity import identities, is_same
 from vlm.runners.protocols.schemas import Json
 from vlm.runners.serve import remote_jobs
 from vlm.runners.serve.gate import gated_app
-from vlm.runners.serve.responses import event_stream
+from vlm.runners.serve.responses import event_stream, json_response
 from vlm.runners.serve.service import Hub, Served
 
 _TICK_SECONDS, _FIRST_WAIT_SECONDS = 0.25, 5.0
@@ -52,6 +52,7 @@ class Daemon(logging.Handler):
     async def run(self, listener: socket.socket) -> None:
         self._loop, router = asyncio.get_running_loop(), APIRouter()
         router.post("/vlm/attach")(self._attach)
+        router.get("/vlm/status")(self._status)
         self._app, gated = gated_app([router, remote_jobs.router], self._options)
         logging.getLogger("vlm").addHandler(self)
         logging.getLogger("vlm").setLevel(logging.INFO)
@@ -71,6 +72,16 @@ class Daemon(logging.Handler):
             self._warnings.append(line)
         for caller in self._callers.copy():
             self._loop.call_soon_threadsafe(caller.put_nowait, line)
+
+    async def _status(self) -> Response:
+        engines = self._hub.services[0].host.engines if self._hub else []
+        about = {
+            "model": self._settings.model,
+            "devices": [one.device for one in engines],
+            "commands": len(self._callers),
+        }
+        left = None if self._callers else max(0, round(self._deadline - time.monotonic()))
+        return json_response(about | {"seconds_left": left})
 
     async def _attach(self, keep_alive: float) -> Response:
         return event_stream(self._session(keep_alive))

@@ -6,8 +6,10 @@ import logging
 import re
 import time
 import uuid
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from http import HTTPMethod
 from urllib.parse import quote
 
 from fastapi import APIRouter, FastAPI
@@ -18,19 +20,25 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vlm.configs.server import ServerSettings
 from vlm.core.errors import VlmError, shorten
+from vlm.core.outputs import Usage
 from vlm.core.text import format_size
 from vlm.core.version import version
 from vlm.runners.serve.host import RequestGroup
+from vlm.runners.serve.keys import ApiKey
 from vlm.runners.serve.owners import current_owner, owner_of
-from vlm.runners.serve.responses import ApiError, error_response, handle_error, route_of
+from vlm.runners.serve.responses import ApiError, ShuttingDown, error_response, handle_error, route_of
 
 logger = logging.getLogger(__name__)
 
-_OPEN_PATHS = ("/health", "/")
+_OPEN_PATHS, _PROBES = ("/health", "/ready", "/"), ("/health", "/ready", "/metrics")
+_SHUTTING_DOWN = "The server is shutting down."
+_LAST_UPLOAD_SECONDS = 2
 _HUNG_UP = 499
 
 
-def gated_app(routers: Sequence[APIRouter], options: ServerSettings) -> tuple[FastAPI, ASGIApp]:
+def gated_app(
+    routers: Sequence[APIRouter], options: ServerSettings, keys: Sequence[ApiKey] = ()
+) -> tuple[FastAPI, "Gate"]:
     """Returns an app with these routes, and the same behind the gate."""
     # FastAPI's own pages load their scripts from a CDN.
     app = FastAPI(title="vlm", version=version(), docs_url=None, redoc_url=None)
@@ -38,10 +46,11 @@ def gated_app(routers: Sequence[APIRouter], options: ServerSettings) -> tuple[Fa
         app.include_router(router)
     for kind in (HTTPException, RequestValidationError, VlmError, Exception):
         app.add_exception_handler(kind, handle_error)
-    return app, Gate(app, options)
+    app.state.statuses = (gate := Gate(app, options, keys)).statuses
+    return app, gate
 
 
-@dataclass
+@dataclass(eq=False)
 class HttpExchange:
     """One HTTP request. Its engine requests end with it, however it ends."""
 
@@ -49,14 +58,30 @@ class HttpExchange:
     body: bytes = b""
     groups: list[RequestGroup] = field(default_factory=list)
     status: int = _HUNG_UP
+    key: ApiKey | None = None
+    model: str | None = None
 
 
 class Gate:
-    """Checks each request's key, origin and size, logs it, and aborts its work if the client hangs up."""
+    """Checks each request's key, rate, origin and size, logs it, and aborts its work if the client hangs up."""
 
-    def __init__(self, app: ASGIApp, options: ServerSettings) -> None:
+    def __init__(self, app: ASGIApp, options: ServerSettings, keys: Sequence[ApiKey]) -> None:
         self._app, self._max_size = app, options.max_request_size
-        self._owners = {key.encode(): owner_of(key) for key in options.api_key}
+        self._keys = {key.secret.encode(): (key, owner_of(key.secret)) for key in keys}
+        self._exchanges, self._uploads = set[HttpExchange](), set[asyncio.Timeout]()
+        self.statuses = Counter[tuple[str, str, int]]()  # by route, method and status
+
+    def drain(self, seconds: float) -> None:
+        """Refuses the requests that have not arrived whole, and fails the others once the time is up."""
+        loop = asyncio.get_running_loop()
+        for upload in self._uploads:
+            upload.reschedule(loop.time() + _LAST_UPLOAD_SECONDS)
+
+        def fail_all() -> None:
+            for group in (group for exchange in self._exchanges for group in exchange.groups):
+                group.fail(ShuttingDown(_SHUTTING_DOWN))
+
+        loop.call_later(seconds, fail_all)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, headers = time.monotonic(), Headers(scope=scope)
@@ -76,8 +101,12 @@ class Gate:
             await send(message)
 
         try:
-            current_owner.set(self._owner(scope, headers))
-            if await self._read_body(exchange, headers, receive):
+            self._exchanges.add(exchange)
+            exchange.key, owner = self._key(scope, headers)
+            current_owner.set(owner)
+            if exchange.key and scope["method"] == "POST":
+                _count_request(exchange.key)
+            if await self._upload(exchange, headers, receive):
                 _assume_json(scope, headers)
                 await self._run_while_connected(scope, receive, send_and_note)
         except ApiError as error:
@@ -87,19 +116,41 @@ class Gate:
         finally:
             for group in exchange.groups:
                 group.abort()
-            _log(scope, exchange, exchange.status if answered else _HUNG_UP, time.monotonic() - started)
+            self._exchanges.discard(exchange)
+            self._note(scope, exchange, exchange.status if answered else _HUNG_UP, time.monotonic() - started)
 
-    def _owner(self, scope: Scope, headers: Headers) -> str | None:
-        if not self._owners or route_of(scope) in _OPEN_PATHS:
-            return None
+    def _note(self, scope: Scope, exchange: HttpExchange, status: int, seconds: float) -> None:
+        usages = [result.usage for group in exchange.groups for result in group.results]
+        if exchange.key:
+            exchange.key.spend("tokens_per_minute", sum(one.prompt_tokens + one.completion_tokens for one in usages))
+        if route_of(scope) not in _PROBES:
+            # A label takes no text of a client's, or there would be no end to them.
+            method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
+            self.statuses[getattr(scope.get("route"), "path", "none"), method, status] += 1
+            _log(scope, exchange, status, seconds, usages)
+
+    def _key(self, scope: Scope, headers: Headers) -> tuple[ApiKey | None, str | None]:
+        """Returns the request's key, and the owner of what it stores."""
+        if not self._keys or route_of(scope) in _OPEN_PATHS:
+            return None, None
         scheme, _, key = headers.get("authorization", "").partition(" ")
         given = (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))  # the second is Anthropic's
         keys = [text.strip().encode("latin-1") for text in given if text]
-        matches = [owner for key in keys for known, owner in self._owners.items() if hmac.compare_digest(key, known)]
+        matches = [pair for key in keys for known, pair in self._keys.items() if hmac.compare_digest(key, known)]
         if not matches:
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             raise ApiError(401, message, headers={"WWW-Authenticate": "Bearer"})
         return matches[0]
+
+    async def _upload(self, exchange: HttpExchange, headers: Headers, receive: Receive) -> bool:
+        try:
+            async with asyncio.timeout(None) as limit:
+                self._uploads.add(limit)
+                return await self._read_body(exchange, headers, receive)
+        except TimeoutError:
+            raise ApiError(503, _SHUTTING_DOWN) from None
+        finally:
+            self._uploads.discard(limit)
 
     async def _read_body(self, exchange: HttpExchange, headers: Headers, receive: Receive) -> bool:
         """False if the client hung up."""
@@ -139,16 +190,20 @@ def _assume_json(scope: Scope, headers: Headers) -> None:
         scope["headers"] = [*others, (b"content-type", b"application/json")]
 
 
-def _log(scope: Scope, exchange: HttpExchange, status: int, seconds: float) -> None:
-    usages = [result.usage for group in exchange.groups for result in group.results]
-    counts = [sum(getattr(usage, f"{kind}_tokens") for usage in usages) for kind in ("prompt", "cached", "completion")]
-    logger.info(
-        "%s %s %s %d %.3fs%s id=%s",
-        (scope.get("client") or ["-"])[0],
-        scope["method"],
-        shorten(quote(scope["path"], errors="replace")),
-        status,
-        seconds,
-        " prompt={} cached={} new={}".format(*counts) if usages else "",
-        exchange.id,
-    )
+def _count_request(key: ApiKey) -> None:
+    for name, allowance in key.limits.items():
+        if seconds := allowance.seconds_to_wait():
+            limit = f"{allowance.per_minute:,} {name.replace('_per_', ' a ')}"
+            message = f"This key has used its {limit}. Try again in {seconds} s."
+            raise ApiError(429, message, headers={"Retry-After": str(seconds)}, code="rate_limit_exceeded")
+    key.spend("requests_per_minute", 1)
+
+
+def _log(scope: Scope, exchange: HttpExchange, status: int, seconds: float, usages: list[Usage]) -> None:
+    path, client = shorten(quote(scope["path"], errors="replace")), (scope.get("client") or ["-"])[0]
+    fields = {"client": client, "method": scope["method"], "path": path, "status": status, "seconds": round(seconds, 3)}
+    kinds = {"prompt": "prompt_tokens", "cached": "cached_tokens", "new": "completion_tokens"} if usages else {}
+    named = {name: sum(getattr(usage, kind) for usage in usages) for name, kind in kinds.items()}
+    named |= {"id": exchange.id, "model": exchange.model, "key": exchange.key and exchange.key.name}
+    ending = " ".join(f"{name}={value}" for name, value in named.items() if value is not None)
+    logger.info("%s %s %s %d %.3fs %s", *fields.values(), ending, extra={"fields": fields | named})

@@ -6,6 +6,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -18,6 +19,8 @@ from vlm.runners.serve.metrics import Metrics, Tracker
 from vlm.runners.serve.responses import ApiError
 
 logger = logging.getLogger(__name__)
+
+_LOADER = ThreadPoolExecutor(1, "vlm-load")  # a loop that ends would wait for its own threads
 
 
 class _Doorbell:
@@ -98,6 +101,11 @@ class RequestGroup:
             if not result.finished:
                 self._host.client.abort(result.request_id)
 
+    def fail(self, error: VlmError) -> None:
+        """Ends the HTTP request now, without waiting for the engine."""
+        self._events.append((0, Finished(error)))
+        self._woken.set()
+
     async def _news(self) -> None:
         await self._woken.wait()
         self._woken.clear()
@@ -126,12 +134,20 @@ class EngineHost:
         self._ids, self._memory = itertools.count(), memory
         self.unfinished, self.unloaded_waiting, self.last_active = 0, 0, time.monotonic()
         self.engines: list[EngineFacts] = client.engines()  # as of its last load
-        self.is_loaded, self.has_failed_to_load = bool(self.engines), False
+        self.is_loaded, self.is_loading, self.has_failed_to_load = bool(self.engines), False, False
         memory.hosts.append(self)
 
     @cached_property
     def doorbell(self) -> _Doorbell:
         return _Doorbell()
+
+    def why_not_ready(self) -> str | None:
+        """A model that was unloaded to save memory counts as ready, or no request would come to load it."""
+        if not self.is_loaded:
+            return "is loading" if self.is_loading or not self.engines else None
+        if self.client.failure():
+            return "has stopped"
+        return None if self.client.is_responsive() else "does not respond, or is restarting"
 
     def check_room(self, requests: int = 1) -> None:
         if requests > self._max_waiting:
@@ -164,9 +180,14 @@ class EngineHost:
             await self._memory.load(self, requests)
 
     async def start(self) -> None:
-        await asyncio.to_thread(self.client.start)
-        await asyncio.to_thread(self._on_load)
+        self.is_loading = True
+        try:
+            for work in (self.client.start, self._on_load):
+                await asyncio.get_running_loop().run_in_executor(_LOADER, work)
+        finally:
+            self.is_loading = False
         self.is_loaded, self.engines, self.last_active = True, self.client.engines(), time.monotonic()
+        self.has_failed_to_load = False
 
     async def stop(self) -> None:
         self.is_loaded = False
@@ -200,6 +221,18 @@ class LoadedModels:
         loading.add_done_callback(lambda _: self._turn.release())
         await asyncio.shield(loading)  # a client that hangs up must not leave it half done
 
+    async def reload(self, host: EngineHost, change: Callable[[], None], undo: Callable[[], None]) -> None:
+        """Lets a model finish its requests, and loads it again with a change. New requests wait meanwhile."""
+        async with self._turn:
+            await self._unload(host)
+            change()
+            try:
+                await self._load(host)
+            except VlmError:
+                undo()
+                await self._load(host)
+                raise
+
     async def unload_when_idle(self, seconds: float) -> None:
         while True:
             await asyncio.sleep(min(1.0, seconds / 4))
@@ -221,9 +254,10 @@ class LoadedModels:
                     await host.stop()
                     if not (others and isinstance(error, DeviceError)):
                         raise
-            await self._unload(min(others, key=lambda other: (other.unfinished > 0, other.last_active)), host)
+            await self._unload(oldest := min(others, key=lambda other: (other.unfinished > 0, other.last_active)))
+            logger.info("Unloaded the model %s, to make room for %s.", oldest.name, host.name)
 
-    async def _unload(self, host: EngineHost, newcomer: EngineHost) -> None:
+    async def _unload(self, host: EngineHost) -> None:
         self._leaving = host
         try:
             while host.unfinished > host.unloaded_waiting:
@@ -231,4 +265,3 @@ class LoadedModels:
             await host.stop()
         finally:
             self._leaving = None
-        logger.info("Unloaded the model %s, to make room for %s.", host.name, newcomer.name)

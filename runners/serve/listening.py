@@ -15,7 +15,7 @@ _BACKLOG = 2048
 
 
 def check_settings(options: ServerSettings) -> None:
-    if options.api_key and options.controller_address:
+    if (options.api_key or options.api_key_file) and options.controller_address:
         raise SettingsError("api_key cannot be used with controller_address: FastChat's controller sends no key.")
     for name in ("controller_address", "worker_address"):
         if not (getattr(options, name) or "http://").startswith(("http://", "https://")):
@@ -42,7 +42,7 @@ def check_settings(options: ServerSettings) -> None:
 
 @contextmanager
 def listening_socket(options: ServerSettings) -> Iterator[socket.socket | None]:
-    """Takes the port, or yields None under --preload. Clients that come while the model loads wait in the backlog."""
+    """Takes the port, or yields None under --preload."""
     if options.preload:
         yield None
         return

@@ -12,9 +12,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from vlm.core.events import Accepted, Event, Finished, Prefilled, Token
+from vlm.core.events import Accepted, EngineStats, Event, Finished, Prefilled, Token
 from vlm.frontend.client import EngineClient
 
+Statuses = Counter[tuple[str, str, int]]  # by route, method and status
 _LABELS = ("model_name", "engine")
 _PROCESS = ProcessCollector(registry=None)
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -58,16 +59,21 @@ class Metrics:
         self._client, self._labels = client, (model_name, "0")
         self._histograms = {name: _Histogram(_SECONDS if "seconds" in name else _COUNTS) for name in _HISTOGRAMS}
         self.gaps = self._histograms["time_per_output_token_seconds"] = self._histograms["inter_token_latency_seconds"]
-        self.endings = Counter[str]()
+        self.endings, self._earlier = Counter[str](), EngineStats()
+
+    def follow(self, client: EngineClient) -> None:
+        """Goes on counting with another engine."""
+        self._earlier, self._client = self._earlier + self._client.stats().counters(), client
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._client.stats()
+        stats = self._earlier + self._client.stats()
         usage = stats.kv_blocks_used / max(1, stats.kv_blocks)
         gauges = {"num_requests_running": stats.running, "num_requests_waiting": stats.waiting}
         counters = {
             "prompt_tokens": stats.prompt_tokens,
             "prompt_tokens_cached": stats.cached_tokens,
             "generation_tokens": stats.generated_tokens,
+            "engine_restarts": stats.restarts,
             "num_preemptions": stats.preemptions,
             "prefix_cache_queries": stats.prompt_tokens,
             "prefix_cache_hits": stats.cached_tokens,
@@ -100,8 +106,8 @@ class Metrics:
 
 
 class _Joined(Collector):
-    def __init__(self, each: Sequence[Metrics]) -> None:
-        self._each = each
+    def __init__(self, each: Sequence[Metrics], statuses: Statuses) -> None:
+        self._each, self._statuses = each, statuses
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
@@ -109,12 +115,18 @@ class _Joined(Collector):
             if (first := families.setdefault(family.name, family)) is not family:
                 first.samples += family.samples
         yield from families.values()
+        requests = CounterMetricFamily(
+            "http_requests", "Requests, probes aside.", labels=("handler", "method", "status", "code")
+        )
+        for (route, method, status), count in self._statuses.items():
+            requests.add_metric((route, method, f"{status // 100}xx", str(status)), count)
+        yield requests
         yield from _PROCESS.collect()
 
 
-def render(each: Sequence[Metrics]) -> bytes:
+def render(each: Sequence[Metrics], statuses: Statuses) -> bytes:
     """Returns the page of /metrics, with every model's samples under each name."""
-    return generate_latest(_Joined(each))
+    return generate_latest(_Joined(each, statuses))
 
 
 class Tracker:

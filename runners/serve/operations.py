@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from vlm.core.version import version
@@ -48,9 +49,21 @@ async def health(call: CallDependency) -> Response:
     return json_response({"status": "ok"})
 
 
+@router.get("/ready")
+@router.head("/ready", include_in_schema=False)
+async def ready(call: CallDependency) -> Response:
+    """A further model loads on demand, and the others go on serving meanwhile."""
+    first, *others = (service.host for service in call.hub.services)
+    for host in (first, *(host for host in others if host.is_loaded)):
+        if reason := host.why_not_ready():
+            raise ApiError(503, f"The model {reason}.")
+    return json_response({"status": "ready"})
+
+
 @router.get("/metrics")
-async def metrics(call: CallDependency) -> Response:
-    return Response(render([service.metrics for service in call.hub.services]), media_type=CONTENT_TYPE_LATEST)
+async def metrics(call: CallDependency, request: Request) -> Response:
+    page = render([service.metrics for service in call.hub.services], request.app.state.statuses)
+    return Response(page, media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/version")

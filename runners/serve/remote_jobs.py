@@ -34,7 +34,7 @@ async def engine(call: CallDependency, model: str = "", load: bool = True) -> Re
     except VlmError as error:
         raise ApiError(500, str(error), code=error.type) from error
     facts, names = service.client.facts(), [*service.names, settings.model]
-    own = (settings.prompt, settings.sampling, service.recipe, settings.ocr, service.digest)
+    own = (settings.prompt, settings.sampling, service.recipe, settings.ocr, service.digest(call.adapter))
     about = Description(facts, service.host.engines, names, *own)
     return json_response(_as_json(about))
 
@@ -58,7 +58,11 @@ async def run(body: JobBody, call: CallDependency) -> Response:
         await service.off_loop(service.client.check, request)
         return json_response({"warnings": warnings})
     group = await call.submit([request], streaming=True)
-    if body.digest not in (None, service.digest):  # asked now, since this request may have loaded new weights
+    if body.digest not in (
+        None,
+        service.digest(),
+        service.digest(call.adapter),
+    ):  # asked now, since this request may have loaded new weights
         raise ApiError(409, "The server's model has changed.")
     return event_stream(_events(group, warnings))
 

@@ -35,6 +35,11 @@ class ApiError(HTTPException):
     ) -> None:
         super().__init__(status, message, headers)
         self.param, self.code = param, code or HTTPStatus(status).name.lower()
+        self.lengths: tuple[int, int] | None = None
+
+
+class ShuttingDown(VlmError):
+    """The server is stopping, and the request has not finished in time."""
 
 
 def to_bytes(value: object) -> bytes:
@@ -65,7 +70,11 @@ def as_api_error(error: Exception) -> ApiError:
         case RequestValidationError():
             return as_api_error(invalid_body(error.errors(), skip=1))
         case ContextLengthError():  # clients shorten their history on this code
-            return ApiError(400, str(error), error.field, code="context_length_exceeded")
+            known = ApiError(400, str(error), error.field, code="context_length_exceeded")
+            known.lengths = error.lengths
+            return known
+        case ShuttingDown():
+            return ApiError(503, str(error))
         case VlmError():
             return ApiError(400 if isinstance(error, InputError) else 500, str(error), error.field)
     return ApiError(500, "The server failed on this request. Its log says why.")
@@ -80,7 +89,7 @@ def error_body(error: ApiError, route: str) -> Json:
     if route.startswith("/api/"):
         return {"error": error.detail}
     if route.startswith("/v1/messages"):
-        return anthropic.error_of(status, error.detail)
+        return anthropic.error_of(status, error.detail, error.lengths)
     kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
     return {"error": {"message": error.detail, "type": kind, "param": error.param, "code": error.code}}
 

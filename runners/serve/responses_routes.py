@@ -7,8 +7,9 @@ from starlette.responses import Response
 from vlm.core.errors import shorten
 from vlm.runners.protocols.chat import Chat
 from vlm.runners.protocols.context import blaming
+from vlm.runners.protocols.conversations import Stored
 from vlm.runners.protocols.responses_body import Items, ResponsesBody
-from vlm.runners.protocols.responses_reply import ResponseWriter, Stored
+from vlm.runners.protocols.responses_reply import ResponseWriter
 from vlm.runners.protocols.schemas import Json
 from vlm.runners.serve.owners import current_owner, is_visible
 from vlm.runners.serve.replying import reply
@@ -27,20 +28,20 @@ def _found(hub: Hub, response_id: str, param: str | None = None) -> Stored:
 
 @router.post("/v1/responses")
 async def create_response(body: ResponsesBody, call: CallDependency) -> Response:
-    store, earlier = call.hub.responses, Stored({}, [], 0)
+    store, earlier = call.hub.responses, Stored()
     if previous := body.previous_response_id:
         earlier = _found(call.hub, previous, "previous_response_id")
-    messages = earlier.messages + body.messages()
+    asked = body.messages()
 
     def keep(response: Json) -> None:
         if body.store:
-            answered = messages + Items.model_validate({"input": response["output"]}).messages()
-            size = earlier.size + call.body_size + 2 * len(to_bytes(response))
-            store.add(Stored(response, answered, size, current_owner.get()))
+            turn = asked + Items.model_validate({"input": response["output"]}).messages()
+            size = call.body_size + 2 * len(to_bytes(response))
+            store.add(earlier.followed_by(response, turn, size, current_owner.get()))
 
     writer = ResponseWriter(body, call.model_name(body), keep)
     with blaming({None: "input", "messages": "input"}):
-        chat = Chat(as_chat := body.as_chat(messages), call.service.context)
+        chat = Chat(as_chat := body.as_chat(earlier.messages + asked), call.service.context)
         group = await call.submit(await call.service.read(as_chat, chat.requests), body.stream)
         return await reply(chat, group, writer, partial(named_event_stream, "/v1/responses") if body.stream else None)
 
@@ -53,5 +54,5 @@ async def get_response(response_id: str, call: CallDependency) -> Response:
 @router.delete("/v1/responses/{response_id}")
 async def delete_response(response_id: str, call: CallDependency) -> Response:
     _found(call.hub, response_id)
-    call.hub.responses.pop(response_id)
+    call.hub.responses.remove(response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})

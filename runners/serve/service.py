@@ -9,6 +9,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -22,15 +23,16 @@ from vlm.core.errors import shorten, summary
 from vlm.core.interest import caller_has_left
 from vlm.core.outputs import RequestOutput
 from vlm.core.requests import Request
-from vlm.frontend.client import EngineClient
+from vlm.frontend.client import EngineClient, open_client
 from vlm.inputs.access import Access
 from vlm.runners.generate.recipe import Recipe, engine_recipe, recipe_digest
 from vlm.runners.protocols.context import Context, check_nesting, nested_too_deep
-from vlm.runners.protocols.responses_reply import ResponseStore
+from vlm.runners.protocols.conversations import ConversationStore
 from vlm.runners.protocols.schemas import Body
 from vlm.runners.serve.file_store import FileStore
 from vlm.runners.serve.gate import HttpExchange
 from vlm.runners.serve.host import EngineHost, LoadedModels, RequestGroup
+from vlm.runners.serve.keys import ApiKey
 from vlm.runners.serve.metrics import Metrics
 from vlm.runners.serve.owners import current_owner
 from vlm.runners.serve.responses import ApiError
@@ -55,25 +57,53 @@ class Service:
     def __init__(self, served: Served, hub: "Hub") -> None:
         self.client, self.settings, self.names, self.options = served.client, served.settings, served.names, hub.options
         client, settings, options = served.client, served.settings, hub.options
-        self.adapters = tuple(settings.named_adapters)
+        self.adapters = settings.named_adapters  # those that a request may pick, with their paths
         self.worker_names = self.names if options.served_model_name else (Path(settings.model).name,)  # FastChat's
         self.started = int(time.time())
         folder = options.allowed_local_media_path
         local = Path(folder).expanduser().resolve() if folder else None
         access = Access(local, options.allowed_media_domains, hub.files.named_path)
-        self.context = Context(client.facts, client.detokenize, settings, options, access)
+        self.context = Context(
+            lambda: self.client.facts(), lambda ids: self.client.detokenize(ids), settings, options, access
+        )
         self.metrics = Metrics(client, self.names[0])
         self.host = EngineHost(
             client, self.names[0], self.metrics, options.max_waiting_requests, hub.memory, self._identify
         )
-        self.off_loop = hub.off_loop
-        self.recipe, self.digest = Recipe(), ""  # as of the last load, whatever the files have become since
+        self.off_loop, self._memory = hub.off_loop, hub.memory
+        self.recipe = Recipe()  # as of the last load, whatever the files have become since
+        self._digests: dict[str | None, str] = {}
         if self.host.is_loaded:
             self._identify()
 
+    def digest(self, adapter: str | None = None) -> str:
+        """Returns a text that changes when the answers of the model or of one adapter may. It is empty until loaded."""
+        return self._digests.get(adapter) or self._digests.get(None, "")
+
     def _identify(self) -> None:
         self.recipe = engine_recipe(self.settings)
-        self.digest = recipe_digest(self.recipe | {"sampling": self.settings.sampling})
+        base = self.recipe | {"sampling": self.settings.sampling}
+        adapters = {
+            name: recipe_digest(base | {"lora_modules": own}) for name, own in base.get("lora_modules", {}).items()
+        }
+        base.pop("lora_modules", None)
+        self._digests |= adapters | {None: recipe_digest(base)}
+
+    async def load_adapter(self, name: str, path: str) -> None:
+        """The adapters are stacked into the model's layers, so it is loaded again. A bad one is refused before that."""
+        adapters = self.adapters | {name: path}
+        settings = replace(self.settings, lora_modules=tuple(f"{one}={own}" for one, own in adapters.items()))
+        client = await self.off_loop(open_client, settings)
+        change, undo = (
+            partial(self._use, *each)
+            for each in ((client, settings, adapters), (self.client, self.settings, self.adapters))
+        )
+        await asyncio.shield(self._memory.reload(self.host, change, undo))
+
+    def _use(self, client: EngineClient, settings: Settings, adapters: dict[str, str]) -> None:
+        self.client = self.host.client = client
+        self.settings, self.adapters = settings, adapters
+        self.metrics.follow(client)
 
     async def read(self, body: Body, work: Callable[[], Result]) -> Result:
         """Runs `work`, which reads the body, on another thread if it may have images to fetch."""
@@ -84,18 +114,22 @@ class Service:
 class Hub:
     """Every model's service, and what they share."""
 
-    def __init__(self, models: Sequence[Served], options: ServerSettings) -> None:
-        self.options, self.memory = options, LoadedModels(options.max_loaded_models)
+    def __init__(self, models: Sequence[Served], options: ServerSettings, keys: Sequence[ApiKey] = ()) -> None:
+        self.options, self.keys, self.memory = options, keys, LoadedModels(options.max_loaded_models)
         self.files = FileStore(options, models[0].names[0])
         self.worker_slots = asyncio.Semaphore(options.limit_worker_concurrency or options.max_waiting_requests * 2)
         self.worker_waiting = 0
-        self.responses = ResponseStore(options.response_store_size)
-        self.parsing = asyncio.Lock()
+        # Ollama's clients cannot say that they will not go on, so theirs must not push out the others.
+        self.responses, self.contexts = (ConversationStore(options.response_store_size) for _ in range(2))
+        self.parsing, self.adapting = asyncio.Lock(), asyncio.Lock()
         self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="vlm-read")
         self.services = [Service(served, self) for served in models]
-        self.names = dict(self.listed())
-        if len(models) > 1:  # each also goes by its model's own name
-            self.names = {n: one for one in self.services for n in (*one.worker_names, one.settings.model)} | self.names
+        self._other_names = {n: one for one in self.services for n in (*one.worker_names, one.settings.model)}
+
+    @property
+    def names(self) -> dict[str, Service]:
+        """Each of several models also goes by its own name."""
+        return (self._other_names if len(self.services) > 1 else {}) | dict(self.listed())
 
     def listed(self) -> list[tuple[str, Service]]:
         return [(name, service) for service in self.services for name in (*service.names, *service.adapters)]
@@ -125,7 +159,9 @@ class Call:
         """Picks the body's model, and returns the name to answer under."""
         asked, names = body.model, [name for name, _ in self.hub.listed()]
         # Where there is a choice, a misspelt name must not get another model's answer.
-        if asked and asked not in self.hub.names and (self.hub.options.served_model_name or len(names) > 1):
+        options = self.hub.options
+        has_choice = options.served_model_name or len(names) > 1 or options.allow_runtime_lora_updating
+        if asked and asked not in self.hub.names and has_choice:
             raise ApiError(404, f"There is no model '{shorten(asked)}'. This server has {', '.join(names)}.", "model")
         self.pick_model(asked)
         self.service.context.note_unused(body)
@@ -135,6 +171,7 @@ class Call:
         """Makes this call's requests go to the model or the adapter of that name, if there is one."""
         self.service = self.hub.names.get(name or "", self.service)
         self.adapter = name if name in self.service.adapters else None
+        self._exchange.model = self.adapter or self.service.names[0]
 
     async def submit(self, requests: Sequence[Request], streaming: bool) -> RequestGroup:
         group = await self.service.host.submit(list(map(self._own, requests)), streaming)
@@ -146,7 +183,7 @@ class Call:
     def _own(self, request: Request) -> Request:
         """Gives a request this call's adapter, and its key's own cache: a hit would tell what another has asked."""
         params, options = request.params, self.hub.options
-        if len(options.api_key) > 1 and not options.share_cache_between_keys:
+        if len(self.hub.keys) > 1 and not options.share_cache_between_keys:
             params = copy(params)
             params.cache_salt = f"{current_owner.get()}/{params.cache_salt or ''}"
         return replace(request, adapter=self.adapter, params=params)

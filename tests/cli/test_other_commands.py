@@ -1,5 +1,6 @@
 import json
 
+import pytest
 import yaml
 
 import vlm
@@ -30,3 +31,26 @@ def test_models(cli):
     resolved = yaml.safe_load(cli("models", "qwen2.5-vl-7b").out)
     assert (resolved["processor"], resolved["engine"]["enable_prefix_cache"]) == ({"max_pixels": 1003520}, True)
     assert "did you mean 'qwen2.5-vl-7b'" in cli("models", "qwen2.5-vl").err
+
+
+@pytest.mark.parametrize("name", ["generate", "ocr", "serve", "embed", "search", "chat"])
+def test_help_fits_a_screen_and_help_all_has_the_rest(cli, name, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    short, whole = (cli(name, flag).out for flag in ("--help", "--help-all"))
+    assert len(short.splitlines()) <= 50
+    assert ("--block-size" in short, "--block-size" in whole, "--help-all" in short) == (False, True, True)
+    assert ("Default: granite-docling" in " ".join(short.split())) == (name == "ocr")
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind", "code"),
+    [
+        ("--nothing", "invalid_settings", 2),
+        ("-m ./gone", "invalid_settings", 2),
+        ("-d cuda --no-cpu-fallback", "device_error", 3),
+    ],
+)
+def test_json_gets_an_error_row_on_every_failure(cli, flags, kind, code):
+    done = cli("generate", "Hi", "--json", *flags.split())
+    row = json.loads(done.out)
+    assert (done.code, row["text"], row["error"]["type"]) == (code, None, kind)

@@ -21,9 +21,8 @@ def torch_npu_wheel():
     return str(next(WHEELS.glob("torch_npu-2.13.0-*.whl")))
 
 
-@pytest.mark.parametrize(
-    "chosen", [QUICK, pytest.param(f"not ({QUICK})", marks=pytest.mark.full)], ids=["quick", "rest"]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("chosen", [QUICK, f"not ({QUICK})"], ids=["quick", "rest"])
 def test_on_a_simulated_npu(chosen):
     variables = {
         "TEST_DEVICE": "npu:0",

@@ -168,3 +168,15 @@ def test_an_index_is_searched_as_it_was_made_also_on_a_server(cli, tiny_text, tm
             done = cli(*search, *engine)
             assert (done.code, "whose files have changed" in done.err) == (2, True), done.err
         assert server.post("/vlm/requests", prompt="Hi", digest="another").status_code == 409
+
+
+def test_ps_lists_kept_engines_and_stop_names_one(cli, sockets, tiny_qwen, tiny_text):
+    for model in (tiny_qwen, tiny_text):
+        row = json.loads(cli("generate", "Hi", "-m", model, "--max-tokens", 1, "--keep-alive", "5m", "--json").out)
+        assert (row["model"], row["device"]) == (str(model), "cpu")
+    listed = json.loads(cli("ps", "--json").out)
+    assert {(one["model"], *one["devices"]) for one in listed} == {(str(tiny_qwen), "cpu"), (str(tiny_text), "cpu")}
+    assert (cli("stop", "gpt2").code, cli("stop", tiny_qwen).code, len(daemons(sockets))) == (2, 0, 1)
+    _, left = cli("ps").out.splitlines()
+    assert (str(tiny_text) in left, "ends in" in left) == (True, True)
+    assert (cli("stop", left.split()[0]).code, list(sockets.iterdir())) == (0, [])

@@ -55,16 +55,16 @@ def locked(tiny_qwen, tmp_path_factory):
         yield started
 
 
-def test_the_key_guards_every_route_but_two(locked):
+def test_the_key_guards_every_route_but_the_probes_and_the_page(locked):
     assert locked.url.startswith("https://")
     paths = locked.http.get("/openapi.json").json()["paths"]
-    routes = [(method, path) for path in paths.keys() - {"/health"} for method in paths[path]]
+    routes = [(method, path) for path in paths.keys() - {"/health", "/ready"} for method in paths[path]]
     assert len(routes) > 15
     for header in ("", "Bearer secon", "Basic second"):
         for method, path in [*routes, ("get", "/openapi.json"), ("get", "/health/../metrics%2F")]:
             response = locked.http.request(method, path, headers={"Authorization": header, "x-api-key": "secon"})
             assert (response.status_code, "API key" in str(response.json()["error"])) == (401, True)
-        assert all(locked.http.get(path, headers={"Authorization": header}).is_success for path in ("/", "/health"))
+        assert all(locked.http.get(path, headers={"Authorization": header}).is_success for path in ("/", "/health", "/ready"))
 
 
 def test_anthropics_header_for_the_key(locked):

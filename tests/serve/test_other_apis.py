@@ -12,7 +12,7 @@ import pytest
 from tests.serve.test_tools import TOOLS, TWO_CALLS, WEATHER
 from tests.support.helpers import encoded, noise
 from tests.support.server import CHAT, asking, data_uri
-from vlm.runners.protocols.responses_reply import ResponseStore, Stored
+from vlm.runners.protocols.conversations import ConversationStore, Stored
 
 PICTURE = noise(1)
 BASE64 = base64.b64encode(encoded(PICTURE)).decode()
@@ -104,7 +104,6 @@ def test_ollamas_other_routes(server):
     assert "vision" in client.show(listed.model).capabilities
     vectors = [item["embedding"] for item in server.ask("/v1/embeddings", input=["a", "b"])["data"]]
     assert client.embed(listed.model, ["a", "b"]).embeddings == [pytest.approx(one, abs=1e-5) for one in vectors]
-    assert server.http.get("/api/version").json() == server.http.get("/version").json()
 
 
 def test_ollamas_tool_loop(rigged):
@@ -157,11 +156,23 @@ def test_the_tool_loop_of_responses(rigged):
 
 
 def test_the_store_forgets_what_was_used_longest_ago():
-    store = ResponseStore(10)
+    store = ConversationStore(10)
     for name, size in [("a", 4), ("b", 4), ("huge", 11), ("c", 4)]:
-        store.add(Stored({"id": name}, [], size))
+        store.add(Stored().followed_by({"id": name}, [], size, None))
         store.get("a")
     assert [bool(store.get(name)) for name in ("a", "b", "huge", "c")] == [True, False, False, True]
+
+
+def test_a_photo_counts_once_for_as_long_as_any_turn_holds_it():
+    store = ConversationStore(10_000)
+    store.add(Stored().followed_by({"id": "other"}, [], 1000, None))
+    store.add(last := Stored().followed_by({"id": "0"}, [], 6000, None))
+    for turn in "12345":
+        store.add(last := last.followed_by({"id": turn}, [], 10, None))
+    assert all(map(store.get, ["other", "0", "5"]))
+    store.remove("0")
+    store.add(Stored().followed_by({"id": "new"}, [], 6000, None))
+    assert not any(map(store.get, "12345"))
 
 
 def test_errors_take_each_shape_and_the_media_rules_hold(server, tmp_path):
@@ -172,8 +183,8 @@ def test_errors_take_each_shape_and_the_media_rules_hold(server, tmp_path):
     assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", "invalid_request_error")
     with pytest.raises(openai.BadRequestError, match=r"allowed.local.media.path"):
         server.openai.responses.create(input=[asking({"type": "input_image", "image_url": path.as_uri()})])
-    with pytest.raises(openai.BadRequestError, match=r"tools\[0\]"):
-        server.openai.responses.create(input="Hi", tools=[{"type": "web_search"}])
+    with pytest.raises(openai.BadRequestError, match=r"tools\[0\].name"):
+        server.openai.responses.create(input="Hi", tools=[{"type": "function"}])
     for body, cause in [({"images": [str(path)]}, "data URI"), ({"prompt": "a", "suffix": "b"}, "suffix")]:
         response = server.post("/api/generate", **body)
         assert (response.status_code, cause in response.json()["error"]) == (400, True), response.text

@@ -153,9 +153,11 @@ def test_pasting_reloading_a_new_chat_and_a_full_context(page, rigged):
     expect(page.locator("#log img")).to_have_count(1)
     attach(page, "a.png", encoded(noise(0)))
     say(page, "x" * 5000)
-    expect(page.locator("#error")).to_contain_text("Start a new chat")
+    expect(page.locator("#error")).to_contain_text("Remove a file")
     page.click("#clear")
-    expect(page.locator(".turn, #attached button")).to_have_count(0)
+    expect(page.locator(".turn")).to_have_count(0)
+    page.click("#attached .remove")
+    expect(page.locator("#attached button")).to_have_count(0)
     expect(page.locator("#curl")).to_be_disabled()
     page.reload()
     say(page, "SAY[[Anew]]")
@@ -179,3 +181,77 @@ def test_a_wrong_key_a_phone_and_a_server_that_goes_away(page, tiny_text):
     page.click("#send")
     expect(page.locator("#error")).to_contain_text("cannot be reached")
     expect(page.locator("#prompt")).to_have_value("A draft")
+
+
+def test_stop_before_the_first_token_gives_the_message_back_and_keeps_the_focus(page, rigged):
+    page.goto(rigged.url)
+    attach(page, "a.png", encoded(noise(0)))
+    page.fill("#prompt", "BUSY[[2]]")
+    page.click("#send")
+    expect(page.locator("#prompt")).to_be_focused()
+    page.click("#stop")
+    expect(page.locator("#prompt")).to_have_value("BUSY[[2]]")
+    expect(page.locator("#prompt")).to_be_focused()
+    expect(page.locator("#attached .remove")).to_be_visible()
+    expect(page.locator(".turn")).to_have_count(0)
+
+
+def test_two_tabs_keep_their_own_chats(page, rigged):
+    tabs = {"One": page, "Two": page.context.new_page()}
+    for tab in tabs.values():
+        tab.goto(rigged.url)
+        expect(tab.locator("#model option")).to_have_count(1)
+    for text, tab in tabs.items():
+        say(tab, f"SAY[[{text}]]")
+        answered(tab)
+    for text, tab in (*tabs.items(), *tabs.items()):
+        tab.reload()
+        expect(tab.locator(".assistant .text")).to_have_text([text])
+
+
+def test_a_reload_during_an_answer_loses_nothing(page, tiny_qwen, tiny_text):
+    with serving(tiny_qwen, tiny_text, "--served-model-name", "a,b", rigged=True) as server:
+        page.goto(server.url)
+        page.select_option("#model", "b")
+        say(page, f"SLOW SAY[[{'x' * 200}]]")
+        expect(page.locator(".assistant .text")).to_contain_text("xxx")
+        page.fill("#prompt", "A draft")
+        page.click("summary")
+        page.fill("#schema", "{}")
+        page.reload()
+        expect(page.locator(".assistant .text")).to_contain_text("xxx")
+        expect(page.locator("#prompt")).to_have_value("A draft")
+        expect(page.locator("#model")).to_have_value("b")
+        expect(page.locator("#curl")).to_be_enabled()
+        expect(page.locator("summary")).to_contain_text("using a schema")
+
+
+def test_wide_pictures_on_a_phone_and_the_boxes_of_an_answer(page, rigged):
+    page.set_viewport_size({"width": 360, "height": 640})
+    page.goto(rigged.url)
+    for name in "abcd":
+        attach(page, f"{name}.png", encoded(noise(0, 3000, 200)))
+    page.click("summary")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.locator("#log").bounding_box()["height"] > 200
+    for _ in "abcd":
+        page.locator("#attached .remove").first.click()
+    attach(page, "a.png", encoded(noise(0, 56, 56)))
+    say(page, 'SAY[[{"bbox_2d": [0, 28, 28, 56], "label": "cat"}]]')
+    expect(page.locator(".drawn .box")).to_have_text("cat")
+    box, picture = (page.locator(f".drawn {part}").bounding_box() for part in (".box", "img"))
+    assert (box["y"] - picture["y"], box["width"]) == pytest.approx(
+        (picture["height"] / 2, picture["width"] / 2), abs=1
+    )
+
+
+def test_end_reaches_the_end_of_a_report_that_names_skipped_files(page, cli, tiny_qwen, tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    (folder / "raw.nef").write_text("no")
+    for seed in range(63):
+        noise(seed, 60, 90).save(folder / f"{seed}.png")
+    cli("generate", "-m", tiny_qwen, "--max-tokens", 2, "--input", folder, "--report", tmp_path / "r.html")
+    page.goto((tmp_path / "r.html").as_uri())
+    expect(page.locator("body")).to_contain_text("Skipped 1 file")
+    page.keyboard.press("End")
+    expect(page.locator("article").last).to_be_in_viewport()

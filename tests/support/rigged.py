@@ -3,10 +3,13 @@
 SAY[[text]]  answer with exactly this      SLOW   every step takes a while
 NOW[[text]]  the same, in place of any SAY
 GREEDY       run out of memory in a crowd  HUGE   always run out of memory      FATAL  break the engine itself
+HANG[[path]] hang in a step for ever, unless that file exists, which it makes      BUSY[[seconds]] compute so long
 HOLD[[path]] halfway to max_tokens, stand still until that file exists. A bare HOLD waits to be aborted
 """
 
+import os
 import re
+import threading
 import time
 from pathlib import Path
 
@@ -56,6 +59,13 @@ def rigged_forward(model, batch):
     given = orders(batch.sequences[row] for row in batch.rows)
     if "HUGE" in given or ("GREEDY" in given and len(batch.rows) > 2):
         raise torch.OutOfMemoryError("out of memory")
+    if (order := re.search(r"HANG\[\[(.*?)\]\]", given)) and not Path(order[1]).exists():
+        Path(order[1]).touch()
+        threading.Event().wait()
+    if order := re.search(r"BUSY\[\[(.*?)\]\]", given):
+        end = time.monotonic() + float(order[1])
+        while time.monotonic() < end:
+            torch.ones(300, 300) @ torch.ones(300, 300)
     if "SLOW" in given:
         time.sleep(0.02)
     return forward(model, batch)
@@ -70,6 +80,12 @@ def rigged_sample(sampler, logits, samples):
     return sample(sampler, logits, samples)
 
 
-Engine.step, NativeModel.forward = rigged_step, rigged_forward
+def waiting_start(*arguments, start=Engine.__init__):
+    while (path := os.environ.get("LOAD_WAITS_FOR")) and not Path(path).exists():
+        time.sleep(0.02)
+    start(*arguments)
+
+
+Engine.__init__, Engine.step, NativeModel.forward = waiting_start, rigged_step, rigged_forward
 Sampler.__call__, Speculator.draft = rigged_sample, rigged_draft
 main()

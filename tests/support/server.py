@@ -23,7 +23,7 @@ class Server:
 
         def address():
             assert process.poll() is None, self.log
-            return re.search(r"Serving on (\S+)", self.log)
+            return re.search(r"Serving on ([^\s\"]+)", self.log)
 
         self.url = wait_until(address, 300)[1]
         self.http = httpx.Client(base_url=self.url, timeout=120, limits=httpx.Limits(max_connections=None))

@@ -1,8 +1,8 @@
-// The chat itself. A turn is {text, files, answer, thought, figures, drawn}, and a file is {name, url}.
+// The chat itself. A turn is {typed, text, files, answer, thought, figures, drawn}, and a file is {name, url}.
 
 const $ = (id) => document.getElementById(id);
-const SETTINGS = ["system", "schema", "detail", "temperature", "max-tokens"];
-let turns = [], attached = [], running = null, lastBody = null;
+const SETTINGS = ["system", "schema", "detail", "temperature", "max-tokens", "prompt"];
+let turns = [], attached = [], running = null, pending = null, lastBody = null, chosenModel = "", isLeaving = false;
 
 // Text only ever enters the page as textContent.
 function element(tag, properties, parent) {
@@ -11,19 +11,29 @@ function element(tag, properties, parent) {
 
 function showError(error) {
   const isFull = error?.code === "context_length_exceeded" && turns.length;
-  $("error").textContent = isFull ? "This chat has filled the model's context. Start a new chat." : error?.message ?? "";
+  const advice = attached.length ? "Remove a file, lower the detail, or start a new chat." : "Shorten it, or start a new chat.";
+  $("error").textContent = isFull ? `This message does not fit in the model's context after the chat so far. ${advice}` : error?.message ?? "";
   $("error").hidden = !error;
   if (error?.status === 401) $("key-label").hidden = false;
 }
 
+// What was typed goes to the tab's own storage, which is quick enough for each key and for the moment of a reload.
+function saveTyping() {
+  const settings = Object.fromEntries(SETTINGS.map((id) => [id, $(id).value]));
+  const inUse = [$("system").value.trim() && "a system prompt", $("schema").value.trim() && "a schema"].filter(Boolean);
+  $("in-use").textContent = inUse.length ? `(using ${inUse.join(" and ")})` : "";
+  keepInTab("typing", {settings, model: chosenModel, answer: pending && {answer: pending.answer, thought: pending.thought}});
+  return settings;
+}
+
 function save() {
-  return saveChat({turns, settings: Object.fromEntries(SETTINGS.map((id) => [id, $(id).value]))});
+  return saveChat({turns, attached, pending, settings: saveTyping(), model: chosenModel});
 }
 
 async function findModels() {
   try {
     const {data} = await (await call("v1/models", $("key").value)).json();
-    $("model").replaceChildren(...data.map(({id}) => new Option(id, id)));
+    $("model").replaceChildren(...data.map(({id}) => new Option(id, id, false, id === chosenModel)));
     showError(null);
   } catch (error) {
     showError(error);
@@ -39,8 +49,10 @@ function showFile(file, parent) {
 function showAttached() {
   $("attached").replaceChildren();
   attached.forEach((file, index) => {
-    const onclick = () => { attached.splice(index, 1); showAttached(); };
-    showFile(file, element("button", {type: "button", title: "Remove " + file.name, onclick}, $("attached")));
+    const onclick = () => { attached.splice(index, 1); showAttached(); save(); $("prompt").focus(); };
+    const title = "Remove " + file.name, button = element("button", {type: "button", title, ariaLabel: title, onclick}, $("attached"));
+    showFile(file, button);
+    element("span", {className: "remove", textContent: "×"}, button);
   });
 }
 
@@ -54,6 +66,7 @@ async function attach(files) {
     if (url) attached.push({name: file.name, url}); else showError(new Error(`Cannot read ${file.name}.`));
   }
   showAttached();
+  save();
 }
 
 // Draws the boxes and points that an answer names on a copy of the picture that they are about.
@@ -90,10 +103,10 @@ function lastPicture(turn) {
   return [...upTo, turn].flatMap(({files}) => files).at(-1)?.url;
 }
 
-function requestBody(latest) {
+function requestBody(latest, before = turns) {
   const part = ({name, url}) => ({type: "file", file: {filename: name, file_data: url, detail: $("detail").value}});
   const question = ({files, text}) => ({role: "user", content: [...files.map(part), {type: "text", text}]});
-  const earlier = turns.flatMap((turn) => [question(turn), {role: "assistant", content: turn.answer.trimStart()}]);
+  const earlier = before.flatMap((turn) => [question(turn), {role: "assistant", content: turn.answer.trimStart()}]);
   const system = $("system").value.trim() ? [{role: "system", content: $("system").value}] : [];
   const number = (id) => $(id).value === "" ? undefined : Number($(id).value);
   const body = {model: $("model").value || undefined, messages: [...system, ...earlier, question(latest)]};
@@ -146,13 +159,21 @@ function setRunning(controller) {
   running = controller;
   $("send").disabled = !!running;
   $("stop").disabled = !running;
+  if ([$("send"), $("stop"), document.body].includes(document.activeElement)) $("prompt").focus();
+}
+
+// A message that got no answer goes back to the box. In the chat, it would hold up every later one.
+function giveBack({typed, files}) {
+  $("prompt").value = [typed, $("prompt").value].filter(Boolean).join("\n");
+  attached = [...files, ...attached];
+  showAttached();
 }
 
 async function send(event) {
   event.preventDefault();
   const typed = $("prompt").value, chat = turns;
   if (running || (!typed.trim() && !attached.length)) return;
-  const turn = {text: typed.trim() ? typed : "Describe this image.", files: attached, answer: "", thought: "", figures: "Reading the prompt…"};
+  const turn = {typed, text: typed.trim() ? typed : "Describe this image.", files: attached, answer: "", thought: "", figures: "Reading the prompt…"};
   try {
     lastBody = requestBody(turn);
   } catch (error) {
@@ -166,12 +187,14 @@ async function send(event) {
   showError(null);
   setRunning(new AbortController());
   let failure = null;
+  pending = turn;
+  save();
   await streamAnswer(turn, update, running.signal).catch((error) => { failure = error; });
-  if (failure && !turn.answer && !turn.thought) {  // the message is given back, so that nothing typed is lost
+  if (isLeaving) return;
+  pending = null;
+  if ((failure || running.signal.aborted) && !turn.answer && !turn.thought) {
     remove();
-    $("prompt").value = [typed, $("prompt").value].filter(Boolean).join("\n");
-    attached = [...turn.files, ...attached];
-    showAttached();
+    if (chat === turns) giveBack(turn);
   } else {
     chat.push(turn);
   }
@@ -196,21 +219,31 @@ async function copyAsCurl() {
 
 async function newChat() {
   running?.abort();
-  [turns, attached, lastBody] = [[], [], null];
-  $("prompt").value = "";
+  [turns, pending, lastBody] = [[], null, null];  // what is in the box stays, for the new chat
   $("curl").disabled = true;
-  showAttached();
   showError(null);
   await save();
   $("log").replaceChildren();
+  $("prompt").focus();
 }
 
 async function restore() {
-  const chat = await loadChat();
-  if (!chat || turns.length || running) return;
-  for (const [id, value] of Object.entries(chat.settings)) $(id).value = value;
-  turns = chat.turns;
-  turns.forEach(showTurn);
+  const typing = keptInTab("typing"), chat = await loadChat(), {settings, model} = typing ?? chat ?? {};
+  chosenModel = model ?? "";
+  if (!turns.length && !running) {
+    for (const [id, value] of Object.entries(settings ?? {})) if (id !== "prompt" || !$(id).value) $(id).value = value;
+    [turns, attached] = [chat?.turns ?? [], [...chat?.attached ?? [], ...attached]];
+    const cut = chat?.pending && {...chat.pending, ...typing?.answer, figures: "cut off by a reload"};
+    if (cut?.answer || cut?.thought) turns.push(cut); else if (cut) giveBack(cut);
+    turns.forEach(showTurn);
+    showAttached();
+    save();
+  }
+  await findModels();
+  try {
+    if (turns.length && !lastBody) lastBody = requestBody(turns.at(-1), turns.slice(0, -1));
+  } catch {}  // the schema has been edited since
+  $("curl").disabled = !lastBody;
 }
 
 $("form").onsubmit = send;
@@ -219,7 +252,10 @@ $("prompt").onkeydown = (event) => {
   event.preventDefault();
   $("form").requestSubmit();
 };
-for (const id of SETTINGS) $(id).onchange = save;
+for (const id of SETTINGS) Object.assign($(id), {onchange: save, oninput: saveTyping});
+$("model").onchange = () => { chosenModel = $("model").value; save(); };
+window.onpagehide = () => { isLeaving = true; saveTyping(); };
+window.onpageshow = (event) => event.persisted && location.reload();
 $("stop").onclick = () => running?.abort();
 $("curl").onclick = copyAsCurl;
 $("key").onchange = findModels;
@@ -241,4 +277,3 @@ document.ondrop = (event) => {
   attach(event.dataTransfer.files);
 };
 restore();
-findModels();
