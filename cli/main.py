@@ -72,24 +72,23 @@ def run(arguments: Sequence[str]) -> int:
         return root.main(list(arguments), prog_name="vlm", standalone_mode=False) or 0
     except typer.TyperException as error:
         message = f"{error.format_message()} See `vlm {name + ' ' if name in _COMMANDS else ''}--help`."
-        failure: VlmError = SettingsError(message) if error.exit_code == SettingsError.exit_code else VlmError(message)
+        return _fail(SettingsError(message), name, rest)
     except Exception as error:
         if is_debugging():
             sys.excepthook(type(error), error, error.__traceback__)
         message = f"{type(error).__name__}: {summary(error)}. Run again with --debug for the traceback."
-        failure = error if isinstance(error, VlmError) else VlmError(message)
-    complain(str(failure))
-    if "--json" in rest and not has_written():
-        _write_error_row(name, failure)
-    return failure.exit_code
+        return _fail(error if isinstance(error, VlmError) else VlmError(message), name, rest)
 
 
-def _write_error_row(name: str, error: VlmError) -> None:
-    from vlm.core.outputs import RequestOutput, result_row
+def _fail(error: VlmError, name: str, flags: Sequence[str]) -> int:
+    complain(str(error))
+    if "--json" in flags and not has_written():
+        from vlm.core.outputs import RequestOutput, result_row
 
-    row = result_row(RequestOutput("1", error=error))
-    with suppress(VlmError, typer.Exit):  # stdout may be what has failed
-        write_json(row if name == "generate" else {"error": row["error"]})
+        row = result_row(RequestOutput("1", error=error))
+        with suppress(VlmError, typer.Exit):  # stdout may be what has failed
+            write_json(row if name == "generate" else {"error": row["error"]})
+    return error.exit_code
 
 
 def main() -> None:

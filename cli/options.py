@@ -24,7 +24,7 @@ _PANELS = {Settings: "Engine", SamplingParams: "Sampling", ServerSettings: "Serv
 _COMMON = """model devices max_tokens temperature schema choice
 host port api_key api_key_file served_model_name log_format""".split()  # noqa: SIM905
 _RARE = """raw no_schema_prompt settings_from encoding sheet image_columns tolerance by rows_from min_accuracy
-keep_columns debug""".split()  # noqa: SIM905
+keep_columns""".split()  # noqa: SIM905
 _ARGUMENTS = {Settings: "engine", SamplingParams: "sampling", ServerSettings: "server"}
 
 

@@ -81,7 +81,7 @@ class WholePromptPreprocessor:
             else {}
         )
         self._known |= dict.fromkeys(("min_pixels", "max_pixels"), _PIXELS) if self._counts_pixels else {}
-        self._fixed = {name: value for name, value in vars(images).items() if value is not None}
+        self._fixed = {name: value for name, value in getattr(images, "__dict__", {}).items() if value is not None}
         self._defaults = default_options(settings, self._known, self._fixed)
         marker = getattr(processor, "image_token", None)
         self.marker: str | None = marker and str(marker)

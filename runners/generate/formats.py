@@ -98,7 +98,7 @@ def _spread(path: tuple[str, ...], value: Any) -> Iterator[tuple[tuple[str, ...]
 
 def _names(paths: Iterable[tuple[str, ...]]) -> dict[tuple[str, ...], str]:
     """Names the columns. A field of the answer or the input goes by its own name, unless that is taken."""
-    groups = {"json": 1, "probabilities": 2, "field_probabilities": 2, "input": 4}
+    groups = {"json": 1, "probabilities": 2, "input": 4, "field_probabilities": 5}
     ordered = sorted(paths, key=lambda path: groups.get(path[0], 0 if path[0] in _COLUMNS else 3))
     names, taken = {}, {path[0] for path in ordered if len(path) == 1}
     for path in ordered:

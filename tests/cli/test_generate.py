@@ -42,6 +42,8 @@ def test_text_and_json_agree_with_the_api(generate, qwen_llm):
         "finish_reason": "length",
         "error": None,
         "usage": {"prompt_tokens": len(expected.prompt_token_ids), "completion_tokens": 8, "cached_tokens": 0},
+        "model": qwen_llm._settings.model,
+        "device": "cpu",
     }
     assert (as_json.code, as_json.err.count("\n")) == (0, 1)
     assert "cut off after 8 tokens" in as_json.err
@@ -75,7 +77,7 @@ def test_flag_spellings(generate, monkeypatch):
     seen = []
     monkeypatch.setattr("vlm.cli.target.choose_target", lambda engine, *_: engine)
     monkeypatch.setattr(
-        "vlm.cli.answer.answer", lambda question, _i, _v, engine, *_: seen.append((question, question.params, engine))
+        "vlm.cli.answer.answer", lambda question, _given, engine, *_: seen.append((question, question.params, engine))
     )
     words = "--max_num_seqs 4 --enable_prefix_caching false --no-enable-chunked-prefill --disable_encoder_cache=0 -tp 1"
     assert (

@@ -8,10 +8,10 @@ import pytest
 from tests.support.helpers import run_process
 
 PRINT_PROMPT = """
-from vlm.cli.answer import _read_prompt
+from vlm.cli.answer import Attached, _read_prompt
 from vlm.configs.settings import Settings
 from vlm.runners.generate.question import Question
-print(repr(_read_prompt(Question("Who?", "auto", None, False), [], [], Settings(), None).messages[0].parts[0]))
+print(repr(_read_prompt(Question("Who?", "auto", None, False), Attached([], [], [], None), Settings()).messages[0].parts[0]))
 """
 ALONE, WITH_NOTES = "'Who?'", r"'Ann\nBob\n\nWho?'"
 

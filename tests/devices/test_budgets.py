@@ -1,5 +1,6 @@
 """How much the host asks of a device in a step, and how much memory a step takes. on_simulated_npu.py has Ascend's."""
 
+import gc
 import sys
 import weakref
 from collections import Counter
@@ -60,11 +61,13 @@ def unrecorded(*_):
 
 def python_calls(work):
     calls = Counter()
+    gc.disable()  # another test may have given it a callback
     sys.setprofile(lambda _, event, __: calls.update([event]))
     try:
         work()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return calls["call"] + calls["c_call"]
 
 

@@ -43,7 +43,7 @@ def test_text_has_a_character_error_rate_and_a_failed_row_is_wrong(job):
         stdin="\n".join(map(json.dumps, lines)).encode(),
     )
     assert [(row["expected"], row["correct"]) for row in done.rows] == [("abcd", True), ("abXde", False), ("z", False)]
-    assert "Accuracy 33.3% (1 of 3), character error rate 30.0%." in done.err
+    assert "Accuracy 33.3% (1 of 3), character error rate 30.0%, ANLS 0.533." in done.err
 
 
 def test_a_schema_is_scored_by_field_and_its_fields_become_columns(job):
@@ -61,9 +61,11 @@ def test_a_schema_is_scored_by_field_and_its_fields_become_columns(job):
         "shop.name",
         "expected",
         "correct",
+        "wrong_fields",
         "prompt",
         "input.Total",
         "input.text",
+        *(f"field_probabilities.{name}" for name in ("total", "text", "shop.name")),
     ]
     assert (first[8:11], first[12], second[12]) == (["12.5", "'=1+1", "Oak"], "True", "False")
 
@@ -77,7 +79,7 @@ def test_photos_in_a_folder_for_each_label(job, photos):
     ("flags", "cause"),
     [
         ("--expect lable", "did you mean 'label'"),
-        ("--min-accuracy 0.5", "needs --expect"),
+        ("--min-accuracy 0.5", "need --expect"),
         ("--expect label --min-accuracy 90", "range"),
         ("--expect label --expect prompt", "only with --schema"),
     ],

@@ -90,7 +90,7 @@ def test_a_request_that_keeps_killing_replicas_fails_and_the_rest_wait_for_the_r
     submit("poison")
     submit("abandoned")
     for lives in range(1, 4):
-        dispatcher.on_report(replica, Ready(SimpleNamespace(relative_speed=1), None))
+        dispatcher.on_report(replica, Ready(SimpleNamespace(relative_speed=1, device="cpu"), None))
         wait_until(lambda lives=lives: len(replica.added) == lives + 1)
         dispatcher.abort("abandoned")
         dispatcher.on_report(replica, Lost(death, comes_back=True))

@@ -144,7 +144,7 @@ def test_images_settings_and_typed_markers_with_the_models_own_processor(tmp_pat
         assert tokens(wide, "x", detail="low") == tokens(wide, "x", mm_processor_kwargs={"max_patches": 1}) == usual - 8
         assert tokens(wide, "<context_image><start_image>") == usual - 1 + len("<context_image><start_image>")
         assert llm.stats().encoded_units == 2, "another question shares the image's features"
-        for bad in ({"max_patches": 10**6}, {"size": {"height": 10**6}}, {"return_tensors": "tf"}):
+        for bad in ({"max_patches": 10**6}, {"size": {"height": 10**6}}, {"do_resize": False}):
             with pytest.raises(InputError, match="processor setting"):
                 tokens(wide, mm_processor_kwargs=bad)
         with pytest.raises(InputError, match="cut into an image"):

@@ -51,7 +51,7 @@ def python_api():
 
 def flags(command):
     with redirect_stdout(shown := StringIO()):
-        run([command, "--help"])
+        run([command, "--help-all"]) and run([command, "--help"])
     lines = re.findall(r"^  (-.*?)(?:  |$)", shown.getvalue(), re.MULTILINE)
     return sorted({flag for line in lines for flag in re.findall(r"(?<![\w-])--?[\w][\w-]*", line)})
 

@@ -119,7 +119,7 @@ def test_typed_markers_stay_text(server):
         ({"logit_bias": {"999999": 1}}, "logit_bias"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"chat_template": "{{ messages }}"}, "chat_template"),
-        ({"mm_processor_kwargs": {"return_tensors": "tf"}}, "mm_processor_kwargs"),
+        ({"mm_processor_kwargs": {"do_resize": False}}, "mm_processor_kwargs"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "response_format"),
         ({"guided_regex": "("}, "guided_regex"),
         ({"guided_json": "{"}, "guided_json"),

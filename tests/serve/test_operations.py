@@ -64,7 +64,9 @@ def test_the_key_guards_every_route_but_the_probes_and_the_page(locked):
         for method, path in [*routes, ("get", "/openapi.json"), ("get", "/health/../metrics%2F")]:
             response = locked.http.request(method, path, headers={"Authorization": header, "x-api-key": "secon"})
             assert (response.status_code, "API key" in str(response.json()["error"])) == (401, True)
-        assert all(locked.http.get(path, headers={"Authorization": header}).is_success for path in ("/", "/health", "/ready"))
+        assert all(
+            locked.http.get(path, headers={"Authorization": header}).is_success for path in ("/", "/health", "/ready")
+        )
 
 
 def test_anthropics_header_for_the_key(locked):

@@ -130,12 +130,15 @@ def test_the_real_command_finishes_a_tool_loop(client, tmp_path):
     (work := tmp_path / "work").mkdir()
     (work / "note.txt").write_text("NOW[[The loop is finished.]]")  # an order, once the model has been shown it
     with serving(model, "--chat-template", TOOL_TEMPLATE, rigged=True) as server:
-        variables = {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
+        # Anything that is not for the server stops at it too, as a proxy that it is not.
+        variables = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "NO_PROXY": "127.0.0.1"}
+        variables |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), server.url)
         if client == "codex":
             provider = f'model_providers.vlm={{name="vlm", base_url="{server.url}/v1"}}'
             settings = ["model_provider=vlm", provider, "analytics.enabled=false", "features.plugins=false"]
+            settings.append("check_for_update_on_startup=false")
             words = ["exec", "--skip-git-repo-check", "-m", "any", *(f"--config={one}" for one in settings)]
-            words += ["--sandbox", "danger-full-access", f"SAY[[{call('exec_command', cmd='cat note.txt')}]]"]
+            words += [f"SAY[[{call('exec_command', cmd='cat note.txt')}]]"]
         else:
             variables |= {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": "none"}
             variables |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}

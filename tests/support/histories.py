@@ -19,7 +19,9 @@ import PIL.Image
 from vlm.core.errors import InputError
 from vlm.core.events import Accepted, EngineFacts, Finished, Pooled, Token
 from vlm.inputs.decode import decode_image
+from vlm.inputs.ink import Guess, Pose
 from vlm.runners.generate.ledger import Ledger
+from vlm.runners.ocr.reading import Sheet
 
 KINDS = (".jsonl", "ocr", ".csv", "index", ".xlsx")
 ANSWER = re.compile(r"m(\d+)q(\d+)")
@@ -45,7 +47,7 @@ class Engine:
 
     def submit(self, request, listener):
         try:
-            red, green, _ = decode_image(request.prompt.media[0], self._settings).getpixel((0, 0))
+            red, green, _ = decode_image(request.prompt.media[0], self._settings).getpixel((4, 4))
         except InputError as error:
             return listener(Finished(error))
         question = 256 * red + green
@@ -302,6 +304,7 @@ def new_histories(kinds, random, cli, monkeypatch, folder, seen):
     """Yields a job of each kind, in a folder of its own. `seen` counts their steps and outcomes."""
     fuse, asked = Fuse(monkeypatch), []
     monkeypatch.setattr("vlm.cli.target._open", lambda settings, will_start: Engine(settings, asked))
+    monkeypatch.setattr(Sheet, "guess", lambda _: Guess(Pose(), True))  # a page of one colour would count as blank
     monkeypatch.setattr(os, "fsync", lambda _: None)
     for number, kind in enumerate(kinds):
         (folder / str(number)).mkdir()

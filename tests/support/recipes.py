@@ -208,7 +208,7 @@ CONFIGS = {
     "got_ocr2": "got-ocr2",
     "gpt2": "gpt2",
     "idefics2": "idefics2-8b",
-    "idefics3": "smolvlm-256m granite-docling idefics3-8b",
+    "idefics3": "smolvlm-256m smolvlm-500m granite-docling idefics3-8b",
     "internvl": "internvl3-8b",
     "llama": "smollm2-135m",
     "llava": "llava-1.5-7b",
