@@ -11,7 +11,8 @@ PRINT_PROMPT = """
 from vlm.cli.answer import Attached, _read_prompt
 from vlm.configs.settings import Settings
 from vlm.runners.generate.question import Question
-print(repr(_read_prompt(Question("Who?", "auto", None, False), Attached([], [], [], None), Settings()).messages[0].parts[0]))
+prompt = _read_prompt(Question("Who?", "auto", None, False), Attached([], [], [], None), Settings())
+print(repr(prompt.messages[0].parts[0]))
 """
 ALONE, WITH_NOTES = "'Who?'", r"'Ann\nBob\n\nWho?'"
 
