@@ -117,7 +117,7 @@ def _answer(target: Target, question: str, hits: list[dict[str, Any]], as_json: 
         part_thinking(result := checked(run_all(client, [request])[0]))
     cited, invented = support(question, text := result.outputs[0].text.strip(), hits)
     doubts = [f"The passages do not have the answer's {', '.join(invented)}."] * bool(invented)
-    doubts += ["The answer shares no words with the passages, so none is cited."] * (not cited)
+    doubts += ["The answer shares few words with the passages, so none is cited."] * (not cited)
     doubts += ["The answer was cut off."] * (result.outputs[0].finish_reason != "stop")
     for doubt in doubts:
         logger.warning("%s", doubt)

@@ -14,6 +14,7 @@ from vlm.runners.generate.drive import run_all
 
 Hit = dict[str, Any]
 _WORD = re.compile(r"\d(?:[\d.,]*\d)?|[\u3000-\u9fff]|[^\W\d]+")
+_DRAWN = 0.4  # an answer with no more of its new words from the passages does not rest on them
 _CITED = 0.5  # of the best passage's support
 
 
@@ -62,7 +63,7 @@ def support(question: str, answer: str, hits: list[Hit]) -> tuple[list[Hit], lis
     asked, each = _words(question), [_words(passage(hit)) for hit in hits]
     spread, said = Counter(word for words in each for word in words), _words(answer)
     invented = sorted(word for word in said - asked if word[0].isdigit() and not spread[word])
-    if not (said - asked) & spread.keys():
+    if sum(len(word) for word in said - asked if spread[word]) <= _DRAWN * sum(map(len, said - asked)):
         return [], invented
     weights = {
         word: math.log(1 + len(hits) / spread[word]) * (1 + (word not in asked))
@@ -73,11 +74,11 @@ def support(question: str, answer: str, hits: list[Hit]) -> tuple[list[Hit], lis
     while weights and len(cited) < len(hits):  # each further hit must add what the others lack
         scores = [sum(weights.get(word, 0) for word in words) for words in each]
         best = scores.index(max(scores))
-        if scores[best] < least and not any(word[0].isdigit() for word in (each[best] & weights.keys()) - asked):
+        if scores[best] < least and not any(word[0].isdigit() for word in (each[best] & weights.keys())):
             break
         least = least or _CITED * scores[best]
         cited.append(hits[best])
-        weights = {word: weight for word, weight in weights.items() if word not in each[best]}
+        weights = {word: weight for word, weight in weights.items() if word not in each[best] | asked}
     return cited, invented
 
 

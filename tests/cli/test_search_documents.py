@@ -75,6 +75,8 @@ def test_a_hit_shows_its_text_and_page(cli, tiny_text, tmp_path, monkeypatch, in
 def test_an_answer_cites_the_passages_that_have_its_words():
     hits = [{"text": text} for text in ("The ferry is red.", "The ferry took 1,204 people.", "Seals were seen.")]
     assert support("How many took the ferry?", "It took 1204 people.", hits) == ([hits[1]], [])
+    assert support("Were seals seen on the red ferry?", "1,204", hits) == ([hits[1]], [])
+    assert support("Who steers?", "The passages never name anyone.", hits) == ([], [])
     assert support("How many took the ferry?", "99", hits) == ([], ["99"])
 
 
