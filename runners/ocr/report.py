@@ -15,14 +15,16 @@ from vlm.runners.ocr.writing import html_of
 _SIDE = 1100
 _STYLE = """<style>
 body { max-width: 90rem; }
-article { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(22rem, 100%), 1fr)); }
+article { display: grid; grid-template-columns: repeat(2, minmax(0, 1fr)); }
+@media (max-width: 50rem) { article { display: block; } }
 article > h2 { grid-column: 1 / -1; }
 article > div:nth-child(2) { width: auto; max-width: none; }
 img { max-height: none; }
 .block { padding: 0 .5rem; border-left: 3px solid transparent; overflow-wrap: anywhere; }
 .block h1, .block h2 { font-size: 1.1rem; opacity: 1; }
 .doubtful { border-color: #d93025; } .doubt { color: #d93025; font-size: .9rem; }
-td, th { border: 1px solid #8885; text-align: left; } pre { white-space: pre-wrap; } ul, ol { margin: 0; }
+td, th { border: 1px solid #8885; text-align: left; overflow-wrap: normal; }
+pre { white-space: pre-wrap; } ul, ol { margin: 0; }
 </style>"""
 
 
