@@ -158,11 +158,11 @@ class Batches:
             batch["errors"] = None
             self._enter(batch, "in_progress")
             running, lines = self._lines.setdefault(batch["id"], set()), self._read(batch)
-            places = max(1, sum(engine.sequences for engine in self._hub.services[0].host.engines) // 2)
+            host = self._hub.services[0].host  # which may still be loading
             try:
                 while batch["status"] != "cancelling" and (record := await self._hub.off_loop(next, lines, None)):
                     running.add(asyncio.create_task(self._answer(batch, record[1], ledger)))
-                    await _until_fewer(running, places)
+                    await _until_fewer(running, max(1, sum(engine.sequences for engine in host.engines) // 2))
                 await _until_fewer(running, 1)
             finally:
                 for line in self._lines.pop(batch["id"]):
