@@ -72,7 +72,9 @@ class OcrResult:
         return [self._page(page) for page in self.read]
 
     def markdown(self) -> str:
-        return markdown_of(list(joined(self.read)), self.figures) + "\n"
+        """A blank document has no page markers either, so that a script finds it empty."""
+        blocks = list(joined(self.read))
+        return markdown_of(blocks if any(block.type != "page" for block in blocks) else [], self.figures) + "\n"
 
     def text(self) -> str:
         def shown(block: Block) -> str:

@@ -68,6 +68,11 @@ def test_markdown_answers_keep_their_tables():
     assert result.text().split("\n\n") == ["T", "a\tb\n1\t2", "3\t3\n"]
 
 
+def test_a_blank_document_is_empty_and_a_blank_page_keeps_its_marker():
+    assert document("", "").markdown() == "\n"
+    assert document("", tag("text", "So.")).markdown() == "<!-- page 1 -->\n\n<!-- page 2 -->\n\nSo.\n"
+
+
 def test_paddleocrs_tables_are_converted():
     (page,) = document(otsl([["a", "b"], ["1", ""]]), markup="text").pages
     assert [block["rows"] for block in page["blocks"]] == [[["a", "b"], ["1", ""]]]
