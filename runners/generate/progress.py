@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 _SLOW_SECONDS = 2.0
 _SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_BETWEEN_LINES = 10.0
+_ROWS_FOR_ESTIMATE = 32  # the rows of a batch end together, so the first few say little about the rate
 
 
 def _new_bar(title: str, transient: bool) -> Any:
@@ -108,8 +109,9 @@ class JobProgress(_Display):
         if (now < self._next_look and done != self._total) or not logger.isEnabledFor(logging.INFO):
             return
         self._next_look, seconds = now + _SECONDS_BETWEEN_LOOKS, now - self._start
-        rate = (done - counts["done before"]) / seconds
+        new_rows = done - counts["done before"]
+        rate = new_rows / seconds
         note = f"{rate:.2f} rows/s, {tokens / seconds:.1f} tokens/s, {counts['failed']:,} failed"
-        if not self._has_terminal and self._total and rate:
+        if not self._has_terminal and self._total and new_rows >= _ROWS_FOR_ESTIMATE:
             note += f", {timedelta(seconds=round((self._total - done) / rate))} left"
         self.show(done, self._total, note, seconds > _SECONDS_BETWEEN_LINES)
