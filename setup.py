@@ -16,6 +16,9 @@ SOURCES = Path("devices/cpu/native")
 USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
 CACHE = Path(os.environ.get("KERNEL_CACHE_DIR") or USER_CACHE / "vlm/kernels")
 
+# Only the multiply-adds that the source spells out are fused, so rounding is the same in every tile shape.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+
 
 class BuildKernels(build_ext):
     """Compiles the instruction sets side by side, unless the cache has them from the same source and compiler."""
@@ -54,8 +57,7 @@ setup(
             "vlm.devices.cpu._native",
             sources=sorted(map(str, SOURCES.glob("*.cpp"))),
             depends=sorted(map(str, SOURCES.glob("*.h"))),
-            # Only the multiply-adds that the source spells out are fused, so rounding is the same in every tile shape.
-            extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"],
+            extra_compile_args=FLAGS,
             py_limited_api=True,
             # Without a compiler an install still succeeds, on the reference kernels. A wheel for others must not.
             optional=not os.environ.get("REQUIRE_KERNELS"),

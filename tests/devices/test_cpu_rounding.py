@@ -112,6 +112,26 @@ def test_the_towers_attention(library, mode, size, lengths):
             )
 
 
+@pytest.mark.parametrize("mode", ["w8a8", "bfloat16"])
+@pytest.mark.parametrize("sink", [0, 191, 192, 610])
+def test_the_towers_attention_with_one_key_that_draws_most_of_it(library, mode, sink):
+    q, k, v = torch.randn(3, 611, 2, 72)
+    q[..., 0], k[..., 0] = 8, 0
+    k[sink, :, 0] = 8
+    given = (runs([611]), 72**-0.5)
+    expected = REFERENCE.attend_images(q, k, v, *given)
+    assert error(make(library, mode).attend_images(q, k, v, *given), expected) < 0.025
+
+
+@pytest.mark.parametrize("mode", ["w8a8", "bfloat16"])
+@pytest.mark.parametrize("spoilt", range(3))
+def test_an_image_that_is_not_finite_spoils_only_itself(library, mode, spoilt):
+    qkv = torch.randn(3, 400, 1, 64)
+    qkv[spoilt, 7, 0, 3] = torch.nan
+    first, second = make(library, mode).attend_images(*qkv, runs([200, 200]), 0.125).split(200)
+    assert (first[7].isnan().any(), second.isfinite().all()) == (True, True)
+
+
 @pytest.mark.parametrize("mode", ["float16 cache", "bfloat16 cache", "int8 cache", "bfloat16", "bridged"])
 @pytest.mark.parametrize(("heads", "lengths"), [(Heads(14, 2, 24), [40, 23]), (Heads(2, 1, 72), [700])])
 def test_decoders_in_fewer_bits(library, mode, heads, lengths):

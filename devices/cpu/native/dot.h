@@ -8,7 +8,7 @@
 
 // A vector of words, each with the codes of the four inputs from 4 * `step` on.
 template <Format F>
-__attribute__((always_inline)) inline Bits load_codes(const char* words, int step) {
+__attribute__((always_inline)) inline Bits load_codes(const char* words, unsigned step) {
   const auto row = [&](int index) { return load_once(words + index * kCodeRowBytes); };
   if (F == kInteger8) return row(step);
   if (F == kInteger4) return row(step / 2) >> 4 * (step % 2) & 0x0f0f0f0fu;
@@ -17,17 +17,18 @@ __attribute__((always_inline)) inline Bits load_codes(const char* words, int ste
   return (row(first) >> 6 & 0x03030303u) | (row(first + 1) >> 4 & 0x0c0c0c0cu) | (row(first + 2) >> 2 & 0x30303030u);
 }
 
-// Adds one run's products to `sums`, for `Vectors` vectors of each half panel.
+// Adds one run's products to `before`, into `sums`, for `Vectors` vectors of each half panel.
 template <int Rows, int Run, Format F, int Vectors>
 __attribute__((always_inline)) inline void add_run(const RoundedRun<Run>* rows, const char* words,
-                                                   const Codes<kInt8>* header, bool has_zeros, float* sums) {
+                                                   const Codes<kInt8>* header, bool has_zeros,
+                                                   const float* before, float* sums) {
   Bits totals[Rows][Vectors][2];
   VLM_UNROLL for (int row = 0; row < Rows; ++row) {
     const Bits start = kSumBits == 16 ? repeated(&rows[row].narrow_start)
                                       : repeated(&rows[row].total) * std::uint32_t(kWeightBias - code_bias(F));
     VLM_UNROLL for (int v = 0; v < Vectors; ++v) totals[row][v][0] = totals[row][v][1] = start;
   }
-  VLM_PRAGMA(GCC unroll 4) for (int step = 0; step < Run / 4; ++step) {
+  const auto add_step = [&](unsigned step) __attribute__((always_inline)) {
     Bits weights[Vectors][2];
     VLM_UNROLL for (int v = 0; v < Vectors; ++v) {
       VLM_UNROLL for (int half = 0; half < 2; ++half) {
@@ -43,24 +44,30 @@ __attribute__((always_inline)) inline void add_run(const RoundedRun<Run>* rows, 
         }
       }
     }
+  };
+  // Unrolled by the compiler, or any further, the loop keeps some of its totals in memory.
+  constexpr unsigned kSteps = F == kInteger4 && Rows > 4 ? 2 : 4;
+  VLM_PRAGMA(GCC unroll 1) for (unsigned turn = 0; turn < Run / 4 / kSteps; ++turn) {
+    VLM_UNROLL for (unsigned step = 0; step < kSteps; ++step) add_step(turn * kSteps + step);
   }
   VLM_UNROLL for (int row = 0; row < Rows; ++row) {
     VLM_UNROLL for (int v = 0; v < Vectors; ++v) {
       VLM_UNROLL for (int half = 0; half < 2; ++half) {
-        float* to = sums + row * kPanelColumns + half * kHalfPanel + v * kLanes;
+        const int at = row * kPanelColumns + half * kHalfPanel + v * kLanes;
         const Vec total = __builtin_convertvector(Signed(whole_sums(totals[row][v][half])), Vec);
-        Vec sum = multiply_add(total, header[v].scales[half] * rows[row].scale, load(to));
+        Vec sum = multiply_add(total, header[v].scales[half] * rows[row].scale, load(before + at));
         if (has_zeros) sum = multiply_add(header[v].offsets[half], splat(rows[row].scaled_total), sum);
-        store(to, sum);
+        store(sums + at, sum);
       }
     }
   }
 }
 
+alignas(64) constexpr float kNoSums[kRows * kPanelColumns] = {};
+
 template <int Rows, int Run, Format F, bool HasZeros>
 __attribute__((noinline)) void multiply_runs(const void* tile, const char* words, const Matrix& matrix, float* sums) {
   constexpr int kVectors = vectors_per_pass(Rows), kRunBytes = Run * kPanelColumns * code_bits(F) / 8;
-  VLM_UNROLL for (int i = 0; i < Rows * kPanelColumns; i += kLanes) store(sums + i, Vec{});
   Codes<kInt8> header[kHalfPanel / kLanes] = {};
   const auto* rows = static_cast<const RoundedRun<Run>*>(tile);
   const i64 inputs = matrix.inputs, group = matrix.group, header_size = header_bytes(matrix);
@@ -73,8 +80,9 @@ __attribute__((noinline)) void multiply_runs(const void* tile, const char* words
       const char* ahead = words + kPrefetchBytes;
       VLM_UNROLL for (int at = 0; at < kRunBytes + kCodeRowBytes; at += 64) __builtin_prefetch(ahead + at);
     }
+    const float* before = start ? sums : kNoSums;
     VLM_PRAGMA(GCC unroll 1) for (int lane = 0; lane < kHalfPanel; lane += kVectors * kLanes) {
-      add_run<Rows, Run, F, kVectors>(rows, words + 4 * lane, header + lane / kLanes, HasZeros, sums + lane);
+      add_run<Rows, Run, F, kVectors>(rows, words + 4 * lane, header + lane / kLanes, HasZeros, before + lane, sums + lane);
     }
   }
 }

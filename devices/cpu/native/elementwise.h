@@ -59,6 +59,30 @@ inline Vec swapped(Vec value) {
   return swapped<Stride>(value, std::make_index_sequence<kLanes>());
 }
 
+// Transposes the squares of twice `Stride` vectors and lanes, of which the whole one is made.
+template <int Stride, std::size_t... Lane>
+__attribute__((always_inline)) inline void transpose_square(Vec (&rows)[kLanes], std::index_sequence<Lane...> lanes) {
+  VLM_UNROLL for (int row = 0; row < kLanes; ++row) {
+    if (row & Stride) continue;
+    const Vec upper = rows[row], lower = rows[row + Stride];
+    rows[row] = Vec{(Lane & Stride ? lower[Lane ^ Stride] : upper[Lane])...};
+    rows[row + Stride] = Vec{(Lane & Stride ? lower[Lane] : upper[Lane ^ Stride])...};
+  }
+  if constexpr (Stride > 1) transpose_square<Stride / 2>(rows, lanes);
+}
+
+// Both counts are multiples of kLanes.
+inline void transpose(const float* from, i64 rows, i64 columns, float* to) {
+  for (i64 row = 0; row < rows; row += kLanes) {
+    for (i64 column = 0; column < columns; column += kLanes) {
+      Vec square[kLanes];
+      VLM_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(from + (row + i) * columns + column);
+      transpose_square<kLanes / 2>(square, std::make_index_sequence<kLanes>());
+      VLM_UNROLL for (int i = 0; i < kLanes; ++i) store(to + (column + i) * rows + row, square[i]);
+    }
+  }
+}
+
 inline Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec magnitude(Vec value) { return Vec(Bits(value) & 0x7fffffffu); }
 

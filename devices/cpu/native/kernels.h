@@ -20,10 +20,10 @@
 
 #include "bridge.h"
 #include "grouped.h"
-#include "rounded_attention.h"
 #include "weights.h"
 
 #include "experts.h"
+#include "rounded_attention.h"
 #include "shortlist.h"
 
 #include "decoder.h"

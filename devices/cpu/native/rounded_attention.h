@@ -1,8 +1,14 @@
-// A vision tower's attention in 8-bit or bfloat16 arithmetic. One head's keys and values are rounded as two matrices
-// are, and its queries and attention weights as their rows.
+// A vision tower's attention in 8-bit or bfloat16 arithmetic.
+//
+// The queries are a panel's columns, and so are their attention weights. Each query then has a lane of its own, and
+// neither the softmax nor the rounding needs a sum across a vector. The keys and the transposed values are the rows.
 //
 // Keys and values lose their means first, which leaves less to round. Softmax ignores the keys' mean, and the values'
 // is added back.
+
+constexpr i64 kSegmentKeys = 3 * kChunk;  // whole tiles and whole runs, whose scores stay in L1
+constexpr int kPanelVectors = kPanelColumns / kLanes;
+static_assert(kSegmentKeys % kRows == 0);
 
 // 2^x for x <= 0, to one part in 10,000. It stops where squares would turn subnormal.
 inline Vec rough_power_of_two(Vec x) {
@@ -13,11 +19,11 @@ inline Vec rough_power_of_two(Vec x) {
   return series * Vec(Bits(shifted) << 23);
 }
 
-inline Matrix rounded_matrix(i64 inputs, i64 outputs, i64 run, bool is_integer) {
-  Matrix matrix{nullptr, nullptr, inputs, outputs, is_integer ? kInteger8 : kBfloat16};
+inline Matrix rounded_matrix(i64 inputs, i64 run, bool is_integer, bool is_rotated) {
+  Matrix matrix{nullptr, nullptr, inputs, kPanelColumns, is_integer ? kInteger8 : kBfloat16};
   matrix.narrows_rows = !is_integer;
-  matrix.group = matrix.run = run, matrix.scale_format = kBfloat16;
-  matrix.is_rotated = true, matrix.input_limit = kNormLimit;
+  matrix.group = matrix.run = run, matrix.scale_format = kFloat32;
+  matrix.is_rotated = is_rotated, matrix.input_limit = kNormLimit;
   return matrix;
 }
 
@@ -30,9 +36,10 @@ class RoundedHead {
         size_(args.heads.size),
         width_(round_up(size_, kChunk)),
         length_(length),
-        padded_length_(round_up(length, kChunk)),
-        keys_(rounded_matrix(size_, padded_length_, size_ % 64 ? 32 : 64, IsInteger)),
-        values_(rounded_matrix(padded_length_, size_, 64, IsInteger)) {}
+        queries_(rounded_matrix(size_, size_ % 64 ? 32 : 64, IsInteger, true)),
+        weights_(rounded_matrix(kSegmentKeys, kChunk, IsInteger, false)),
+        key_stride_(tile_stride(queries_)),
+        value_stride_(tile_stride(weights_)) {}
 
   // Lays its buffers out from `memory`, and returns how many floats they take. It may be null, to ask only that.
   i64 place(float* memory) {
@@ -41,136 +48,136 @@ class RoundedHead {
       used += round_up(floats, 16);
       return memory ? memory + used - round_up(floats, 16) : nullptr;
     };
-    keys_.panels = take(panel_count(keys_) * panel_bytes(keys_) / 4);
-    values_.panels = take(panel_count(values_) * panel_bytes(values_) / 4);
-    row_ = take(width_), key_mean_ = take(width_), value_mean_ = take(width_);
-    columns_ = take(width_ * kChunk), scores_ = take(kRows * padded_length_);
-    tile_ = take(std::max(tile_stride(keys_), tile_stride(values_)));
+    queries_.panels = take(panel_bytes(queries_) / 4), weights_.panels = take(panel_bytes(weights_) / 4);
+    key_mean_ = take(width_), value_mean_ = take(width_);
+    rows_ = take(kChunk * width_), columns_ = take(width_ * kChunk), scores_ = take(kSegmentKeys * kPanelColumns);
+    keys_ = take(ceil_div(length_, kRows) * key_stride_);
+    values_ = take(ceil_div(length_, kSegmentKeys) * ceil_div(size_, kRows) * value_stride_);
     return used;
   }
 
   void round_keys_and_values(i64 first_token, i64 head) {
-    std::fill(key_mean_, key_mean_ + size_, 0.f);
-    std::fill(value_mean_, value_mean_ + size_, 0.f);
-    for (i64 token = first_token; token < first_token + length_; ++token) {
-      const float *key = rotated(args_.k, args_.k_rotation, token, head), *value = head_row(args_.v, token, head);
-      for (i64 i = 0; i < size_; ++i) key_mean_[i] += key[i], value_mean_[i] += value[i];
+    find_mean(args_.k, args_.k_rotation, first_token, head, key_mean_);
+    for (i64 at = 0; at < length_; ++at) {
+      read_row(args_.k, args_.k_rotation, first_token + at, head, rows_, key_mean_);
+      for (i64 i = 0; i < size_; i += kChunk) round_chunk(rows_ + i, queries_, i, at % kRows, key_tile(at));
     }
-    for (i64 i = 0; i < size_; ++i) key_mean_[i] /= length_, value_mean_[i] /= length_;
+    find_mean(args_.v, {}, first_token, head, value_mean_);
     for (i64 start = 0; start < length_; start += kChunk) {
-      for (i64 at = start; at < start + kChunk; ++at) {
-        const i64 token = first_token + std::min(at, length_ - 1);
-        float* key = rotated(args_.k, args_.k_rotation, token, head);
-        for (i64 i = 0; i < size_; ++i) key[i] -= key_mean_[i];
-        round_key(key, at);
-        const float* value = head_row(args_.v, token, head);
-        for (i64 i = 0; i < size_; ++i) row_[i] = at < length_ ? value[i] - value_mean_[i] : 0;
-        round_value(row_, at);
+      const i64 count = std::min<i64>(kChunk, length_ - start);
+      for (i64 i = 0; i < count; ++i) read_row(args_.v, {}, first_token + start + i, head, rows_ + i * width_, value_mean_);
+      std::fill(rows_ + count * width_, rows_ + kChunk * width_, 0.f);
+      transpose(rows_, kChunk, width_, columns_);
+      for (i64 i = 0; i < size_; ++i) {
+        round_chunk(columns_ + i * kChunk, weights_, start % kSegmentKeys, i % kRows, value_tile(start, i));
       }
     }
   }
 
-  void attend(i64 first_token, int rows, i64 head) {
-    const auto multiply = (IsInteger ? &best_dot() : bfloat16_dot())->multiply;
-    const float scale = args_.heads.scale * 1.44269504f;  // for powers of two
-    for (int row = 0; row < rows; ++row) {
-      float* query = rotated(args_.q, args_.q_rotation, first_token + row, head);
-      for (i64 i = 0; i < size_; ++i) query[i] *= scale;
-      for (i64 start = 0; start < size_; start += kChunk) round_chunk(query + start, keys_, start, row, tile_);
-    }
-    const char* panel = panel_at(keys_, 0);
-    for (i64 first = 0, bytes = panel_bytes(keys_); first < padded_length_; first += kPanelColumns, panel += bytes) {
-      multiply(rows, tile_, panel, keys_, scores_ + first * kRows);
-    }
-    float totals[kRows];
-    for (int row = 0; row < rows; ++row) totals[row] = round_weights(row);
-    for (i64 first = 0; first < size_; first += kPanelColumns) {
-      multiply(rows, tile_, panel_at(values_, first / kPanelColumns), values_, scores_);
-      for (int row = 0; row < rows; ++row) {
-        float* out = args_.out + ((first_token + row) * args_.heads.query + head) * size_ + first;
-        for (i64 i = 0; i < std::min<i64>(kPanelColumns, size_ - first); ++i) {
-          out[i] = scores_[row * kPanelColumns + i] / totals[row] + value_mean_[first + i];
-        }
+  // For up to a panel of queries.
+  void attend(i64 first_token, i64 count, i64 head) {
+    round_queries(first_token, count, head);
+    std::fill(columns_, columns_ + width_ * kPanelColumns, 0.f);
+    for (int v = 0; v < kPanelVectors; ++v) peaks_[v] = splat(-INFINITY), totals_[v] = Vec{};
+    for (i64 start = 0; start < length_; start += kSegmentKeys) attend_segment(start);
+    transpose(columns_, width_, kPanelColumns, rows_);
+    for (i64 query = 0; query < count; ++query) {
+      float* out = args_.out + ((first_token + query) * args_.heads.query + head) * size_;
+      const Vec inverse = splat(1 / totals_[query / kLanes][query % kLanes]);
+      for (i64 i = 0; i < size_; i += kLanes) {
+        store_some(out + i, multiply_add(load(rows_ + query * width_ + i), inverse, load(value_mean_ + i)), size_ - i);
       }
     }
   }
 
  private:
-  void round_key(const float* key, i64 at) {
-    char* panel = panel_at(keys_, at / kPanelColumns);
-    if (IsInteger) return round_column<kFloat32>(key, keys_, at % kPanelColumns, panel);
-    Numbers<kBfloat16>::write(key, size_, reinterpret_cast<Half*>(panel) + slot_of(at % kPanelColumns), kPanelColumns);
+  float* key_tile(i64 key) const { return keys_ + key / kRows * key_stride_; }
+  float* value_tile(i64 key, i64 channel) const {
+    return values_ + (key / kSegmentKeys * ceil_div(size_, kRows) + channel / kRows) * value_stride_;
   }
 
-  void round_value(const float* value, i64 at) {
-    if (IsInteger) {
-      for (i64 i = 0; i < width_; ++i) columns_[i * kChunk + at % kChunk] = value[i];
-      for (i64 i = 0; (at + 1) % kChunk == 0 && i < round_up(size_, kPanelColumns); ++i) {
-        char* group = panel_at(values_, i / kPanelColumns) + at / kChunk * group_bytes(values_);
-        round_to_8_bits<kChunk>(columns_ + i * kChunk, true, i % kPanelColumns, group);
-      }
-      return;
+  // Copies a query, a key or a value with its rotary embedding, less `mean`, and pads it with zeros.
+  void read_row(const HeadRows& rows, const Rotation& rotation, i64 token, i64 head, float* to,
+                const float* mean = nullptr) const {
+    const float* from = head_row(rows, token, head);
+    for (i64 i = 0; i < width_; i += kLanes) {
+      __builtin_prefetch(from + 8 * rows.token_stride + i);  // a head's rows lie too far apart for the CPU to foresee
+      store(to + i, i < size_ ? load_some(from + i, size_ - i) : Vec{});
     }
-    const i64 input = at - at % kPanelColumns + slot_of(at % kPanelColumns);  // the order that store_pairs leaves
-    for (i64 first = 0; first < size_; first += kPanelColumns) {
-      store_pairs(value + first, panel_at(values_, first / kPanelColumns) + input * panel_row_bytes(kBfloat16));
+    rotate_in_place(to, size_, rotation, token);
+    for (i64 i = 0; mean && i < size_; i += kLanes) store(to + i, load(to + i) - load(mean + i));
+  }
+
+  void find_mean(const HeadRows& rows, const Rotation& rotation, i64 first_token, i64 head, float* mean) {
+    std::fill(mean, mean + width_, 0.f);
+    for (i64 token = first_token; token < first_token + length_; ++token) {
+      read_row(rows, rotation, token, head, rows_);
+      for (i64 i = 0; i < size_; i += kLanes) store(mean + i, load(mean + i) + load(rows_ + i));
+    }
+    for (i64 i = 0; i < size_; ++i) mean[i] /= length_;
+  }
+
+  void round_queries(i64 first_token, i64 count, i64 head) {
+    for (i64 i = 0; i < count; ++i) read_row(args_.q, args_.q_rotation, first_token + i, head, rows_ + i * width_);
+    std::fill(rows_ + count * width_, rows_ + kPanelColumns * width_, 0.f);
+    with_run(queries_.run, [&](auto run) {
+      const float scale = args_.heads.scale * 1.44269504f / (IsInteger ? run : 1);  // for powers of two
+      for (float* at = rows_; at < rows_ + count * width_; at += run) {
+        RunValues<run> values(at);
+        if (IsInteger) values.rotate();
+        for (int v = 0; v < values.kVectors; ++v) store(at + v * kLanes, values.vectors[v] * scale);
+      }
+    });
+    transpose(rows_, kPanelColumns, width_, columns_);
+    round_panel(columns_, queries_);
+  }
+
+  // Adds a segment's weighted values to `columns_`.
+  void attend_segment(i64 start) {
+    const auto multiply = (IsInteger ? &best_dot() : bfloat16_dot())->multiply;
+    const i64 count = std::min(kSegmentKeys, length_ - start);
+    for (i64 key = 0; key < count; key += kRows) {
+      const int rows = std::min<i64>(kRows, count - key);
+      multiply(rows, key_tile(start + key), panel_at(queries_, 0), queries_, scores_ + key * kPanelColumns);
+    }
+    Vec shares[kPanelVectors];
+    for (int v = 0; v < kPanelVectors; ++v) shares[v] = weigh_keys(scores_ + v * kLanes, count, peaks_[v], totals_[v]);
+    Matrix weights = weights_;
+    weights.inputs = round_up(count, kChunk);
+    std::fill(scores_ + count * kPanelColumns, scores_ + weights.inputs * kPanelColumns, 0.f);
+    round_panel(scores_, weights);
+    for (i64 channel = 0; channel < size_; channel += kRows) {
+      const int rows = std::min<i64>(kRows, size_ - channel);
+      multiply(rows, value_tile(start, channel), panel_at(weights, 0), weights, scores_);
+      float* mixed = columns_ + channel * kPanelColumns;
+      for (int i = 0; i < rows * kPanelColumns; i += kLanes) {
+        store(mixed + i, multiply_add(load(mixed + i), shares[i / kLanes % kPanelVectors], load(scores_ + i)));
+      }
     }
   }
 
-  // 32 values as a row of a bfloat16 panel. Ties round away from zero.
-  static void store_pairs(const float* values, void* to) {
-    for (int lane = 0; lane < kHalfPanel; lane += kLanes) {
-      const Bits low = Bits(load(values + lane)) + 0x8000, high = Bits(load(values + kHalfPanel + lane)) + 0x8000;
-      store(static_cast<float*>(to) + lane, Vec(low >> 16 | (high & 0xffff0000u)));
+  // Turns some queries' scores into weights of at most 1. Returns the factor by which the earlier weights shrink.
+  static Vec weigh_keys(float* scores, i64 count, Vec& peak, Vec& total) {
+    Vec peaks[2] = {peak, peak}, sum{};
+    for (i64 key = 0; key < count; key += 2) {
+      peaks[0] = larger(peaks[0], load(scores + key * kPanelColumns));
+      peaks[1] = larger(peaks[1], load(scores + std::min(key + 1, count - 1) * kPanelColumns));
     }
-  }
-
-  // A copy of a query or a key with its rotary embedding, padded with zeros.
-  float* rotated(const HeadRows& rows, const Rotation& rotation, i64 token, i64 head) {
-    std::fill(std::copy_n(head_row(rows, token, head), size_, row_), row_ + width_, 0.f);
-    rotate_in_place(row_, size_, rotation, token);
-    return row_;
-  }
-
-  // Turns a row's scores into rounded, unnormalised weights, and returns their sum.
-  float round_weights(int row) {
-    const auto scores_at = [&](i64 key) {
-      return scores_ + (key / kPanelColumns * kRows + row) * kPanelColumns + key % kPanelColumns;
-    };
-    for (i64 key = length_; key < padded_length_; ++key) *scores_at(key) = -INFINITY;
-    Vec peaks[kPanelColumns / kLanes];
-    for (Vec& peak : peaks) peak = splat(-INFINITY);
-    const float* first = scores_at(0);
-    for (i64 key = 0; key < padded_length_; key += kPanelColumns) {
-      VLM_UNROLL for (int v = 0; v < kPanelColumns / kLanes; ++v) {
-        peaks[v] = larger(peaks[v], load(first + key * kRows + v * kLanes));
-      }
+    const Vec largest = larger(peaks[0], peaks[1]), share = exponential((peak - largest) * 0.69314718f);
+    for (float* at = scores; at < scores + count * kPanelColumns; at += kPanelColumns) {
+      const Vec weight = rough_power_of_two(load(at) - largest);
+      store(at, weight), sum += weight;
     }
-    for (const Vec& peak : peaks) peaks[0] = larger(peaks[0], peak);
-    const float largest = max_lanes(peaks[0]);
-    Vec total{};
-    auto* runs = reinterpret_cast<RoundedRun<kChunk>*>(tile_) + row;
-    for (i64 start = 0; start < length_; start += kChunk, runs += kRows) {
-      alignas(64) float weights[kChunk];
-      VLM_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
-        const float* from = first + (start + i / kPanelColumns * kPanelColumns) * kRows + i % kPanelColumns;
-        const Vec weight = rough_power_of_two(load(from) - largest);
-        store(weights + i, weight), total += weight;
-      }
-      if (IsInteger) {
-        round_run<kChunk>(weights, values_, *runs);
-      } else {
-        Half* to = reinterpret_cast<Half*>(tile_) + start * kRows + row * kChunk;
-        VLM_UNROLL for (int i = 0; i < kChunk; i += kPanelColumns) store_pairs(weights + i, to + i);
-      }
-    }
-    return sum_lanes(total);
+    peak = largest, total = multiply_add(total, share, sum);
+    return share;
   }
 
   const AttentionArguments& args_;
-  const i64 size_, width_, length_, padded_length_;
-  Matrix keys_, values_;
-  float *row_, *key_mean_, *value_mean_, *columns_, *scores_, *tile_;
+  const i64 size_, width_, length_;
+  Matrix queries_, weights_;
+  const i64 key_stride_, value_stride_;
+  float *key_mean_, *value_mean_, *rows_, *columns_, *scores_, *keys_, *values_;
+  Vec peaks_[kPanelVectors], totals_[kPanelVectors];
 };
 
 // Each sequence is an image, whose tokens all see each other. The cache is not used.
@@ -187,13 +194,15 @@ void rounded_attention(const AttentionArguments& args, const Threads& threads) {
     worker.share(heads * slices, [&](i64 item) {
       const i64 slice = item % slices, head = item / slices % args.heads.query;
       const i64 image = item / slices / args.heads.query;
-      const i64 first = batch.query_starts[image], length = batch.lengths[image], tiles = ceil_div(length, kRows);
-      const i64 begin = slice * tiles / slices * kRows, end = std::min(length, (slice + 1) * tiles / slices * kRows);
+      const i64 first = batch.query_starts[image], length = batch.lengths[image];
+      const i64 begin = round_up(slice * length / slices, kPanelColumns), end = (slice + 1) * length / slices;
       if (begin >= end) return;
       RoundedHead<IsInteger> rounded(args, length);
       rounded.place(memory + worker.id * floats);
       rounded.round_keys_and_values(first, head);
-      for (i64 row = begin; row < end; row += kRows) rounded.attend(first + row, std::min<i64>(kRows, end - row), head);
+      for (i64 at = begin; at < end; at += kPanelColumns) {
+        rounded.attend(first + at, std::min<i64>(kPanelColumns, length - at), head);
+      }
     });
   });
 }

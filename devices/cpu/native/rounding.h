@@ -17,6 +17,8 @@ constexpr int kCodeRowBytes = 4 * kPanelColumns;
 
 constexpr int code_bias(Format format) { return 1 << (code_bits(format) - 1); }
 
+constexpr float rounding_norm(int run) { return run == 64 ? 2.85f : 2.02f; }  // the most that it adds to a half's
+
 // One run of one row. A tile is [run][kRows] of these.
 template <int Run>
 struct RoundedRun {
@@ -72,8 +74,7 @@ struct RunValues {
       squares = multiply_add(vector, vector, squares);
     }
     squares = summed<2>(squares);
-    constexpr float kRounding = Run == 64 ? 2.85f : 2.02f;  // the most that it adds to a half's norm
-    const float by_norm = std::sqrt(std::max(squares[0], squares[2])) / (norm_limit - kRounding);
+    const float by_norm = std::sqrt(std::max(squares[0], squares[2])) / (norm_limit - rounding_norm(Run));
     return std::max(std::max(by_norm, max_lanes(peak) * (1 / 127.f)), kSmallestScale) + 0 * squares[2];
   }
 
