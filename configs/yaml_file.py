@@ -61,11 +61,11 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_section)
 
 
-def read_yaml(path: Path, max_nesting: int) -> Section:
+def read_yaml(path: Path, max_nesting: int, example: str = "model: ORG/NAME") -> Section:
     try:
         text = decode_text(path.read_bytes())
     except OSError as error:
-        raise SettingsError(f"Cannot read the config {path}: {error.strerror}.") from None
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError as error:
         raise SettingsError(f"{path} {error}") from None
     try:
@@ -80,7 +80,7 @@ def read_yaml(path: Path, max_nesting: int) -> Section:
     except (yaml.YAMLError, ValueError) as error:
         raise SettingsError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from None
     if document is None:
-        raise SettingsError(f"{path} is empty. A config needs at least a line like 'model: ORG/NAME'.")
+        raise SettingsError(f"{path} is empty. It needs at least a line like '{example}'.")
     if not isinstance(document, Section):
-        raise SettingsError(f"{path}:1: a config is made of 'key: value' lines, such as 'model: ORG/NAME'.")
+        raise SettingsError(f"{path}:1: it must be made of 'key: value' lines, such as '{example}'.")
     return document

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 from vlm.core.errors import InputError
@@ -93,7 +94,7 @@ def _sections(text: str) -> Iterator[tuple[str, list[str]]]:
         is_bare = above and next_level <= max(above) and not _PAGE.sub("", "".join(paragraphs)).strip()
         return " > ".join(above.values()), [above[max(above)], *paragraphs] if is_bare else paragraphs
 
-    for token, following in zip(parsed, [*parsed[1:], None], strict=True):
+    for token, following in zip_longest(parsed, parsed[1:]):
         if token.level or not token.map:
             continue
         if token.type == "heading_open" and following:

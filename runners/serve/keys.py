@@ -47,7 +47,7 @@ def read_keys(options: ServerSettings) -> list[ApiKey]:
     keys = [ApiKey(f"key{number}", secret) for number, secret in enumerate(dict.fromkeys(options.api_key), start=1)]
     if not options.api_key_file:
         return keys
-    if not (named := read_yaml(Path(options.api_key_file).expanduser(), Settings.max_nesting)):
+    if not (named := read_yaml(Path(options.api_key_file).expanduser(), Settings.max_nesting, "NAME: KEY")):
         raise SettingsError(f"{options.api_key_file} has no keys.")
     for name, (_, value, where) in zip(named, named.entries(), strict=True):
         fields = {own: item for own, item, _ in value.entries()} if isinstance(value, Section) else {"key": value}

@@ -44,6 +44,11 @@ def test_chunks_have_their_headings_and_pages(tmp_path, content):
     ]
 
 
+@pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf", b" \r\n\r\n", b"<!-- page 1 -->\n"])
+def test_a_blank_document_has_no_chunks(tmp_path, content):
+    assert chunks(tmp_path / "a.md", content) == []
+
+
 @given(st.lists(st.sampled_from(["word ", "End. ", "\n", "\n\n", "猫" * 150, "x" * 1500, "12,5 " * 60]), max_size=12))
 def test_chunks_lose_nothing_and_stay_short(tmp_path_factory, pieces):
     found = chunks(tmp_path_factory.getbasetemp() / "a.txt", "".join(pieces).encode())
@@ -63,6 +68,7 @@ def test_a_hit_shows_its_text_and_page(cli, tiny_text, tmp_path, monkeypatch, in
     monkeypatch.chdir(tmp_path)
     Path("md").mkdir()
     Path("md/a.md").write_text(TEXT)
+    Path("md/blank.md").touch()
     Path("md/b.json").write_text(json.dumps({"source": "b.pdf", "pages": [{"page": 4, "markdown": "Terns nest."}]}))
     assert cli("embed", "-m", tiny_text, "--input", "md", "-o", index).code == 0
     assert (
