@@ -77,7 +77,7 @@ def measure(scratch: Path, threads: int) -> None:
     share_heaps()  # as every command does
     answers, errors = ThreadPoolExecutor(1), []
     dispatcher = Dispatcher(Processor(ModelLoader(Settings(str(scratch / "model")))), threads, 256, shares_cores=False)
-    dispatcher.on_report(Replica(), Ready(SimpleNamespace(relative_speed=1), None))
+    dispatcher.on_report(Replica(), Ready(SimpleNamespace(relative_speed=1, device="cpu"), None))
     photos = [path.read_bytes() for path in sorted(scratch.glob("photos/*"))]
     for _ in sys.stdin:
         rates = []
