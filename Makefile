@@ -8,6 +8,8 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard devices/cpu/n
 # mypy and import-linter cannot follow an editable install, so they get the package as a folder of links.
 LINKS := build/links
 FOLDERS := cli configs core devices engine frontend inputs launch models runners
+# The install leaves byte-compiling to the first import. Without that, each of the tests' processes would compile torch.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install wheel demo test test-full test-sweep test-device test-neon bench gpu-report gpu-wheels lint format docs clean
 
