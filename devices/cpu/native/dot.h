@@ -63,6 +63,7 @@ __attribute__((always_inline)) inline void add_run(const RoundedRun<Run>* rows, 
   }
 }
 
+// The first run adds to these. If `sums` were cleared instead, GCC would keep a second copy of them on the stack.
 alignas(64) constexpr float kNoSums[kRows * kPanelColumns] = {};
 
 template <int Rows, int Run, Format F, bool HasZeros>

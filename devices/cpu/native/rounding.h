@@ -17,7 +17,8 @@ constexpr int kCodeRowBytes = 4 * kPanelColumns;
 
 constexpr int code_bias(Format format) { return 1 << (code_bits(format) - 1); }
 
-constexpr float rounding_norm(int run) { return run == 64 ? 2.85f : 2.02f; }  // the most that it adds to a half's
+// The most that rounding adds to the norm of half a run.
+constexpr float rounding_norm(int run) { return run == 64 ? 2.85f : 2.02f; }
 
 // One run of one row. A tile is [run][kRows] of these.
 template <int Run>
@@ -119,13 +120,12 @@ inline Half bfloat16_above(float value) {
 
 // One column's run, into a group of 8-bit codes.
 template <int Run>
-inline void round_to_8_bits(const float* values, bool rotates, int column, char* group) {
+inline void round_to_8_bits(const float* values, int column, char* group) {
   RunValues<Run> run(values);
-  if (rotates) run.rotate();
-  const float undo = rotates ? Run : 1;
-  const Half scale = bfloat16_above(run.scale(kNormLimit, false) / undo);
+  run.rotate();
+  const Half scale = bfloat16_above(run.scale(kNormLimit, false) / Run);
   std::uint32_t words[Run / 4];
-  run.write_codes(widen(scale) * undo, words);
+  run.write_codes(widen(scale) * Run, words);
   reinterpret_cast<Half*>(group)[slot_of(column)] = scale;
   auto* to = reinterpret_cast<std::uint32_t*>(group + panel_row_bytes(kBfloat16)) + column;
   for (int word = 0; word < Run / 4; ++word) to[word * kPanelColumns] = words[word] ^ 0x80808080u;
@@ -192,7 +192,7 @@ inline void round_column(const typename Numbers<F>::Element* weights, const Matr
       if (matrix.format == kInteger4) {
         round_to_4_bits(values, column, group);
       } else {
-        round_to_8_bits<run>(values, matrix.is_rotated, column, group);
+        round_to_8_bits<run>(values, column, group);
       }
     }
   });
